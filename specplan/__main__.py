@@ -1,0 +1,5 @@
+"""`python -m specplan`."""
+
+from specplan.cli.app import main
+
+main()

@@ -1,0 +1,60 @@
+"""Flags that commands share. A settings model gives its flags their names, help and validation."""
+
+import inspect
+from collections.abc import Callable, Collection
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from specplan.core.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+class Format(StrEnum):
+    """The formats that every command has."""
+
+    TERMINAL = "terminal"
+    JSON = "json"
+
+
+FORMAT = typer.Option("--format", help="How to print the result.")
+Output = Annotated[Path | None, typer.Option("--output", help="Also save the result in this file.")]
+
+
+def with_settings(
+    model: type[Settings], *, without: Collection[str] = (), repeatable: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command one flag for each field of `model`. Their values arrive in its `**settings`.
+
+    Values stay text, or None where the flag is absent, so that the model alone parses them.
+    """
+
+    def add_flags(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flags = []
+        for name, field in model.model_fields.items():
+            if name in without:
+                continue
+            kind: Any = list[str] | None if name in repeatable else str | None
+            metavar: str | None = name.rsplit("_", 1)[-1].upper()
+            text = field.description or ""
+            if field.annotation is bool:
+                kind, metavar = bool | None, None
+            elif not field.is_required() and field.default not in (None, [], ()):
+                text += f" Default: {field.default}."
+            option = typer.Option(f"--{name.replace('_', '-')}", help=text, metavar=metavar)
+            annotation = Annotated[kind, option]
+            flags.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+        positional = [p for p in own if p.kind is not p.KEYWORD_ONLY]
+        parameters = [*positional, *flags, *(p for p in own if p.kind is p.KEYWORD_ONLY)]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in parameters}
+        return command
+
+    return add_flags

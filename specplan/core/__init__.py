@@ -1,0 +1,1 @@
+"""Errors, dtypes, settings, file reading, and the records that layers exchange."""

@@ -1,0 +1,33 @@
+"""Acceptance as someone measured it: the record between metric readers, the runner and the planner."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from specplan.core.records import Record
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class MeasuredAcceptance(Record):
+    """What a source says. The planner turns it into a survival curve, and extends that to other depths.
+
+    It must hold `per_position`, or a `draft_length` with `accept_length` or `accepted_per_drafted`.
+    Where the source does not say the draft length, the planner takes it from the settings.
+    """
+
+    source: str
+    """What was read, in words: "vLLM metrics in metrics.txt"."""
+    per_position: list[Share] = []
+    """Share of drafting rounds in which positions 0..i were all accepted."""
+    accept_length: Annotated[float, Field(ge=1)] | None = None
+    """Tokens per drafting round, the bonus token included."""
+    accepted_per_drafted: Share | None = None
+    draft_length: Annotated[float, Field(gt=0)] | None = None
+    """Mean tokens drafted in a drafting round."""
+    drafting_share: Share = 1.0
+    """Share of rounds that had a draft at all. Below 1 for n-gram lookups, where the source can tell."""
+    rank_shares: list[Share] = []
+    """How often the drafter's first, second, ... choice is the target's token, at the first position."""
+    rounds: int | None = None
+    warnings: list[str] = []

@@ -1,0 +1,28 @@
+"""The one error that users see, and the pieces that its messages share."""
+
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+_EXTRA_MODULES = {"run": ("torch", "transformers")}
+
+
+class SpecplanError(Exception):
+    """We could not judge. The message names the cause and the remedy; the command line exits with 2."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choices, with a leading space, or "" when none is near."""
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, list(choices), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Refuse, saying what to install, unless the packages of an optional extra are present."""
+    missing = [module for module in _EXTRA_MODULES[extra] if find_spec(module) is None]
+    if missing:
+        raise SpecplanError(
+            f"{purpose} needs {' and '.join(missing)}. Install specplan[{extra}]: "
+            f"run pip install '.[{extra}]' in a checkout of specplan."
+        )

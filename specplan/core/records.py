@@ -1,0 +1,61 @@
+"""Base classes for what users give us and what we give back."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from specplan.core.errors import SpecplanError, did_you_mean
+
+
+class Record(BaseModel):
+    """Frozen, with no unknown keys. Validators are built on first use, which keeps start-up short."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any], source: str = "") -> Self:
+        """Validate a user's data. A fault is a SpecplanError that names `source`, the key and the value."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            problems = " ".join(_explain(cls, problem) for problem in error.errors()[:5])
+            raise SpecplanError(f"{source}: {problems}" if source else problems) from None
+
+
+class Result(Record):
+    """What a command prints with `--format json`, and what its Python function returns."""
+
+    schema_version: int = 1
+
+
+def _explain(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        known = _keys_beside(model, problem["loc"])
+        hint = did_you_mean(str(problem["loc"][-1]), known) or f" The keys are {', '.join(known)}."
+        return f"Unknown key {key}.{hint}"
+    if problem["type"] == "missing":
+        return f"{key} is required: add it."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    sentence = reason if reason.endswith("?") else f"{reason}."
+    if not key:
+        return sentence
+    value = problem["input"]
+    shown = f"a {type(value).__name__}" if isinstance(value, list | dict) else repr(value)[:60]
+    return f"{key} is {shown}: {sentence}"
+
+
+def _keys_beside(model: type[BaseModel], location: tuple[str | int, ...]) -> list[str]:
+    """The keys that are valid where `location` points."""
+    for part in location[:-1]:
+        if isinstance(part, str) and part in model.model_fields:
+            model = next(_models_in(model.model_fields[part].annotation), model)
+    return list(model.model_fields)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

@@ -1,0 +1,165 @@
+"""The scenario: one model for command-line flags, YAML keys and Python keywords."""
+
+import os
+import re
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from specplan.core.dtypes import Dtype
+from specplan.core.errors import did_you_mean
+from specplan.core.names import EngineName, Method
+from specplan.core.records import Record
+
+MAX_BATCH = 65_536
+MAX_TOKENS = 2**27
+MAX_DRAFT_LENGTH = 1024
+MAX_GPUS = 1024
+
+_ALIASES = {
+    "float32": "fp32",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "fp8e4m3": "fp8",
+    "fp8e5m2": "fp8",
+    "tensorrtllm": "trtllm",
+}
+
+
+def _count(value: Any) -> Any:
+    """Whole numbers as people type them: 32k, 1M, "4096.0", 1e3."""
+    if isinstance(value, bool):
+        raise ValueError("it should be a whole number")
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower())
+        if match:
+            return float(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]
+    return value
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def one_of(names: type[StrEnum]) -> BeforeValidator:
+    """Accept a member of `names` in any case and with any separators, and suggest one for a typo."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"[-_. ]", "", text.lower())
+
+    def match(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        wanted = _ALIASES.get(bare(value), bare(value))
+        for name in names:
+            if bare(name) == wanted:
+                return name
+        raise ValueError(f"it should be one of {', '.join(names)}.{did_you_mean(value, map(str, names))}")
+
+    return BeforeValidator(match)
+
+
+Count = Annotated[int, BeforeValidator(_count)]
+Location = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+DtypeSetting = Annotated[Dtype, one_of(Dtype)]
+
+
+class Settings(Record):
+    """Settings from a user, among which None (`null` in a file) asks for the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Scenario(Settings):
+    """A model on a device under one load. Each description is also the flag's help."""
+
+    model: Location = Field(description="The target: a config file, a model folder or a hub id.")
+    draft: Location | None = Field(None, description="The drafter: a config file, a folder or a hub id.")
+    method: Annotated[Method, one_of(Method)] | None = Field(
+        None, description=f"{', '.join(Method)}. Default: read from the drafter."
+    )
+    gpu: Location | None = Field(
+        None, description="A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU."
+    )
+    engine: Annotated[EngineName, one_of(EngineName)] | None = Field(
+        None, description=f"{', '.join(EngineName)}. Default: a well-tuned engine."
+    )
+    attention_backend: str | None = Field(
+        None, description="The engine's attention backend, such as flashinfer. Default: the engine's choice."
+    )
+    batch: Count = Field(1, ge=1, le=MAX_BATCH, description="Sequences running at once.")
+    context: Count | None = Field(
+        None, ge=1, le=MAX_TOKENS, description="Tokens cached for each sequence (32k works). Default: 2048."
+    )
+    output_tokens: Count | None = Field(
+        None, ge=1, le=MAX_TOKENS, description="Tokens per reply. Adds a figure that counts prefill."
+    )
+    tp: Count | None = Field(
+        None, ge=1, le=MAX_GPUS, description="Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits."
+    )
+    ep: Count = Field(1, ge=1, le=MAX_GPUS, description="Expert parallelism, over the same GPUs as tp.")
+    memory_fraction: float | None = Field(
+        None, gt=0, le=1, description="Share of GPU memory that the engine may take. Default: the engine's."
+    )
+    weight_dtype: DtypeSetting | None = Field(
+        None, description=f"{', '.join(Dtype)}. Default: from the config."
+    )
+    kv_dtype: DtypeSetting | None = Field(None, description="The KV cache's type. Default: from the config.")
+    alpha: float | None = Field(
+        None, ge=0, le=1, description="Chance of accepting a token, given that those before it were."
+    )
+    accept_length: float | None = Field(
+        None,
+        ge=1,
+        le=MAX_DRAFT_LENGTH + 1,
+        description="Measured tokens per round, the bonus token included.",
+    )
+    accept_length_at: Count | None = Field(
+        None, ge=1, le=MAX_DRAFT_LENGTH, description="The draft length at which acceptance was measured."
+    )
+    acceptance_from: Location | None = Field(
+        None, description="A metrics dump or URL, a log, a benchmark result or a specplan report."
+    )
+    draft_length: Count | None = Field(
+        None, ge=0, le=MAX_DRAFT_LENGTH, description="Evaluate this draft length. Default: search."
+    )
+    tree_tokens: Count | None = Field(
+        None, ge=2, le=MAX_DRAFT_LENGTH, description="Verify a tree of this many tokens, its root included."
+    )
+    tile: Count | None = Field(
+        None, ge=1, le=MAX_DRAFT_LENGTH, description="Rows in an attention tile. Default: the kernel's."
+    )
+    exit_layer: Count | None = Field(
+        None, ge=1, description="layer-skip: draft with this many layers. Default: a quarter of them."
+    )
+    draft_experts: Count | None = Field(
+        None, ge=1, description="expert-skip: experts per token while drafting. Default: a quarter of them."
+    )
+
+    @model_validator(mode="after")
+    def _one_acceptance(self) -> Self:
+        given = [
+            key for key in ("alpha", "accept_length", "acceptance_from") if getattr(self, key) is not None
+        ]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the acceptance: give only one")
+        if self.accept_length is not None:
+            depth = self.accept_length_at or self.draft_length
+            if not depth:
+                raise ValueError(
+                    "accept_length depends on the draft length that it was measured at: "
+                    "give accept_length_at (--accept-length-at) too"
+                )
+            if self.accept_length > depth + 1:
+                raise ValueError(
+                    f"accept_length {self.accept_length:g} cannot come from drafts of {depth}, which give at "
+                    f"most {depth + 1} tokens a round: check accept_length_at"
+                )
+        return self

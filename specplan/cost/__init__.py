@@ -1,0 +1,1 @@
+"""Time and memory of tiles, ops and forward passes. Pure: no I/O."""

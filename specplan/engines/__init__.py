@@ -1,0 +1,1 @@
+"""Serving engines: their kernels and overheads, settings out and metrics in."""

@@ -1,0 +1,1 @@
+"""The device profile, the catalogue of shipped profiles, and NVML."""

@@ -1,0 +1,1 @@
+"""Config files of every layout, read into one Architecture."""

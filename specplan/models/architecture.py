@@ -1,0 +1,214 @@
+"""A model as the cost model sees it: layers of blocks, each with its matrices and its cache."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal
+
+from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
+from specplan.core.names import Method
+
+
+class Role(StrEnum):
+    """The parts of a model that quantisation treats differently."""
+
+    ATTENTION = "attention"
+    RECURRENT = "recurrent"
+    MLP = "mlp"
+    EXPERT = "expert"
+    SHARED_EXPERT = "shared expert"
+    ROUTER = "router"
+    HEAD = "head"
+    EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """One weight that every token is multiplied by, fused as engines fuse it (QKV; gate and up)."""
+
+    role: Role
+    inputs: int
+    outputs: int
+    split: Literal["outputs", "inputs", "none"]
+    """The side that tensor parallelism divides."""
+    kv_outputs: int = 0
+    """The outputs that are keys and values: those stop dividing once KV heads are replicated."""
+
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs
+
+
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    """Sparse attention: light heads score every cached entry, and each query reads its best `top_k`."""
+
+    top_k: int
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """Softmax attention over a cache. MLA is its absorbed form: one KV head whose key holds the value."""
+
+    matrices: tuple[Matrix, ...]
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    """Width of the query-key product. MLA: latent + rope."""
+    value_dim: int
+    """Width of the weighted sum. MLA: the latent."""
+    value_in_key: bool = False
+    """The cache holds one vector that serves as both."""
+    window: int | None = None
+    chunked: bool = False
+    """`window` is a chunk that restarts, so that half of it is read on average."""
+    indexer: Indexer | None = None
+    compression: int | None = None
+    """Beside its window, the layer attends to one entry for every so many tokens."""
+    borrows_cache: bool = False
+    """It reads an earlier layer's cache and keeps none."""
+    source_tokens: int | None = None
+    """Cross-attention: the encoder positions that it reads, in place of the context."""
+    other_parameters: int = 0
+
+    @property
+    def group_size(self) -> int:
+        return self.query_heads // self.kv_heads
+
+    @property
+    def entry_values(self) -> int:
+        """Numbers cached for one token in one KV head."""
+        return self.key_dim if self.value_in_key else self.key_dim + self.value_dim
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A mixer with a state of fixed size: Mamba, linear attention, a short convolution."""
+
+    name: str
+    matrices: tuple[Matrix, ...]
+    state_values: int
+    """Numbers kept for each sequence."""
+    other_parameters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    matrices: tuple[Matrix, ...]
+    other_parameters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Moe:
+    matrices: tuple[Matrix, ...]
+    """What every token passes through: the router, shared experts, latent projections."""
+    experts: int
+    top_k: int
+    expert_inputs: int
+    expert_width: int
+    gated: bool = True
+    other_parameters: int = 0
+
+    @property
+    def expert_parameters(self) -> int:
+        """Weights in one routed expert."""
+        return (3 if self.gated else 2) * self.expert_inputs * self.expert_width
+
+
+Block = Attention | Recurrent | Mlp | Moe
+Layer = tuple[Block, ...]
+
+
+def block_parameters(block: Block) -> int:
+    routed = block.experts * block.expert_parameters if isinstance(block, Moe) else 0
+    return sum(matrix.parameters for matrix in block.matrices) + routed + block.other_parameters
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    """The number format of each part of a model."""
+
+    dtype: Dtype = Dtype.BF16
+    """Activations, and the weights that are not quantised."""
+    quantized: tuple[tuple[Role, WeightFormat], ...] = ()
+    kv_dtype: Dtype | None = None
+
+    def format_of(self, role: Role) -> WeightFormat:
+        return dict(self.quantized).get(role, WEIGHT_FORMATS[self.dtype])
+
+
+@dataclass(frozen=True, slots=True)
+class DrafterSpec:
+    """What a trained drafter's config says beyond its layers, which are read as the plain stack."""
+
+    method: Method
+    max_draft_length: int | None = None
+    draft_vocab_size: int | None = None
+    target_hidden_size: int | None = None
+    target_layers_read: int | None = None
+    """How many of the target's hidden states it projects."""
+    markov_rank: int | None = None
+    medusa_layers: int | None = None
+    """Residual blocks in each Medusa head. The number of heads is `max_draft_length`."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The text decoder of a model. Equal layers should be one object, which keeps counting them cheap."""
+
+    name: str
+    model_type: str | None
+    hidden_size: int
+    vocab_size: int
+    layers: tuple[Layer, ...]
+    tied_embeddings: bool = False
+    other_parameters: int = 0
+    """Outside the layers and the two vocabulary matrices: position tables, the final norm."""
+    precision: Precision = field(default_factory=Precision)
+    max_positions: int | None = None
+    mtp_layers: int = 0
+    encoder_layers: tuple[Layer, ...] = ()
+    drafter: DrafterSpec | None = None
+    defaults: tuple[str, ...] = ()
+    """Values that the config left out, each as `key = value`."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> Literal["decoder", "encoder-decoder", "drafter"]:
+        if self.drafter:
+            return "drafter"
+        return "encoder-decoder" if self.encoder_layers else "decoder"
+
+    @cached_property
+    def blocks(self) -> Counter[Block]:
+        """Each distinct block, with the number of times that it occurs."""
+        repeats = Counter(map(id, self.layers))
+        counts: Counter[Block] = Counter()
+        for key, layer in {id(layer): layer for layer in self.layers}.items():
+            for block in layer:
+                counts[block] += repeats[key]
+        return counts
+
+    @cached_property
+    def main_attention(self) -> Attention | None:
+        """The commonest self-attention block, full attention before windowed. It sets the model's G."""
+        blocks = [b for b in self.blocks if isinstance(b, Attention) and b.source_tokens is None]
+        return max(blocks, key=lambda block: (block.window is None, self.blocks[block]), default=None)
+
+    @cached_property
+    def parameters(self) -> int:
+        vocabulary = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        layers = sum(count * block_parameters(block) for block, count in self.blocks.items())
+        return vocabulary + layers + self.other_parameters
+
+    @property
+    def active_parameters(self) -> int:
+        """`parameters` less the routed experts that one token does not use."""
+        return self.parameters - sum(
+            count * (block.experts - block.top_k) * block.expert_parameters
+            for block, count in self.blocks.items()
+            if isinstance(block, Moe)
+        )

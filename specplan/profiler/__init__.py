@@ -1,0 +1,1 @@
+"""Microbenchmarks that measure a device and give its profile. Needs torch."""

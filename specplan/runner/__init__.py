@@ -1,0 +1,1 @@
+"""Real, lossless speculative decoding. Needs torch and transformers."""

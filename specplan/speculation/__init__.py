@@ -1,0 +1,1 @@
+"""Drafting methods, acceptance and the round. Pure: no I/O."""

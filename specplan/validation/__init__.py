@@ -1,0 +1,1 @@
+"""Plan, run and compare, against our runner or a serving engine."""

@@ -1,0 +1,61 @@
+"""Fixtures for the whole suite."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from specplan.cli.app import main
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def specplan_home(tmp_path_factory, monkeypatch):
+    """An empty data folder, so that no test reads or replaces the user's saved profiles."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SPECPLAN_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The third-party configs and measurements, which are not part of the project."""
+    folder = ROOT / os.environ.get("SPECPLAN_DATA", "../shared")
+    if not (folder / "published").is_dir():
+        pytest.skip("needs the third-party data: set SPECPLAN_DATA to its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def examples():
+    return ROOT / "examples"
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process: `cli("gpus", "--format", "json").json`."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run
