@@ -1,0 +1,84 @@
+"""This machine's device, the profiles saved for it, and the rule for the `gpu` setting."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from specplan.core.errors import SpecplanError
+from specplan.hardware.catalogue import load_profile, shipped_profiles
+from specplan.hardware.nvml import NvmlGpu, first_visible_gpu
+from specplan.hardware.profile import Profile
+
+CPU = "cpu"
+FALLBACK_GPU = "h100-sxm"
+
+
+def find_gpu(name: str | None) -> tuple[Profile, list[str]]:
+    """The profile that the `gpu` setting means, and what was assumed to choose it."""
+    if name is None:
+        return _local_gpu()
+    if name.strip().lower() != CPU:
+        return load_profile(name), []
+    if profile := saved_profile(CPU):
+        return profile, []
+    raise SpecplanError("This machine's CPU has no profile yet. Run `specplan profile-gpu --device cpu`.")
+
+
+def data_folder() -> Path:
+    """SPECPLAN_HOME, else where the platform keeps an application's data."""
+    if home := os.environ.get("SPECPLAN_HOME"):
+        return Path(home).expanduser()
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    elif sys.platform == "darwin":
+        base = "~/Library/Application Support"
+    else:
+        base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+    return Path(base).expanduser() / "specplan"
+
+
+def profile_key(gpu: NvmlGpu) -> str:
+    """Cards of one name share a saved profile. One whose driver withholds the name has its own."""
+    return gpu.name or gpu.uuid or "gpu"
+
+
+def saved_path(key: str) -> Path:
+    return data_folder() / "profiles" / f"{re.sub('[^a-z0-9]+', '-', key.lower()).strip('-')}.json"
+
+
+def saved_profile(key: str) -> Profile | None:
+    """What `profile-gpu` last measured for `CPU` or for a `profile_key`."""
+    path = saved_path(key)
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises where the folder is closed to us)
+        return None
+    try:
+        return load_profile(str(path))
+    except SpecplanError as error:
+        raise SpecplanError(f"{error} To replace this saved profile, run `specplan profile-gpu`.") from None
+
+
+def shipped_profile_named(nvml_name: str | None) -> Profile | None:
+    """The shipped profile of the card that NVML calls `nvml_name`."""
+    matches = (p for p in shipped_profiles() if p.nvml_name and re.search(p.nvml_name, nvml_name or ""))
+    return next(matches, None)
+
+
+def _local_gpu() -> tuple[Profile, list[str]]:
+    gpu = first_visible_gpu()
+    if gpu is None:
+        return _fallback("No NVIDIA GPU was found here")
+    label = gpu.name or "this machine's GPU"
+    if profile := saved_profile(profile_key(gpu)):
+        return profile, [f"GPU: the local {label}, as `specplan profile-gpu` measured it."]
+    if gpu.mig:
+        return _fallback(f"{label} is a MIG slice, which only `specplan profile-gpu` can describe")
+    if profile := shipped_profile_named(gpu.name):
+        return profile, [
+            f"GPU: the local {label}, from its shipped profile. `specplan profile-gpu` measures it."
+        ]
+    return _fallback(f"No shipped profile matches {label} (`specplan profile-gpu` measures one)")
+
+
+def _fallback(reason: str) -> tuple[Profile, list[str]]:
+    return load_profile(FALLBACK_GPU), [f"{reason}, so this plans for {FALLBACK_GPU}. Choose with --gpu."]

@@ -1,0 +1,167 @@
+"""An NVIDIA GPU's identity, limits and health, from NVML. Any one field may be unknown."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from specplan.core.records import Record
+
+_CLOCK_SM, _CLOCK_MEMORY = 1, 2
+
+# Bits of NVML's clock event reasons. The last four slow a GPU enough to spoil a benchmark.
+_REASONS = {
+    0x2: "clocks set by the user",
+    0x4: "software power cap",
+    0x10: "sync boost",
+    0x100: "display clocks",
+    0x8: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
+SPOILING_REASONS = frozenset(_REASONS[bit] for bit in (0x8, 0x20, 0x40, 0x80))
+
+
+class NvmlGpu(Record):
+    """One GPU or MIG slice. None means that the driver would not say."""
+
+    name: str | None = None
+    uuid: str | None = None
+    driver: str | None = None
+    compute_capability: tuple[int, int] | None = None
+    memory_bytes: int | None = None
+    peak_bandwidth_bytes_per_s: float | None = None
+    """From the top memory clock and the bus width. A MIG slice has only a share of it, so none is given."""
+    max_sm_clock_hz: float | None = None
+    sm_clock_hz: float | None = None
+    power_limit_w: float | None = None
+    mig: bool = False
+    processes: int | None = None
+    throttling: list[str] | None = None
+
+
+def first_visible_gpu() -> NvmlGpu | None:
+    """The GPU that CUDA would call 0, as near as NVML can tell without starting CUDA."""
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    with _session() as nvml:
+        if nvml is None:
+            return None
+        if wanted.startswith("MIG-"):
+            handle = nvml.ask("DeviceGetHandleByUUID", wanted)
+        elif wanted.startswith("GPU-"):  # CUDA takes any unique prefix
+            matches = (h for h in nvml.handles() if (nvml.ask("DeviceGetUUID", h) or "").startswith(wanted))
+            handle = next(matches, None)
+        else:
+            handle = next(nvml.handles(int(wanted)), None) if wanted.isdecimal() else None
+        return None if handle is None else _describe(nvml, _slice_or_whole(nvml, handle))
+
+
+def gpu_with_uuid(uuid: str) -> NvmlGpu | None:
+    """The device with torch's `uuid`, which lacks NVML's prefix. NVML's order is not CUDA's."""
+    with _session() as nvml:
+        if nvml is None:
+            return None
+        handles = (nvml.ask("DeviceGetHandleByUUID", prefix + uuid) for prefix in ("GPU-", "MIG-"))
+        handle = next((handle for handle in handles if handle is not None), None)
+        return None if handle is None else _describe(nvml, handle)
+
+
+class _Nvml:
+    """The binding, with each call failing alone."""
+
+    def __init__(self, binding: Any) -> None:
+        self._binding = binding
+
+    def ask(self, function: str, *arguments: Any) -> Any:
+        """The answer of `nvml<function>`, or None."""
+        try:
+            call: Callable[..., Any] = getattr(self._binding, f"nvml{function}")
+            answer = call(*arguments)
+            return answer.decode() if isinstance(answer, bytes) else answer
+        # An old binding lacks the function, and WSL's driver 555 gives names that are not UTF-8.
+        except (self._binding.NVMLError, AttributeError, UnicodeDecodeError):
+            return None
+
+    def handles(self, first: int = 0) -> Iterator[Any]:
+        """The count includes GPUs that this user may not open."""
+        for index in range(first, self.ask("DeviceGetCount") or 0):
+            if (handle := self.ask("DeviceGetHandleByIndex", index)) is not None:
+                yield handle
+
+
+@contextmanager
+def _session() -> Iterator[_Nvml | None]:
+    if not _driver_may_exist():
+        yield None
+        return
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield None
+        return
+    nvml = _Nvml(pynvml)
+    try:
+        yield nvml
+    finally:
+        nvml.ask("Shutdown")
+
+
+def _driver_may_exist() -> bool:
+    """Importing the binding takes a tenth of a cold start, so look for its library first."""
+    if sys.platform != "win32":
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")
+        except OSError:
+            return False
+    return True
+
+
+def _mig_is_on(nvml: _Nvml, handle: Any) -> bool:
+    return bool((nvml.ask("DeviceGetMigMode", handle) or [0])[0])
+
+
+def _slice_or_whole(nvml: _Nvml, handle: Any) -> Any:
+    """With MIG on, CUDA runs on the GPU's first slice."""
+    count = (nvml.ask("DeviceGetMaxMigDeviceCount", handle) or 0) if _mig_is_on(nvml, handle) else 0
+    slices = (nvml.ask("DeviceGetMigDeviceHandleByIndex", handle, index) for index in range(count))
+    return next((part for part in slices if part is not None), handle)
+
+
+def _describe(nvml: _Nvml, handle: Any) -> NvmlGpu:
+    def scaled(factor: float, function: str, *arguments: Any) -> float | None:
+        value = nvml.ask(function, handle, *arguments)
+        return factor * value if value else None
+
+    uuid = nvml.ask("DeviceGetUUID", handle)
+    mig = (uuid or "").startswith("MIG-") or _mig_is_on(nvml, handle)
+    memory = nvml.ask("DeviceGetMemoryInfo", handle)
+    memory_hz = scaled(1e6, "DeviceGetMaxClockInfo", _CLOCK_MEMORY)
+    bus_bytes = scaled(1 / 8, "DeviceGetMemoryBusWidth")
+    processes = nvml.ask("DeviceGetComputeRunningProcesses", handle)
+    return NvmlGpu(
+        name=nvml.ask("DeviceGetName", handle) or None,
+        uuid=uuid or None,
+        driver=nvml.ask("SystemGetDriverVersion"),
+        compute_capability=nvml.ask("DeviceGetCudaComputeCapability", handle),
+        memory_bytes=memory.total if memory and memory.total else None,
+        # The clock that NVML reports is half the data rate, for HBM and GDDR alike.
+        peak_bandwidth_bytes_per_s=2 * memory_hz * bus_bytes if memory_hz and bus_bytes and not mig else None,
+        max_sm_clock_hz=scaled(1e6, "DeviceGetMaxClockInfo", _CLOCK_SM),
+        sm_clock_hz=scaled(1e6, "DeviceGetClockInfo", _CLOCK_SM),
+        power_limit_w=scaled(1e-3, "DeviceGetEnforcedPowerLimit"),
+        mig=mig,
+        processes=None if processes is None else len(processes),
+        throttling=_throttling(nvml, handle),
+    )
+
+
+def _throttling(nvml: _Nvml, handle: Any) -> list[str] | None:
+    for function in ("DeviceGetCurrentClocksEventReasons", "DeviceGetCurrentClocksThrottleReasons"):
+        if (mask := nvml.ask(function, handle)) is not None:
+            return [reason for bit, reason in _REASONS.items() if mask & bit]
+    return None
