@@ -1,38 +1,183 @@
 """Read files as people save them, and write files atomically."""
 
-import json
+import codecs
+import io
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from specplan.core.errors import SpecplanError
+from specplan.core.syntax import parse_value
+
+MAX_FILE_BYTES = 64 * 2**20
+"""For a file that is read whole. `read_lines` takes any size."""
+MAX_LINE_CHARACTERS = 32 * 2**20
+
+_HEAD_BYTES = 4096
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = (
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run git lfs pull, or download it"),
+    (
+        rb"(?is:(\xef\xbb\xbf)?\s*(<!--.*?-->\s*)?<(!doctype html|html))",
+        "a saved web page. Download the raw file instead (on the hub: /resolve/ in place of /blob/)",
+    ),
+    (rb"(?s:.{4})\0{4}\{", "a safetensors weights file. For a model, pass the config.json beside it"),
+    (rb"\x80[\x02-\x05]", "a pickle, which is never opened. For a model, pass the config.json beside it"),
+    (
+        rb"PK\x03\x04",
+        "a zip archive (PyTorch weights or a spreadsheet). Pass a text file such as config.json",
+    ),
+    (rb"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (rb"\{\\rtf", "rich text. Save it as plain text"),
+)
 
 
 def read_text(path: Path) -> str:
-    """The text of a file, with newlines as \\n."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SpecplanError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    """The text of a file or pipe, in whichever Unicode encoding, with newlines as \\n."""
+    with _open_text(path) as stream:
+        text = stream.read(MAX_FILE_BYTES + 1)
+    if len(text) > MAX_FILE_BYTES:
+        raise SpecplanError(
+            f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Check that it is the right file."
+        )
+    if not text.strip():
+        raise _empty(path)
+    return text
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a file of any size, without their line ends."""
+    with _open_text(path) as stream:
+        while line := stream.readline(MAX_LINE_CHARACTERS + 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise SpecplanError(
+                    f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters. "
+                    "Check that it is the right file."
+                )
+            yield line.removesuffix("\n")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """The object in a JSON or YAML file."""
-    text = read_text(path)
-    return dict(json.loads(text) if text.lstrip().startswith("{") else yaml.safe_load(text))
+    return parse_mapping(read_text(path), str(path))
+
+
+def parse_mapping(text: str, source: str) -> dict[str, Any]:
+    """The object in JSON or YAML text. `source` names it in messages."""
+    value = parse_value(text, source)
+    if not isinstance(value, dict):
+        found = {list: "a list", type(None): "only comments"}.get(type(value), "plain text")
+        raise SpecplanError(f"{source} holds {found}, where keys with values were expected. Check the file.")
+    return value
+
+
+@contextmanager
+def open_binary(path: Path) -> Iterator[io.BufferedReader]:
+    """An open file, whose failures are SpecplanErrors."""
+    if "\0" in str(path):
+        raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
+    try:
+        with path.expanduser().open("rb") as stream:
+            yield stream
+    except IsADirectoryError:
+        raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
+    except OSError as error:
+        raise SpecplanError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    with open_binary(path) as stream:
+        head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+        if not head:
+            raise _empty(path)
+        for signature, description in _NOT_TEXT:
+            if re.match(signature, head):
+                raise SpecplanError(f"{path} is {description}.")
+        encoding = _encoding(head)
+        # A few control characters are usual in logs (colours, progress bars); binary data is full of them.
+        sample = head.decode(encoding, "ignore")
+        if len(re.findall("[\0-\x06\x0e-\x1a]", sample)) * 25 > len(sample):
+            raise SpecplanError(f"{path} holds binary data, not text. Check that it is the right file.")
+        yield io.TextIOWrapper(stream, encoding, errors="specplan.cp1252")
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _BOMS:
+        if head.startswith(mark):
+            return encoding
+    # UTF-16 without a mark shows in ASCII characters, whose other byte is zero.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    """Bytes that are not Unicode are most often Windows-1252."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("specplan.cp1252", _as_windows_text)
+
+
+def _empty(path: Path) -> SpecplanError:
+    return SpecplanError(f"{path} is empty. Check that it was saved or downloaded whole.")
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now a path that `write_text` would refuse after a long run. Nothing is created."""
+    try:
+        target = path.expanduser()
+        nearest = next(place for place in (target, *target.absolute().parents) if place.exists())
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from None
+    if target.is_dir():
+        raise _unwritable(path, "it is a folder")
+    if nearest != target and not nearest.is_dir():
+        raise _unwritable(path, f"{nearest} is not a folder")
+    needed = [nearest, target.resolve().parent] if target.is_file() else [nearest]
+    if not all(os.access(place, os.W_OK) for place in needed):
+        raise _unwritable(path, "permission denied")
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that an interruption leaves the old file or the new one."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    """Replace `path` in one step, so that an interruption leaves the old file or the new one.
+
+    A link is followed, a replaced file keeps its permissions, and a pipe or device is written in place.
+    """
+    check_writable(path)
+    data = text.encode(errors="replace")
+    target = path.expanduser()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            scratch.write_text(text, encoding="utf-8")
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+        if target.exists() and not target.is_file():
+            target.write_bytes(data)
+        else:
+            _replace(target.resolve(), data)
     except OSError as error:
-        raise SpecplanError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+        raise _unwritable(path, error.strerror) from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".specplan-{os.urandom(6).hex()}.tmp")
+    try:
+        scratch.write_bytes(data)
+        if target.exists():
+            scratch.chmod(target.stat().st_mode)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _unwritable(path: Path, reason: str | None) -> SpecplanError:
+    return SpecplanError(f"Cannot write {path}: {reason}. Choose another path.")

@@ -1,5 +1,6 @@
 """Base classes for what users give us and what we give back."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, get_args
 
@@ -16,11 +17,25 @@ class Record(BaseModel):
     @classmethod
     def parse(cls, data: Mapping[str, Any], source: str = "") -> Self:
         """Validate a user's data. A fault is a SpecplanError that names `source`, the key and the value."""
+        cls._check_version(data, source)
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             problems = " ".join(_explain(cls, problem) for problem in error.errors()[:5])
             raise SpecplanError(f"{source}: {problems}" if source else problems) from None
+
+    @classmethod
+    def _check_version(cls, data: Mapping[str, Any], source: str) -> None:
+        """A later release's file is refused for its version, before its new keys are called misspelt."""
+        field = cls.model_fields.get("schema_version")
+        version = str(data.get("schema_version")) if isinstance(data, Mapping) else ""
+        if field and re.fullmatch(r"\d{1,9}(\.\d+)?", version):
+            newest = field.default if isinstance(field.default, int) else 1
+            if float(version) > newest:
+                raise SpecplanError(
+                    f"{source or 'The data'} has schema_version {version}, and this release of specplan "
+                    f"reads up to {newest}. Upgrade specplan."
+                )
 
 
 class Result(Record):

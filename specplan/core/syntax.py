@@ -1,0 +1,176 @@
+"""JSON and YAML as people write them, within limits that keep a hostile file quick to refuse."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from specplan.core.errors import SpecplanError
+
+MAX_DEPTH = 64
+MAX_YAML_CHARACTERS = 2**20
+MAX_YAML_VALUES = 200_000
+"""With aliases expanded."""
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = r"//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def parse_value(text: str, source: str) -> Any:
+    """The value in `text`. JSON may have comments and trailing commas, or be a printed Python dict."""
+    text = text.lstrip("\ufeff")
+    try:
+        if re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", text):
+            return _parse_json(text, source)
+        return _parse_yaml(text, source)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except ValueError as error:  # an integer of thousands of digits, or an impossible date
+        raise SpecplanError(f"{source} has a value that cannot be read ({error}). Correct it.") from None
+
+
+def _parse_json(text: str, source: str) -> Any:
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return _unique(pairs, source)
+
+    try:
+        value = json.loads(text, object_pairs_hook=mapping)
+    except json.JSONDecodeError:
+        try:
+            value = json.loads(_strict_json(text), object_pairs_hook=mapping, strict=False)
+        except json.JSONDecodeError as error:
+            value = _parse_flow_yaml(error, source)
+    _check_depth(value, source)
+    return value
+
+
+def _strict_json(text: str) -> str:
+    """Blank out comments and trailing commas and respell Python's words, moving no other character."""
+
+    def respell(match: re.Match[str]) -> str:
+        token = match[0]
+        return token if token[0] in "\"'" else _WORDS.get(token) or re.sub(r"[^\n]", " ", token)
+
+    text = re.sub(rf"{_STRING}|'[^'\n]*+'|{_COMMENT}|\b(?:True|False|None)\b|\xa0", respell, text)
+    return re.sub(rf"{_STRING}|,(?=\s*+[\]}}])", respell, text)
+
+
+def _parse_flow_yaml(error: json.JSONDecodeError, source: str) -> Any:
+    """Single quotes and bare keys are valid YAML. Any other fault is reported as JSON's."""
+    rest = error.doc[error.pos :].lstrip()
+    bare_key = error.msg.startswith("Expecting property name") and rest[:1].isalpha()
+    if rest.startswith("'") or bare_key:
+        return _parse_yaml(error.doc.expandtabs(), source)
+    if not error.doc.rstrip().endswith(("}", "]")) or not rest:
+        remedy = "The file ends early: save or download it again."
+    elif rest[0] in "\u201c\u201d":
+        remedy = 'Replace the curly quotes with plain ones (").'
+    else:
+        remedy = "Correct it there."
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    raise SpecplanError(
+        f"{source} is not valid JSON at line {error.lineno}, column {error.colno} ({reason}). {remedy}"
+    )
+
+
+def _check_depth(value: Any, source: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return
+    raise _too_deep(source)
+
+
+def _too_deep(source: str) -> SpecplanError:
+    return SpecplanError(f"{source} is nested over {MAX_DEPTH} deep. Check that it is the right file.")
+
+
+def _unique(pairs: list[tuple[str, Any]], source: str) -> dict[str, Any]:
+    """A key given twice with two values is ambiguous, though parsers silently keep the last."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        for key, value in pairs:
+            if value != mapping[key]:
+                raise SpecplanError(f"{source} gives {key} twice, with different values. Keep one.")
+    return mapping
+
+
+_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_LOADER):  # type: ignore[misc]
+    """YAML as it looks: keys and dates stay text, 1e12 is a number, and 0128 is not octal."""
+
+    source = ""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[str, Any]:
+        own = sum(key.tag != "tag:yaml.org,2002:merge" for key, _ in node.value)
+        self.flatten_mapping(node)  # puts merged keys first
+        pairs = [(str(key.value), self.construct_object(value, deep=True)) for key, value in node.value]
+        merged = len(pairs) - own
+        return dict(pairs[:merged]) | _unique(pairs[merged:], self.source)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> Any:
+        text = node.value.replace("_", "")
+        return int(text) if re.fullmatch(r"[-+]?\d+", text) else node.value
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _parse_yaml(text: str, source: str) -> Any:
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise SpecplanError(
+            f"{source} is not JSON, and is over the limit of {MAX_YAML_CHARACTERS // 2**20} MiB for YAML. "
+            "Check that it is the right file."
+        )
+    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: indent[0].replace("\xa0", " ").expandtabs(), text)
+    try:
+        _check_yaml_size(text, source)
+        loader = _Loader(text)
+        loader.source = source
+        documents = []
+        while loader.check_data():
+            documents.append(loader.get_data())
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        reason = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+        raise SpecplanError(f"{source} is not valid YAML{place} ({reason}). Correct it there.") from None
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise SpecplanError(f"{source} holds {len(documents)} YAML documents. Keep one in each file.")
+    return documents[0] if documents else None
+
+
+def _check_yaml_size(text: str, source: str) -> None:
+    """Measure the document from the parser's events, before anything is built from it."""
+    values = 0
+    sizes: dict[str | None, int] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _LOADER):
+        if isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            sizes[event.anchor] = MAX_YAML_VALUES  # an alias inside its own anchor never ends
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_nodes.pop()
+            sizes[anchor] = values - start
+        if len(open_nodes) > MAX_DEPTH:
+            raise _too_deep(source)
+        if values > MAX_YAML_VALUES:
+            raise SpecplanError(
+                f"{source} has over {MAX_YAML_VALUES:,} values once its aliases are expanded. Simplify it."
+            )
