@@ -1,0 +1,14 @@
+schema_version: 1
+name: a10g
+kind: gpu
+source: Datasheet figures, recalled and not rechecked.
+nvml_name: \bA10G\b
+compute_capability: [8, 6]
+sm_count: {value: 80, origin: datasheet}
+memory_bytes: {value: 25769803776, origin: datasheet}
+bandwidth_bytes_per_s: {value: 6.0e+11, origin: datasheet}
+flops_per_s:
+  bf16: {value: 7.0e+13, origin: datasheet}
+l2_bytes: {value: 6291456, origin: datasheet}
+pcie_bytes_per_s: {value: 3.2e+10, origin: datasheet}
+tile_rows: {value: 128, origin: assumed}

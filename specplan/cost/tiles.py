@@ -1,0 +1,35 @@
+"""How a verify step's rows fall into an attention kernel's tiles."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from specplan.cost.device import Numbers
+from specplan.engines.kernels import AttentionKernel
+
+
+class Tiling(NamedTuple):
+    """The blocks that serve one KV head of one sequence. Each walks the whole context."""
+
+    blocks: Numbers
+    tile_rows: Numbers
+
+
+def tiling(kernel: AttentionKernel, group_size: float, query_tokens: Numbers) -> Tiling:
+    """The smallest tile that holds the rows, or as many of the largest as they need."""
+    if kernel.packs:
+        rows, separate = group_size * query_tokens, 1.0
+    elif kernel.token_per_block:
+        rows, separate = group_size, query_tokens
+    else:
+        single = np.less_equal(query_tokens, 1)
+        rows, separate = np.where(single, group_size, query_tokens), np.where(single, 1.0, group_size)
+    tiles = np.array(kernel.tiles, dtype=float)
+    tile = tiles[np.searchsorted(tiles[:-1], rows)]
+    return Tiling(separate * np.ceil(rows / tile), tile)
+
+
+def padded_rows(kernel: AttentionKernel, group_size: float, query_tokens: Numbers) -> Numbers:
+    """The rows that the kernel multiplies for one KV head of one sequence, padding included."""
+    blocks, tile_rows = tiling(kernel, group_size, query_tokens)
+    return blocks * tile_rows

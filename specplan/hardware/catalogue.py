@@ -1,0 +1,125 @@
+"""The shipped GPU profiles, and profiles as files."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specplan.core.errors import SpecplanError, did_you_mean
+from specplan.core.files import read_mapping, write_text
+from specplan.hardware.profile import Profile
+
+# Short forms that more than one card answers to, or that say more than the card's name does.
+_SHORT_FORMS = {
+    "a100": "a100-sxm-80gb",
+    "a100sxm": "a100-sxm-80gb",
+    "a10080gb": "a100-sxm-80gb",
+    "a10040gb": "a100-sxm-40gb",
+    "h100": "h100-sxm",
+    "h10080gb": "h100-sxm",
+    "h100sxm80gb": "h100-sxm",
+    "h200sxm": "h200",
+    "h200141gb": "h200",
+    "b200sxm": "b200",
+    "b300sxm": "b300",
+    "dgxspark": "gb10",
+    "pro6000": "rtx-pro-6000-server",
+}
+_FILE_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def shipped_folder() -> Path:
+    """gpu_profiles/, which is inside the package in a wheel and beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    installed = package / "gpu_profiles"
+    return installed if installed.is_dir() else package.parent / "gpu_profiles"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in shipped_folder().glob("*.yaml"))
+
+
+def shipped_name(text: str) -> str | None:
+    """The shipped GPU that `text` names, in any case, with any separators, or in a short form."""
+    names = {_bare(name): name for name in shipped_names()}
+    wanted = _bare(text)
+    return names.get(wanted) or _SHORT_FORMS.get(wanted)
+
+
+def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
+    """A shipped profile by name, or the profile in a file."""
+    text = os.fspath(name_or_path)
+    if os.sep in text or "/" in text or text.lower().endswith(_FILE_SUFFIXES):
+        return _read(Path(text).expanduser())
+    if name := shipped_name(text):
+        return _shipped(name)
+    if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        return _read(Path(text))
+    if profile := match_nvml_name(text):
+        return profile
+    raise SpecplanError(
+        f"Unknown GPU {text!r}.{_suggestion(text)} `specplan gpus` lists the names; "
+        "for any other device, give a profile file."
+    )
+
+
+def match_nvml_name(name: str) -> Profile | None:
+    """The shipped profile of the GPU that NVML calls `name`."""
+    profiles = map(_shipped, shipped_names())
+    return next((p for p in profiles if p.nvml_name and re.search(p.nvml_name, name.strip())), None)
+
+
+def save_profile(profile: Profile, path: Path) -> None:
+    """Write JSON for a .json path, and YAML for any other."""
+    if path.suffix.lower() == ".json":
+        write_text(path, profile.model_dump_json(indent=2, exclude_none=True) + "\n")
+    else:
+        write_text(path, to_yaml(profile.model_dump(mode="json", exclude_none=True)))
+
+
+def to_yaml(data: dict[str, Any]) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=108)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes 132 and 3.35e+12 where PyYAML would write 132.0 and 3350000000000.0."""
+
+    def represent_float(self, data: float) -> yaml.ScalarNode:
+        mantissa, exponent = f"{data:.5e}".split("e")
+        if abs(data) >= 1e6 and float(f"{mantissa}e{exponent}") == data:
+            digits = mantissa.rstrip("0")
+            text = f"{digits}{'0' if digits.endswith('.') else ''}e{exponent}"
+            return self.represent_scalar("tag:yaml.org,2002:float", text)
+        return self.represent_int(int(data)) if data.is_integer() else super().represent_float(data)
+
+
+_Dumper.add_representer(float, _Dumper.represent_float)
+
+
+def _read(path: Path) -> Profile:
+    return Profile.parse(read_mapping(path), str(path))
+
+
+@cache
+def _shipped(name: str) -> Profile:
+    return _read(shipped_folder() / f"{name}.yaml")
+
+
+def _bare(text: str) -> str:
+    """A name without separators and the words that tell no two cards apart."""
+    letters = re.sub(r"[^a-z0-9]", "", re.sub(r"sxm[2-6](?!\d)", "sxm", text.lower()))
+    return re.sub(r"nvidia|geforce|tesla|amd|instinct|rtx", "", letters)
+
+
+def _suggestion(text: str) -> str:
+    names = shipped_names()
+    family = [name for name in names if len(_bare(text)) > 1 and _bare(text) in _bare(name)]
+    if family:
+        return f" Did you mean {' or '.join(family)}?"
+    spelled = text.lower().replace("_", "-").replace(" ", "-")
+    return did_you_mean(spelled, names) or did_you_mean(
+        spelled, {name.split("-")[0] for name in names} - {"rtx"}
+    )
