@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from specplan.core.errors import SpecplanError
-from specplan.hardware.catalogue import load_profile, shipped_profiles
+from specplan.hardware.catalogue import load_profile, match_nvml_name
 from specplan.hardware.nvml import NvmlGpu, first_visible_gpu
 from specplan.hardware.profile import Profile
 
@@ -58,12 +58,6 @@ def saved_profile(key: str) -> Profile | None:
         raise SpecplanError(f"{error} To replace this saved profile, run `specplan profile-gpu`.") from None
 
 
-def shipped_profile_named(nvml_name: str | None) -> Profile | None:
-    """The shipped profile of the card that NVML calls `nvml_name`."""
-    matches = (p for p in shipped_profiles() if p.nvml_name and re.search(p.nvml_name, nvml_name or ""))
-    return next(matches, None)
-
-
 def _local_gpu() -> tuple[Profile, list[str]]:
     gpu = first_visible_gpu()
     if gpu is None:
@@ -73,10 +67,8 @@ def _local_gpu() -> tuple[Profile, list[str]]:
         return profile, [f"GPU: the local {label}, as `specplan profile-gpu` measured it."]
     if gpu.mig:
         return _fallback(f"{label} is a MIG slice, which only `specplan profile-gpu` can describe")
-    if profile := shipped_profile_named(gpu.name):
-        return profile, [
-            f"GPU: the local {label}, from its shipped profile. `specplan profile-gpu` measures it."
-        ]
+    if profile := match_nvml_name(gpu.name or ""):
+        return profile, [f"GPU: the local {label}, as shipped. `specplan profile-gpu` measures it."]
     return _fallback(f"No shipped profile matches {label} (`specplan profile-gpu` measures one)")
 
 

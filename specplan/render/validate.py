@@ -1,0 +1,128 @@
+"""The page of `specplan validate`."""
+
+from collections.abc import Callable
+
+from specplan.core.units import seconds, times
+from specplan.render.terminal import Page
+from specplan.validation.report import Baseline, Run, Validation, Verdict
+
+_STYLES = {
+    Verdict.CONFIRMED: "bold green",
+    Verdict.REFUTED: "bold red",
+    Verdict.INCONCLUSIVE: "bold yellow",
+}
+_MAX_DIVERGENCES = 8
+
+
+def print_validation(report: Validation) -> None:
+    page = Page()
+    page.text(f"{report.verdict.capitalize()}. {report.reason}", _STYLES[report.verdict])
+    for sentence in (_headline(report), _losslessness(report)):
+        if sentence:
+            page.text(sentence)
+    for baseline in report.baselines:
+        _batch(page, baseline, [run for run in report.runs if run.batch == baseline.batch])
+    if report.runs:
+        _misses(page, report)
+    page.bullets("Where outputs differ", _divergences(report))
+    if report.conditions:
+        page.heading("Conditions")
+        page.fields(list(report.conditions.items()))
+    page.notes(report.warnings, report.assumptions)
+
+
+def _headline(report: Validation) -> str:
+    runs = [run for run in report.runs if run.batch == report.baselines[0].batch and not run.dynamic]
+    if not runs:
+        return ""
+    best = max(runs, key=lambda run: run.measured_speedup)
+    chosen = next((run for run in runs if run.draft_length == report.recommended_draft_length), None)
+    fastest = f"The fastest length run, {best.draft_length}, gave {times(best.measured_speedup)}."
+    if report.recommended_draft_length == 0:
+        return f"The plan is not to speculate. {fastest}"
+    if chosen is None:
+        return fastest
+    text = (
+        f"The recommended draft length, {chosen.draft_length}, ran at {times(chosen.measured_speedup)} plain "
+        f"decoding: {chosen.tokens_per_s:,.1f} tokens/s against {report.baseline_tokens_per_s:,.1f}."
+    )
+    return text if chosen is best else f"{text} {fastest}"
+
+
+def _losslessness(report: Validation) -> str:
+    if report.acceptance_origin == "forced":
+        return "Acceptance was forced, so this checks the costs and says nothing of the drafter's quality."
+    if report.lossless is None:
+        return "Outputs were not compared token for token." if report.runs else ""
+    if not report.lossless:
+        return "Not lossless: see where the outputs differ, below."
+    if any(run.divergences for run in report.runs):
+        return "Lossless but for near-ties that rounding decided, listed below."
+    return "Lossless: every output equals plain decoding's."
+
+
+def _or_dash(value: float | None, show: Callable[[float], str]) -> str:
+    return "-" if value is None else show(value)
+
+
+def _length(run: Run) -> str:
+    return "dynamic" if run.dynamic else str(run.draft_length)
+
+
+def _batch(page: Page, baseline: Baseline, runs: list[Run]) -> None:
+    page.heading(f"Batch {baseline.batch}, about {baseline.context:,} tokens of context")
+    predicted = f" (predicted {seconds(baseline.predicted_step_s)})" if baseline.predicted_step_s else ""
+    step = f"{seconds(baseline.step_s)} a step{predicted}"
+    page.text(f"Plain decoding: {baseline.tokens_per_s:,.1f} tokens/s, {step}.", prefix="  ")
+    if runs:
+        rows = [
+            (
+                _length(run),
+                times(run.predicted_speedup),
+                times(run.measured_speedup),
+                "{:.2f} to {:.2f}".format(*run.measured_range) if run.measured_range else "-",
+                f"{run.error:+.0%}",
+                f"{run.tokens_per_s:,.1f}",
+                run.verdict,
+            )
+            for run in runs
+        ]
+        header = ("Length", "Predicted", "Measured", "95% interval", "Error", "Tokens/s", "Verdict")
+        page.table(header, rows, ">>>>>><")
+
+
+def _misses(page: Page, report: Validation) -> None:
+    def share(factor: float) -> str:
+        return f"{1 / factor - 1:+.0%}"
+
+    page.heading("Where the error comes from (predicted → measured)")
+    rows = [
+        (
+            str(run.batch),
+            _length(run),
+            f"{run.predicted_accept_length:.2f} → {_or_dash(run.accept_length, '{:.2f}'.format)}",
+            _or_dash(run.acceptance_factor, share),
+            f"{seconds(run.predicted_round_s)} → {_or_dash(run.round_s, seconds)}",
+            _or_dash(run.cost_factor, share),
+        )
+        for run in report.runs
+    ]
+    page.table(("Batch", "Length", "Tokens a round", "Acceptance", "Round time", "Cost"), rows, ">>>>>>")
+
+
+def _divergences(report: Validation) -> list[str]:
+    lines = []
+    found = [(run, divergence) for run in report.runs for divergence in run.divergences]
+    for run, divergence in sorted(found, key=lambda pair: bool(pair[1].near_tie)):
+        unit = "character" if run.texts and not run.outputs else "new token"
+        line = (
+            f"Batch {run.batch}, length {_length(run)}, prompt {divergence.prompt + 1}, "
+            f"{unit} {divergence.position + 1}"
+        )
+        if divergence.logit_gap is not None:
+            kind = "a near-tie" if divergence.near_tie else "too wide for rounding"
+            line += f": logit gap {divergence.logit_gap:.2g}, {kind}"
+        lines.append(f"{line}.")
+    if len(lines) > _MAX_DIVERGENCES:
+        lines[_MAX_DIVERGENCES:] = [f"{len(lines) - _MAX_DIVERGENCES} more are in --format json."]
+    return lines

@@ -1,0 +1,107 @@
+"""The report of a validation, from our runner or from a serving engine."""
+
+from enum import StrEnum
+from typing import Literal
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.names import Method
+from specplan.core.records import Record, Result
+from specplan.core.settings import Scenario
+
+
+class Verdict(StrEnum):
+    CONFIRMED = "confirmed"
+    REFUTED = "refuted"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Divergence(Record):
+    """The first place where a speculative output left the plain one."""
+
+    prompt: int
+    position: int
+    """Counted from 0 among the new tokens, or among the characters of a server's text."""
+    logit_gap: float | None = None
+    """Between the two tokens, under the target. None where the logits cannot be seen."""
+    near_tie: bool | None = None
+    """The gap is within what rounding moves, so that either token is the target's own."""
+
+
+class Baseline(Record):
+    """Plain decoding at one batch size. Rates are for the whole batch, and leave prefill out."""
+
+    batch: int
+    context: int
+    """Mean tokens cached for each sequence while it was timed."""
+    tokens_per_s: float
+    step_s: float
+    predicted_step_s: float | None = None
+    step_samples_s: list[float] = []
+    prefill_s: float | None = None
+    """Mean time to the first token."""
+    outputs: list[list[int]] = []
+    texts: list[str] = []
+    """In place of `outputs`, from a server."""
+
+
+class Run(Record):
+    """Speculative decoding at one batch size and draft length, beside its prediction."""
+
+    batch: int
+    draft_length: int
+    """The longest allowed, where `dynamic` is true."""
+    dynamic: bool = False
+    verdict: Verdict
+    predicted_speedup: float
+    measured_speedup: float
+    measured_range: tuple[float, float] | None
+    """A 95% interval for these prompts. None where one sample cannot show the noise."""
+    predicted_accept_length: float
+    accept_length: float | None
+    """Tokens per round and sequence. None where a server does not say."""
+    predicted_round_s: float
+    round_s: float | None
+    acceptance_factor: float | None
+    cost_factor: float | None
+    """Measured speedup = predicted speedup x acceptance_factor x cost_factor."""
+    tokens_per_s: float
+    speedup_samples: list[float] = []
+    prefill_s: float | None = None
+    acceptance: MeasuredAcceptance | None = None
+    divergences: list[Divergence] = []
+    outputs: list[list[int]] = []
+    """New token ids for each prompt."""
+    texts: list[str] = []
+
+    @property
+    def error(self) -> float:
+        """How far the prediction lies above the measurement, as a share of it."""
+        return self.predicted_speedup / self.measured_speedup - 1
+
+
+class Validation(Result):
+    verdict: Verdict
+    reason: str
+    """One sentence on what set the verdict."""
+    lossless: bool | None
+    """None where outputs cannot be compared: under sampling or forced acceptance, or with no baseline."""
+    recommended_draft_length: int | None
+    """At the first batch size, as is `baseline_tokens_per_s`."""
+    baseline_tokens_per_s: float
+    tolerance: float
+    method: Method | None
+    acceptance_origin: Literal["measured", "given", "typical", "forced"]
+    """Of the prediction's acceptance. Measured means on other prompts than the timed ones."""
+    acceptance: MeasuredAcceptance | None = None
+    """What the timed runs showed, at their longest fixed draft length."""
+    scenario: Scenario
+    """The settings that the prediction was made for, at the first batch size."""
+    conditions: dict[str, str] = {}
+    """What a reader needs to repeat it, as label and text: device, kernel, prompts, versions."""
+    baselines: list[Baseline]
+    runs: list[Run]
+    assumptions: list[str] = []
+    warnings: list[str] = []
+
+    def baseline_of(self, run: Run) -> Baseline:
+        return next(baseline for baseline in self.baselines if baseline.batch == run.batch)

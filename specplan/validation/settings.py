@@ -1,0 +1,101 @@
+"""The settings of a validation: a scenario, and how to run it."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from specplan.core.settings import (
+    MAX_BATCH,
+    MAX_DRAFT_LENGTH,
+    MAX_TOKENS,
+    Count,
+    Location,
+    Scenario,
+    Settings,
+)
+
+
+def _listed(value: Any) -> Any:
+    """1, "1,8" and [1, 8] are all lists."""
+    if isinstance(value, str):
+        return [part for part in re.split(r"[,\s]+", value) if part]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _paths(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _share(value: Any) -> Any:
+    """15% is 0.15."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?\s*%", value.strip()):
+        return float(value.strip().removesuffix("%")) / 100
+    return value
+
+
+Batches = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_BATCH)]], BeforeValidator(_listed)]
+Lengths = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_DRAFT_LENGTH)]], BeforeValidator(_listed)]
+
+
+class DecodingSettings(Settings):
+    """What to decode and how: shared by `validate` and `acceptance`."""
+
+    prompts: Location | None = Field(
+        None, description="A text file, one prompt a line, or JSONL. Default: a varied built-in set."
+    )
+    max_new_tokens: Count = Field(64, ge=2, le=MAX_TOKENS, description="Tokens to generate for each prompt.")
+    temperature: float = Field(0, ge=0, description="0 is greedy.")
+    top_k: Count | None = Field(None, ge=1, description="Sample among this many tokens.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Sample within this much probability.")
+    seed: Count = Field(0, ge=0, lt=2**32, description="For sampling and random weights.")
+    device: str | None = Field(None, description="cpu, cuda or cuda:N. Default: the GPU, if there is one.")
+
+
+class ValidationSettings(DecodingSettings, Scenario):
+    batch: Batches = Field(  # type: ignore[assignment]
+        default_factory=lambda: [1], min_length=1, description="Batch sizes to run, as 1,8. Default: 1."
+    )
+    draft_lengths: Lengths | None = Field(
+        None,
+        min_length=1,
+        description="Lengths to run, as 3,5,15. Default: the recommended and its neighbours.",
+    )
+    repeats: Count = Field(1, ge=1, le=1000, description="Times to run each prompt.")
+    tolerance: Annotated[float, BeforeValidator(_share)] = Field(
+        0.15, gt=0, lt=1, description="How far a prediction may miss, as 0.15 or 15%."
+    )
+    plan: Location | None = Field(None, description="Check a recommendation saved with --format json.")
+    random_weights: bool = Field(
+        False, description="Build the models from their configs alone, and force the acceptance."
+    )
+    dynamic: bool = Field(False, description="Also run with each sequence's depth chosen every round.")
+    audio: Annotated[list[Location], BeforeValidator(_paths)] = Field(
+        [], description="Transcribe this audio file with a Whisper model. May be repeated."
+    )
+    baseline_url: Location | None = Field(
+        None, description="An OpenAI-compatible server without speculation."
+    )
+    speculative_url: Location | None = Field(None, description="The same model, served with speculation.")
+    baseline_from: Location | None = Field(None, description="A report of --baseline-url, measured earlier.")
+    served_model: str | None = Field(None, description="The servers' name for the model. Default: ask them.")
+    timeout_s: float = Field(120, gt=0, description="Seconds to wait for a silent server.")
+
+    @model_validator(mode="after")
+    def _one_list_of_lengths(self) -> Self:
+        if self.draft_length is not None and self.draft_lengths:
+            raise ValueError("draft_length and draft_lengths each set the lengths to run: give only one")
+        return self
+
+    @property
+    def uses_server(self) -> bool:
+        return bool(self.baseline_url or self.speculative_url or self.baseline_from)
+
+    @property
+    def batches(self) -> list[int]:
+        return list(dict.fromkeys(self.batch))
+
+    def scenario(self, batch: int, **changes: Any) -> Scenario:
+        """The planner's share of these settings, at one batch size."""
+        given = {key: getattr(self, key) for key in self.model_fields_set if key in Scenario.model_fields}
+        return Scenario.parse({**given, "batch": batch, **changes})
