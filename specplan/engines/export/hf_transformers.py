@@ -1,0 +1,57 @@
+"""Transformers speculates at batch 1 only, and takes its settings as Python."""
+
+from specplan.core.names import Method
+from specplan.engines.export.exporter import Exporter, Written
+from specplan.engines.export.plan import EnginePlan
+
+_METHODS = (Method.DRAFT_MODEL, Method.MTP, Method.DFLASH, Method.NGRAM, Method.LAYER_SKIP)
+
+
+def _broken_rule(method: Method, length: int, mtp_modules: int, depth_limit: int | None) -> str | None:
+    if method is Method.MTP and length != mtp_modules:
+        return f"it drafts one token for each MTP module, so always {mtp_modules}"
+    if method is Method.DFLASH and depth_limit and length != depth_limit:
+        return f"it drafts the whole block, so always {depth_limit}"
+    return None
+
+
+def _fixed_length(owner: str, length: int) -> list[str]:
+    """These are read from the drafting model's own config, never from the arguments of `generate`."""
+    return [
+        f"{owner}.generation_config.num_assistant_tokens = {length}",
+        f'{owner}.generation_config.num_assistant_tokens_schedule = "constant"',
+        f"{owner}.generation_config.assistant_confidence_threshold = 0",
+    ]
+
+
+def _speculation(plan: EnginePlan) -> tuple[list[str], str]:
+    """The statements before `generate`, and its arguments."""
+    if plan.method is Method.NGRAM:
+        return [], f"prompt_lookup_num_tokens={plan.draft_length}"
+    if plan.method is Method.MTP:
+        return [], "use_mtp=True"
+    if plan.method is Method.LAYER_SKIP:
+        return _fixed_length("model", plan.draft_length), f"assistant_early_exit={plan.exit_layer}"
+    loader = "AutoModel" if plan.method is Method.DFLASH else "AutoModelForCausalLM"
+    load = [f"drafter = transformers.{loader}.from_pretrained({plan.drafter!r})", "drafter.to(model.device)"]
+    if plan.method is Method.DFLASH:
+        return load, 'assistant_model=drafter, speculation_type="dflash"'
+    return [*load, *_fixed_length("drafter", plan.draft_length)], "assistant_model=drafter"
+
+
+def _write(plan: EnginePlan) -> Written:
+    start = [
+        "import transformers",
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({plan.target!r})",
+    ]
+    if not plan.draft_length:
+        return Written("\n".join([*start, "output = model.generate(**inputs)"]), "")
+    statements, arguments = _speculation(plan)
+    text = "\n".join([*statements, f"output = model.generate(**inputs, {arguments})"])
+    notes = ["Transformers speculates at batch 1 only."] if plan.max_batch > 1 else []
+    return Written("\n".join([*start, text]), text, notes=notes)
+
+
+EXPORTER = Exporter(
+    title="Transformers", version="5.27.1", methods=_METHODS, write=_write, broken_rule=_broken_rule
+)

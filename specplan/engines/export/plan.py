@@ -1,0 +1,85 @@
+"""A plan as an engine needs to know it, and the settings that come of it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from specplan.core.dtypes import Dtype
+from specplan.core.names import EngineName, Method
+from specplan.core.records import Record
+
+DRAFTER_PLACEHOLDER = "YOUR_DRAFTER"
+_USUAL_BRANCHES = 4  # SGLang's default for a tree
+
+
+class DraftRange(NamedTuple):
+    """Both ends are included. The length does not count the bonus token."""
+
+    min_batch: int
+    max_batch: int
+    draft_length: int
+
+    @property
+    def batches(self) -> str:
+        if self.min_batch == self.max_batch:
+            return f"batch {self.min_batch}"
+        return f"batches {self.min_batch}-{self.max_batch}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EnginePlan:
+    """The deployment's fields are None where the user left the engine's default, and then get no flag."""
+
+    target: str
+    drafter: str | None = None
+    method: Method
+    ranges: tuple[DraftRange, ...]
+    """One range for a recommendation. A schedule's ranges start at batch 1 and leave no gaps."""
+    is_schedule: bool = False
+    tp: int = 1
+    ep: int = 1
+    tree_tokens: int | None = None
+    """The root is counted."""
+    exit_layer: int | None = None
+    mtp_modules: int = 1
+    depth_limit: int | None = None
+    """The longest draft that the drafter can make."""
+    weight_dtype: Dtype | None = None
+    kv_dtype: Dtype | None = None
+    attention_backend: str | None = None
+    memory_fraction: float | None = None
+
+    @property
+    def draft_length(self) -> int:
+        """The longest draft at any batch size."""
+        return max(item.draft_length for item in self.ranges)
+
+    @property
+    def max_batch(self) -> int:
+        return self.ranges[-1].max_batch
+
+    @property
+    def tree_branches(self) -> int:
+        """Candidates to keep at each depth, enough to fill the tree. 1 for a chain."""
+        if self.tree_tokens is None:
+            return 1
+        return max(_USUAL_BRANCHES, -(-(self.tree_tokens - 1) // self.draft_length))
+
+
+class SettingsFile(Record):
+    name: str
+    content: str
+
+
+class EngineSettings(Record):
+    """What to paste into an engine."""
+
+    engine: EngineName
+    version: str
+    """The engine's release whose conventions these follow, with its name: "vLLM 0.35.0"."""
+    command: str
+    """A shell command that starts the server. For Transformers, Python."""
+    text: str
+    """The speculation settings alone, as `--format engine` prints them. Empty when the plan is not to."""
+    file: SettingsFile | None = None
+    """A file that the command names."""
+    notes: list[str] = []

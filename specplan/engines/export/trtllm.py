@@ -1,0 +1,87 @@
+"""TensorRT-LLM counts D in a YAML file. Its schedule is keyed by upper bounds, and is off above the last."""
+
+from typing import Any
+
+import yaml
+
+from specplan.core.dtypes import Dtype
+from specplan.core.names import Method
+from specplan.engines.export.exporter import Exporter, Flags, Written, above, shell_command
+from specplan.engines.export.plan import EnginePlan, SettingsFile
+
+_METHODS = {
+    Method.DRAFT_MODEL: "Draft_Target",
+    Method.EAGLE3: "Eagle3",
+    Method.MTP: "MTP",
+    Method.DFLASH: "DFlash",
+    Method.DSPARK: "DSpark",
+    Method.NGRAM: "SA",  # NGram is deprecated, and reads a schedule's keys as lower bounds
+}
+_KV_DTYPES = {Dtype.FP8: "fp8", Dtype.NVFP4: "nvfp4"}
+
+
+def _schedule(plan: EnginePlan) -> dict[int, int]:
+    """The smallest key must hold the longest draft, so batch 1 takes that where the plan's length rises."""
+    schedule = {item.max_batch: item.draft_length for item in plan.ranges}
+    if not plan.ranges[-1].draft_length:
+        del schedule[plan.max_batch]
+    if plan.ranges[0].draft_length < plan.draft_length:
+        schedule[1] = plan.draft_length
+    return dict(sorted(schedule.items()))
+
+
+def _speculative_config(plan: EnginePlan) -> dict[str, Any]:
+    config: dict[str, Any] = {"decoding_type": _METHODS[plan.method]}
+    if plan.drafter:
+        config["speculative_model"] = plan.drafter
+    config["max_draft_len"] = plan.draft_length
+    if plan.is_schedule:
+        config["draft_len_schedule"] = _schedule(plan)
+    if plan.tree_tokens:
+        config["use_dynamic_tree"] = True
+        config["dynamic_tree_max_topK"] = plan.tree_branches
+        config["max_total_draft_tokens"] = plan.tree_tokens - 1
+    return config
+
+
+def _notes(plan: EnginePlan) -> list[str]:
+    notes = []
+    if plan.draft_length and plan.is_schedule:
+        notes.append("TensorRT-LLM marks draft_len_schedule as experimental.")
+    if plan.ranges[0].draft_length < plan.draft_length:
+        notes.append(
+            f"A schedule must start with its longest draft, so batch 1 drafts {plan.draft_length} "
+            f"instead of the plan's {plan.ranges[0].draft_length}."
+        )
+    if plan.draft_length and plan.method is Method.NGRAM:
+        notes.append("SA, the suffix automaton, is TensorRT-LLM's replacement for its deprecated NGram.")
+    if plan.memory_fraction:
+        notes.append("TensorRT-LLM sets its KV cache as a share of free memory: memory_fraction has no flag.")
+    return notes
+
+
+def _write(plan: EnginePlan) -> Written:
+    options: dict[str, Any] = {}
+    if plan.kv_dtype:
+        options["kv_cache_config"] = {"dtype": _KV_DTYPES[plan.kv_dtype]}
+    if plan.draft_length:
+        options["speculative_config"] = _speculative_config(plan)
+    content = yaml.safe_dump(options, sort_keys=False, width=1 << 16) if options else ""
+    file = SettingsFile(name="specplan-trtllm.yaml", content=content) if content else None
+    flags: Flags = {
+        "--tp_size": above(plan.tp, 1),
+        "--ep_size": above(plan.ep, 1),
+        "--config": file.name if file else None,
+    }
+    return Written(shell_command(["trtllm-serve", plan.target], flags), content.rstrip(), file, _notes(plan))
+
+
+EXPORTER = Exporter(
+    title="TensorRT-LLM",
+    version="1.4 (main at 028d35a)",
+    methods=_METHODS,
+    write=_write,
+    schedule_methods=[method for method in _METHODS if method is not Method.DSPARK],
+    tree_methods=(Method.EAGLE3, Method.MTP),
+    kv_dtypes=_KV_DTYPES,
+)

@@ -1,0 +1,27 @@
+"""Engine settings, at the end of a page or alone."""
+
+import sys
+
+from specplan.engines.export import EngineSettings
+from specplan.render.terminal import Page, printable
+
+
+def show_engine_settings(page: Page, settings: EngineSettings) -> None:
+    """One block to paste, flush left so that neither a here-document nor Python trips on an indent."""
+    page.heading(f"For {settings.version}")
+    for note in settings.notes:
+        page.text(note, prefix="  - ")
+    page.verbatim()
+    if settings.file:
+        page.verbatim(f"cat > {settings.file.name} <<'EOF'\n{settings.file.content}EOF")
+    page.verbatim(settings.command)
+
+
+def print_engine_settings(settings: EngineSettings) -> None:
+    """`--format engine`: stdout has only what the engine reads, and the notes go to stderr."""
+    if settings.text:
+        print(printable(settings.text))
+    if settings.file and settings.file.content.strip() != settings.text:
+        print(printable(f"\n# {settings.file.name}\n{settings.file.content}"), end="")
+    for note in (f"These settings are for {settings.version}.", *settings.notes):
+        print(printable(note), file=sys.stderr)
