@@ -81,8 +81,9 @@ class _Nvml:
             call: Callable[..., Any] = getattr(self._binding, f"nvml{function}")
             answer = call(*arguments)
             return answer.decode() if isinstance(answer, bytes) else answer
-        # An old binding lacks the function, and WSL's driver 555 gives names that are not UTF-8.
-        except (self._binding.NVMLError, AttributeError, UnicodeDecodeError):
+        # Not only NVMLError: an old binding lacks the function, an old driver lacks its newest version,
+        # and WSL's driver 555 gives names that are not UTF-8.
+        except Exception:
             return None
 
     def handles(self, first: int = 0) -> Iterator[Any]:
