@@ -1,0 +1,80 @@
+"""The preallocated cache, and attention over it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from specplan.runner.layout import Layout
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's keys and values, [rows, kv heads, capacity, dim].
+
+    It has no length of its own: what lies past a row's length is masked, and overwritten later. Windowed
+    layers keep every token too, so a rollback never needs one that has been evicted.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    def store(self, layout: Layout, keys: Tensor, values: Tensor) -> None:
+        """Write [rows, width, kv heads, dim] at the layout's slots."""
+        slots = layout.slots[:, :, None, None]
+        self.keys[layout.rows].transpose(1, 2).scatter_(1, slots.expand_as(keys), keys)
+        self.values[layout.rows].transpose(1, 2).scatter_(1, slots.expand_as(values), values)
+
+    def move(self, rows: slice, sources: Tensor, destinations: Tensor) -> None:
+        """Copy tokens between slots, both [rows, tokens]."""
+        for tensor in (self.keys[rows], self.values[rows]):
+            shape = (-1, tensor.shape[1], -1, tensor.shape[3])
+            moved = tensor.gather(2, sources[:, None, :, None].expand(shape))
+            tensor.scatter_(2, destinations[:, None, :, None].expand(shape), moved)
+
+
+Cache = list[LayerCache]
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How a layer turns query-key products into weights."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [query heads]
+
+
+def attend(query: Tensor, cache: LayerCache, layout: Layout, scoring: Scoring) -> Tensor:
+    """[rows, width, query heads, dim] -> the same. Heads that share keys become rows of one product."""
+    rows, width, heads, dim = query.shape
+    keys = cache.keys[layout.rows, :, : layout.span]
+    values = cache.values[layout.rows, :, : layout.span]
+    kv_heads = keys.shape[1]
+    grouped = query.transpose(1, 2).reshape(rows, kv_heads, -1, dim)
+    mask = layout.mask(scoring.window, heads // kv_heads, query.dtype)
+    if scoring.softcap is None and scoring.sinks is None:
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scoring.scale)
+    else:
+        mixed = _weights(grouped @ keys.mT, mask, scoring, width).to(values.dtype) @ values
+    return mixed.reshape(rows, heads, width, -1).transpose(1, 2)
+
+
+def _weights(products: Tensor, mask: Tensor, scoring: Scoring, width: int) -> Tensor:
+    scores = products.float() * scoring.scale
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores + mask
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks[:, None].expand(-1, width).reshape(1, scores.shape[1], -1, 1)
+    return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.float())).exp()

@@ -1,0 +1,230 @@
+"""The decoding loop, for plain decoding and for every drafting method."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from specplan.core.errors import SpecplanError
+from specplan.runner.drafter import Drafter
+from specplan.runner.graphs import Graphs
+from specplan.runner.model import Model
+from specplan.runner.records import Generation, Options, Round
+from specplan.runner.rounds import FREE, Rounds
+from specplan.runner.tree import Tree
+
+# Multiples of these, less their whole parts, cover [0, 1) evenly and apart from each other. Forced
+# acceptance then comes close to its mean within a few rounds, where random draws would take hundreds.
+_GOLDEN, _SILVER = (5**0.5 - 1) / 2, 2**0.5 - 1
+
+
+@dataclass
+class _Sequence:
+    index: int
+    tokens: list[int]
+    """The prompt, then the output."""
+    unread: int = 1
+    """How many of its last tokens the drafter has yet to take in."""
+    history: list[tuple[int, int]] = field(default_factory=list)
+    ended: bool = False
+
+
+class Decoder:
+    """Decodes some prompts a round at a time, so that several decoders can take turns on one device."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, target: Model, drafter: Drafter | None, prompts: Sequence[Sequence[int]], options: Options
+    ) -> None:
+        self.target, self.prompts, self.options = target, prompts, options
+        _check_prompts(target, prompts, options.max_new_tokens)
+        largest = _largest_draft(drafter, options)
+        self._rounds = Rounds(
+            target,
+            drafter if largest.depth else None,
+            options.sampling,
+            size=min(options.batch, len(prompts)),
+            longest=max(map(len, prompts)) + options.max_new_tokens,
+            largest=largest,
+            graphs=options.graphs,
+        )
+        own_stops = frozenset() if options.forced else target.stop_tokens
+        self._stop_tokens = own_stops if options.stop_tokens is None else options.stop_tokens
+        self.restart()
+
+    def restart(self, seed: int | None = None) -> None:
+        """Begin again with the same prompts, keeping the buffers and the captured graphs."""
+        self._rounds.sampler.reseed(self.options.sampling.seed if seed is None else seed)
+        self._waiting = deque(_Sequence(index, list(prompt)) for index, prompt in enumerate(self.prompts))
+        self._running: list[_Sequence] = []
+        self._outputs: list[list[int]] = [[] for _ in self.prompts]
+        self._played: list[Round] = []
+        self._prefill_s = 0.0
+        self._draws = 0
+
+    @property
+    def done(self) -> bool:
+        return not self._waiting and all(sequence.ended for sequence in self._running)
+
+    @property
+    def uses_graphs(self) -> bool:
+        """False on a CPU, and once a model's own code has turned out to wait for the device."""
+        return isinstance(self._rounds.steps, Graphs) and self._rounds.steps.capturing
+
+    @property
+    def generation(self) -> Generation:
+        """What has been decoded so far."""
+        return Generation([list(output) for output in self._outputs], list(self._played), self._prefill_s)
+
+    def run(self) -> Generation:
+        while not self.done:
+            self.step()
+        return self.generation
+
+    @torch.inference_mode()
+    def step(self) -> Round:
+        """Prefill any prompt that has a place, then play one round."""
+        self._seat()
+        start, running, steps = time.perf_counter(), self._running, self._rounds.steps
+        captures, lengths = steps.captures, [len(sequence.tokens) for sequence in running]
+        tree, depths = self._plan()
+        self._catch_up(tree)
+        host_draft_s = time.perf_counter() - start
+        results = self._rounds.play(tree, lengths, depths, self._forced(depths)).tolist()  # the one host sync
+        emitted = [self._extend(*row, tree) for row in zip(running, depths, results, strict=True)]
+        self._played.append(
+            Round(
+                prompts=tuple(sequence.index for sequence in running),
+                contexts=tuple(length - 1 for length in lengths),
+                depths=tuple(depths),
+                accepted=tuple(result[1] for result in results),
+                emitted=tuple(emitted),
+                draft_s=host_draft_s + steps.between(0, 1),
+                verify_s=steps.between(1, 2),
+                time_s=time.perf_counter() - start,
+                captured=steps.captures > captures,
+            )
+        )
+        return self._played[-1]
+
+    def _seat(self) -> None:
+        """Give free rows to waiting prompts, and close any gaps, so that the running rows come first."""
+        running, rounds = self._running, self._rounds
+        free = [row for row, sequence in enumerate(running) if sequence.ended]
+        if not free and running:
+            return
+        start = time.perf_counter()
+        for row in reversed(free):
+            last = running.pop()
+            if row < len(running):
+                running[row] = last
+                rounds.batch.move(len(running), row)
+        while self._waiting and len(running) < rounds.batch.size:
+            sequence = self._waiting.popleft()
+            rounds.prefill(len(running), sequence.tokens)
+            rounds.catch_up(len(running), 0, len(sequence.tokens) - 1)
+            running.append(sequence)
+        rounds.steps.wait()
+        self._prefill_s += time.perf_counter() - start
+
+    def _plan(self) -> tuple[Tree, list[int]]:
+        """This round's draft, and how deep into it each row goes."""
+        options, drafter, running = self.options, self._rounds.drafter, self._running
+        if drafter is None:
+            return Tree.chain(0), [0] * len(running)
+        if options.tree:
+            return options.tree, [options.tree.depth] * len(running)
+        wanted = [options.draft_length] * len(running)
+        if options.policy:
+            chosen = options.policy([sequence.history for sequence in running])
+            wanted = [min(max(int(depth), 0), options.draft_length) for depth in chosen]
+        depths = drafter.prepare([sequence.tokens for sequence in running], wanted)
+        if options.forced:
+            share = options.forced.drafting_share
+            first = len(self._played) * len(running)
+            depths = [
+                depth if (first + row + 0.5) * _SILVER % 1 < share else 0 for row, depth in enumerate(wanted)
+            ]
+        tree = drafter.shape(max(depths)) if any(depths) else Tree.chain(0)
+        return tree, [min(depth, tree.depth) for depth in depths]
+
+    def _catch_up(self, tree: Tree) -> None:
+        """Rounds without a draft cost the drafter nothing; it reads their tokens when it is next needed."""
+        drafter = self._rounds.drafter
+        if drafter and tree.depth:
+            for row, sequence in enumerate(self._running):
+                length = len(sequence.tokens)
+                self._rounds.catch_up(row, length - sequence.unread, length - drafter.reads(tree))
+
+    def _forced(self, depths: list[int]) -> list[int]:
+        if self.options.forced is None:
+            return [FREE] * len(depths)
+        counts = []
+        for depth in depths:
+            self._draws += depth > 0
+            luck = (self._draws - 0.5) * _GOLDEN % 1
+            counts.append(sum(share > luck for share in self.options.forced.survival[:depth]))
+        return counts
+
+    def _extend(self, sequence: _Sequence, depth: int, result: list[int], tree: Tree) -> int:
+        """Add a round's tokens, as far as a stop token or the cap. Returns how many that was."""
+        finite, accepted, *tokens = result
+        output, drafter = self._outputs[sequence.index], self._rounds.drafter
+        if not finite:
+            raise SpecplanError(
+                f"{self.target.name} gave logits that are not finite after {len(output)} tokens for prompt "
+                f"{sequence.index + 1}. Check its weights, or use a wider --weight-dtype."
+            )
+        tokens = tokens[: min(accepted + 1, self.options.max_new_tokens - len(output))]
+        stop = next((place for place, token in enumerate(tokens) if token in self._stop_tokens), None)
+        tokens = tokens if stop is None else tokens[: stop + 1]
+        output += tokens
+        sequence.tokens += tokens
+        sequence.history.append((depth, accepted))
+        sequence.ended = stop is not None or len(output) == self.options.max_new_tokens
+        sequence.unread = (
+            min(accepted + 1, drafter.reads(tree)) if drafter and tree.depth else sequence.unread + 1
+        )
+        return len(tokens)
+
+
+def generate(
+    target: Model, drafter: Drafter | None, prompts: Sequence[Sequence[int]], options: Options
+) -> Generation:
+    return Decoder(target, drafter, prompts, options).run()
+
+
+def _largest_draft(drafter: Drafter | None, options: Options) -> Tree:
+    depth = options.tree.depth if options.tree else options.draft_length
+    if not depth:
+        return Tree.chain(0)
+    if drafter is None:
+        raise SpecplanError(f"A draft length of {depth} needs a drafter. Give --draft or --method.")
+    if drafter.max_depth is not None and depth > drafter.max_depth:
+        raise SpecplanError(
+            f"This drafter can draft at most {drafter.max_depth} tokens, not {depth}. Use a shorter draft."
+        )
+    if options.tree and not drafter.has_logits:
+        raise SpecplanError("This method has no ranked choices to make a tree from. Leave out --tree-tokens.")
+    return options.tree or drafter.shape(depth)
+
+
+def _check_prompts(target: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+    if not prompts or max_new_tokens < 1:
+        raise SpecplanError("There is nothing to decode. Give at least one prompt and one new token.")
+    for number, prompt in enumerate(prompts, 1):
+        if not prompt:
+            raise SpecplanError(f"Prompt {number} has no tokens. Remove it, or give it some text.")
+        if not 0 <= min(prompt) <= max(prompt) < target.vocab_size:
+            raise SpecplanError(
+                f"Prompt {number} has token ids outside the {target.vocab_size:,} of {target.name}. "
+                "Use that model's own tokenizer."
+            )
+        if len(prompt) + max_new_tokens > target.max_positions:
+            raise SpecplanError(
+                f"Prompt {number} has {len(prompt):,} tokens, and with {max_new_tokens:,} new ones passes "
+                f"the {target.max_positions:,} positions of {target.name}. Shorten it, or lower "
+                "--max-new-tokens."
+            )

@@ -1,0 +1,112 @@
+"""Running a step and timing it: the only parts of the runner that differ between CUDA and the CPU."""
+
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+_CONTEXT_STEP = 128
+
+
+class Eager:
+    """Runs each step as it comes."""
+
+    fixed_shapes = False
+
+    def __init__(self) -> None:
+        self.captures = 0
+        self._marks: list[float] = []
+
+    def bound(self, longest: int) -> int:
+        """The context that a step is run for, when its longest row has this many tokens."""
+        return longest
+
+    def run(self, key: Hashable, step: Callable[[], None]) -> None:
+        """Steps with equal keys do the same work on the same buffers."""
+        step()
+
+    def mark(self, index: int) -> None:
+        """Note when the work so far is done."""
+        self._marks[index:] = [time.perf_counter()]
+
+    def between(self, first: int, second: int) -> float:
+        """Seconds from one mark to another, once the device has passed both."""
+        return self._marks[second] - self._marks[first]
+
+    def wait(self) -> None:
+        """Until the device is idle."""
+
+
+class Graphs(Eager):
+    """Runs a step eagerly the first time, which also warms it up, and from then on replays its capture."""
+
+    fixed_shapes = True
+
+    def __init__(self, device: torch.device, generator: torch.Generator | None, capture: bool) -> None:
+        super().__init__()
+        self.device, self._generator, self.capturing = device, generator, capture
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared, since steps leave results only in fixed buffers
+        self._stream = torch.cuda.Stream(device)
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
+
+    def bound(self, longest: int) -> int:
+        return padded_context(longest)
+
+    def run(self, key: Hashable, step: Callable[[], None]) -> None:
+        if key in self._graphs:
+            self._graphs[key].replay()
+        elif self.capturing:
+            with torch.cuda.device(self.device):
+                self._warm_up_and_capture(key, step)
+        else:
+            step()
+
+    def _warm_up_and_capture(self, key: Hashable, step: Callable[[], None]) -> None:
+        self.captures += 1
+        self.wait()
+        with torch.cuda.stream(self._stream), _host_syncs() as syncs:
+            step()
+        self.wait()
+        if syncs:  # the model's own code waits for the device, which a graph cannot hold
+            self.capturing = False
+            self._graphs.clear()
+            return
+        graph = torch.cuda.CUDAGraph()
+        if self._generator is not None:
+            graph.register_generator_state(self._generator)
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            step()
+        self._graphs[key] = graph
+
+    def mark(self, index: int) -> None:
+        self._events[index].record(torch.cuda.current_stream(self.device))
+
+    def between(self, first: int, second: int) -> float:
+        return float(self._events[first].elapsed_time(self._events[second])) / 1000
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+
+def padded_context(longest: int) -> int:
+    """A graph has one context length, so lengths are rounded up: to a multiple of 128, or by an eighth."""
+    step = max(_CONTEXT_STEP, 2 ** longest.bit_length() // 16)
+    return longest + -longest % step
+
+
+@contextmanager
+def _host_syncs() -> Iterator[list[str]]:
+    """Collects torch's warning for each operation that makes the host wait."""
+    syncs: list[str] = []
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield syncs
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    syncs += [str(warning.message) for warning in caught if "called a synchronizing" in str(warning.message)]

@@ -1,0 +1,106 @@
+"""Where a pass's tokens go in the cache and what each may attend to."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from specplan.runner.tree import Tree
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """Rows with drafts of different lengths: only attention sees the padding, the linear layers do not."""
+
+    real: Tensor  # [tokens]: where each real token lies in the flattened [rows, width]
+    source: Tensor  # [rows * width]: the real token that fills each place
+
+
+class Layout:
+    """One pass of `width` tokens for each of some rows.
+
+    Row r has `start[r]` settled tokens in the cache, which every new token sees. After them lies a block
+    of unsettled tokens, of which this pass writes the last `width`.
+    """
+
+    def __init__(
+        self,
+        rows: slice,
+        start: Tensor,
+        span: int,
+        sees: Tensor,
+        offsets: Tensor,
+        packing: Packing | None = None,
+    ) -> None:
+        """`sees` is [width, block]; `offsets` is [block], each token's position less `start`.
+
+        `span` is how much of the cache attention reads: at least the largest `start`, plus the block.
+        """
+        self.rows, self.start, self.span, self.sees, self.offsets = rows, start, span, sees, offsets
+        self.packing = packing
+        self.count = start.shape[0]
+        self.width, self.block = sees.shape
+        self._masks: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
+
+    @classmethod
+    def causal(cls, rows: slice, start: Tensor, longest: int, width: int) -> Self:
+        """Consecutive tokens. `longest` is a bound on `start` that the host knows."""
+        offsets = torch.arange(width, device=start.device)
+        return cls(rows, start, longest + width, offsets[:, None] >= offsets, offsets)
+
+    @classmethod
+    def of_tree(
+        cls,
+        rows: slice,
+        start: Tensor,
+        longest: int,
+        tree: Tree,
+        nodes: slice,
+        packing: Packing | None = None,
+    ) -> Self:
+        """Some `nodes` of a tree whose root is at `start`. The nodes before them are in the cache."""
+        tensors, block = tree.on(start.device), nodes.stop
+        return cls(
+            rows, start, longest + block, tensors.ancestors[nodes, :block], tensors.depths[:block], packing
+        )
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[rows, width]"""
+        return self.start[:, None] + self.offsets[-self.width :]
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[rows, width]: where in the cache each token is written."""
+        return self.start[:, None] + torch.arange(
+            self.block - self.width, self.block, device=self.start.device
+        )
+
+    def mask(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
+        """[rows, 1, group * width, span], to be added to the scores of `group` heads that share keys."""
+        key = (window, group, dtype)
+        if key not in self._masks:
+            mask = torch.where(self._visible(window), 0.0, -torch.inf).to(dtype)
+            self._masks[key] = mask.repeat(1, group, 1)[:, None]
+        return self._masks[key]
+
+    def _visible(self, window: int | None) -> Tensor:
+        place = torch.arange(self.span, device=self.start.device) - self.start[:, None]  # [rows, span]
+        settled, inside = place < 0, place.clamp(0, self.block - 1)
+        visible = settled[:, None] | (self.sees[:, inside].transpose(0, 1) & (place < self.block)[:, None])
+        if window is None:
+            return visible
+        key_offsets = torch.where(settled, place, self.offsets[inside])
+        return visible & (self.offsets[-self.width :, None] - key_offsets[:, None] < window)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """[rows, width, ...] -> [tokens, ...]"""
+        flat = padded.flatten(0, 1)
+        return flat if self.packing is None else flat[self.packing.real]
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """[tokens, ...] -> [rows, width, ...]"""
+        flat = packed if self.packing is None else packed[self.packing.source]
+        return flat.unflatten(0, (self.count, self.width))

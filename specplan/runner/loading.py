@@ -1,0 +1,185 @@
+"""From a location or a config to a model that has been checked against transformers."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, LlamaConfig
+from transformers.initialization import no_init_weights
+
+from specplan.core.dtypes import Dtype
+from specplan.core.errors import SpecplanError
+from specplan.runner.batch import Batch
+from specplan.runner.checkpoints import locate, read_config, reading, summary
+from specplan.runner.fused import FusedModel
+from specplan.runner.general import GeneralModel
+from specplan.runner.kernels import TORCH_DTYPES, Kernel
+from specplan.runner.layout import Layout
+from specplan.runner.memory import require_memory
+from specplan.runner.model import Model
+
+_ROLLBACK_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_RECURRENT = ("mamba", "linear", "conv", "hybrid", "recurrent", "rwkv", "xlstm")
+_NOISE_VALUES = 1_000_003  # a prime, so that no two rows of a matrix come out alike
+_PROBE_TOKENS = 6
+# Relative error in the logits. Rounding stays well below these; a missing operation is near 1.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+_OTHERWISE = "Validate it against a serving engine instead."
+
+
+def stored_dtype(config: Any) -> Dtype:
+    """The type that a config's weights are saved in. transformers takes float32 where it does not say."""
+    saved = config.dtype or config.get_text_config().dtype or torch.float32
+    return next((name for name, dtype in TORCH_DTYPES.items() if dtype == saved), Dtype.BF16)
+
+
+def check_runnable(configs: Sequence[Any], kernel: Kernel) -> None:
+    """Refuse, before any weight is fetched, models that cannot be rolled back or do not fit together."""
+    parameters = sum(_skeleton(config).num_parameters() for config in configs)
+    require_memory(
+        kernel.device,
+        parameters * TORCH_DTYPES[kernel.weight_dtype].itemsize,
+        f"The {kernel.weight_dtype} weights of {' and '.join(config.name_or_path for config in configs)}",
+        "Free some memory, or validate a smaller model. `specplan recommend` needs no weights.",
+    )
+
+
+def _skeleton(config: Any) -> Any:
+    name = f"{config.name_or_path} ({config.model_type})"
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SpecplanError(f"{name} is not a causal language model. Give a decoder-only model.")
+    with reading(name), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ROLLBACK_LAYERS
+    if any(word in kind for kind in (*others, config.model_type) for word in _RECURRENT):
+        raise SpecplanError(
+            f"{name} keeps a recurrent state, which cannot be rolled back after a rejection. {_OTHERWISE}"
+        )
+    if others:
+        raise SpecplanError(f"The runner has no {min(others)} layers, which {name} needs. {_OTHERWISE}")
+    return skeleton
+
+
+def load_model(location: str, kernel: Kernel, *, random_weights: bool = False) -> Model:
+    config = read_config(location)
+    if random_weights:
+        return random_model(config, kernel)
+    if getattr(config, "quantization_config", None):
+        raise SpecplanError(
+            f"{location} is quantized, and the runner takes 16- and 32-bit weights. {_OTHERWISE}"
+        )
+    check_runnable([config], kernel)
+    folder = locate(location, weights=True)
+    # The checkpoint's own 16-bit format is kept, so that weights are rounded once at most: by the kernel.
+    dtype = (
+        kernel.weight_dtype
+        if kernel.device.type != "cpu" or kernel.weight_dtype == Dtype.FP32
+        else stored_dtype(config)
+    )
+    with reading(location):
+        source, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=TORCH_DTYPES[dtype],
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise SpecplanError(
+            f"{location} lacks {len(report['missing_keys'])} weights that its config calls for, such as "
+            f"{min(report['missing_keys'])}. Give a whole checkpoint; for a drafting head, name its --method."
+        )
+    source.config.name_or_path = location
+    return from_transformers(source, kernel)
+
+
+def random_model(config: Any, kernel: Kernel) -> Model:
+    check_runnable([config], kernel)
+    with reading(config.name_or_path), no_init_weights(), kernel.device:
+        source = AutoModelForCausalLM.from_config(
+            config,
+            dtype=TORCH_DTYPES[kernel.weight_dtype],
+            trust_remote_code=False,
+            attn_implementation="eager",
+        )
+    source.tie_weights()
+    return from_transformers(randomize(source), kernel)
+
+
+def synthetic_model(
+    kernel: Kernel, *, layers: int, hidden: int, heads: int, kv_heads: int, mlp: int, vocab: int
+) -> Model:
+    """A Llama of any size with random weights, for measuring overheads."""
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        intermediate_size=mlp,
+        vocab_size=vocab,
+        max_position_embeddings=2**20,
+    )
+    return random_model(config, kernel)
+
+
+@torch.no_grad()
+def randomize(module: nn.Module) -> nn.Module:
+    """Fill matrices by repeating one block of noise, which is many times faster than drawing each weight."""
+    noise = torch.randn(_NOISE_VALUES, generator=torch.Generator().manual_seed(0)) * 0.02
+    for number, (name, parameter) in enumerate(module.named_parameters()):
+        if parameter.dim() < 2:
+            parameter.fill_(1 if name.endswith("weight") else 0)
+            continue
+        block = noise.roll(number * 7919).to(parameter)
+        for part in parameter.view(-1).split(_NOISE_VALUES):
+            part.copy_(block[: len(part)])
+    return module
+
+
+@torch.no_grad()
+def from_transformers(source: Any, kernel: Kernel, *, fuse: bool = True) -> Model:
+    """Take over a transformers model, which is of no other use afterwards."""
+    source.eval().requires_grad_(False).to(kernel.device)
+    build = FusedModel if fuse and FusedModel.suits(source.config) else GeneralModel
+    if kernel.device.type == "meta":  # there are no values to compare
+        return build(source, kernel)
+    name = f"{source.config.name_or_path} ({source.config.model_type})"
+    vocab_size = source.config.get_text_config().vocab_size
+    tokens = (torch.arange(1, _PROBE_TOKENS + 1, device=kernel.device) * 101 % vocab_size)[None]
+    tolerance = max(_TOLERANCE[source.dtype], _TOLERANCE[TORCH_DTYPES[kernel.weight_dtype]])
+    with reading(name):
+        expected = source(input_ids=tokens, use_cache=False).logits[0].float()
+    if not expected.isfinite().all():
+        raise SpecplanError(
+            f"{name} gives logits that are not finite. Check its weights, or use a wider --weight-dtype."
+        )
+    try:
+        model = build(source, kernel)
+        if not model.cache_shapes:
+            raise TypeError("its attention cannot be replaced, so its cache cannot be rolled back")
+        logits = _probe(model, tokens)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise SpecplanError(f"The runner cannot drive {name}: {summary(error)} {_OTHERWISE}") from error
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    difference = logits - expected
+    # The median, since rounding may send a single token to another expert.
+    deviation = ((difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / (spread + 1e-9)).median()
+    if not deviation <= tolerance:
+        raise SpecplanError(
+            f"The runner's logits for {name} differ from transformers' by {deviation:.1%}, so it does "
+            f"something that the runner does not. {_OTHERWISE}"
+        )
+    return model
+
+
+def _probe(model: Model, tokens: Tensor) -> Tensor:
+    """The logits of `tokens`, one token a pass, so that any state kept outside our cache goes missing."""
+    cache, logits = Batch(model, 1, _PROBE_TOKENS).cache, []
+    for place in range(_PROBE_TOKENS):
+        layout = Layout.causal(slice(0, 1), tokens.new_full((1,), place), place, 1)
+        logits.append(model.forward(tokens[:, place : place + 1], layout, cache).logits[0, 0])
+    return torch.stack(logits).float()

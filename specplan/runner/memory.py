@@ -1,0 +1,47 @@
+"""Say that memory is short before asking for it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from specplan.core import units
+from specplan.core.errors import SpecplanError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def require_memory(device: torch.device, needed_bytes: float, what: str, remedy: str) -> None:
+    free = free_bytes(device)
+    if needed_bytes > free:
+        raise SpecplanError(
+            f"{what} would take {units.size(needed_bytes)}, and {device} has {units.size(free)} free. "
+            + remedy
+        )
+
+
+def free_bytes(device: torch.device) -> float:
+    """Infinite where the system does not tell."""
+    if device.type == "cuda":
+        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + reusable
+    return min(_host_bytes(), _container_bytes()) if device.type == "cpu" else torch.inf
+
+
+def _host_bytes() -> float:
+    with suppress(OSError, KeyError):
+        return _counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    with suppress(AttributeError, OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return torch.inf
+
+
+def _container_bytes() -> float:
+    with suppress(OSError, KeyError, ValueError):  # no cgroup, or a limit of "max"
+        return int((_CGROUP / "memory.max").read_text()) - _counters(_CGROUP / "memory.stat")["anon"]
+    return torch.inf
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {fields[0]: int(fields[1]) for fields in map(str.split, path.read_text().splitlines())}
