@@ -100,6 +100,8 @@ class Validation(Result):
     """What a reader needs to repeat it, as label and text: device, kernel, prompts, versions."""
     baselines: list[Baseline]
     runs: list[Run]
+    interrupted: str | None = None
+    """Why it stopped early. What had been measured by then is kept."""
     assumptions: list[str] = []
     warnings: list[str] = []
 

@@ -1,0 +1,112 @@
+"""The time of each op, read from the curves that `profile-gpu` measured with the runner's kernels."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
+from specplan.cost.device import Array, Heads, Numbers, OpTime
+from specplan.cost.ops import FittedDevice
+from specplan.engines.kernels import AttentionKernel
+from specplan.engines.overheads import Overheads
+from specplan.hardware.measurements import Curve, Measurements
+from specplan.hardware.profile import Profile
+
+
+class Surface:
+    """Time against rows and size, from curves against rows at a few sizes.
+
+    Rows keep their steps, since the small counts were all measured. In size, time is a fixed cost plus a
+    rate, so that it is a straight line between two curves and beyond the outer ones.
+    """
+
+    def __init__(self, by_size: Mapping[int, Curve]) -> None:
+        self._sizes = np.array(sorted(by_size), dtype=float)
+        self._curves = [(np.array(c.rows), np.array(c.time_s)) for _, c in sorted(by_size.items())]
+
+    def time_s(self, rows: Numbers, size: Numbers) -> Array:
+        # Past the most rows measured, a kernel is bound by arithmetic.
+        times = [np.interp(rows, xs, ys) * np.maximum(rows / xs[-1], 1) for xs, ys in self._curves]
+        sizes = self._sizes
+        total = times[0]
+        for index in range(1, len(sizes)):
+            slope = np.maximum(times[index] - times[index - 1], 0) / (sizes[index] - sizes[index - 1])
+            low = -np.inf if index == 1 else sizes[index - 1]
+            high = np.inf if index == len(sizes) - 1 else sizes[index]
+            total = total + slope * (np.clip(size, low, high) - sizes[index - 1])
+        # Noise must not make the fixed cost negative.
+        return np.asarray(np.maximum(total, times[0] * np.minimum(size / sizes[0], 1)))
+
+
+class MeasuredDevice:
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self._measured = _measurements(profile)
+        self._bandwidth = profile.bandwidth_bytes_per_s.value
+        self._linear = {dtype: Surface(times.by_weights) for dtype, times in self._measured.linear.items()}
+        self._attention = Surface(self._measured.attention.by_context)
+
+    def _nearest(self, weight: WeightFormat) -> Dtype:
+        """The measured type that is `weight`, or else the nearest to it in width."""
+        return min(self._linear, key=lambda d: (d != weight.name, abs(WEIGHT_FORMATS[d].bits - weight.bits)))
+
+    def _rate(self, dtype: Dtype) -> float:
+        rates = self.profile.flops_per_s
+        return rates[dtype if dtype in rates else next(iter(rates))].value
+
+    def linear(self, rows: Numbers, inputs: float, outputs: float, weight: WeightFormat) -> OpTime:
+        dtype, weights = self._nearest(weight), inputs * outputs
+        surface = self._linear[dtype]
+        memory_s = weights * weight.bytes_per_weight / self._bandwidth
+        compute_s = 2 * rows * weights / self._rate(dtype)
+        total_s = surface.time_s(rows, weights)
+        if weight.bits != WEIGHT_FORMATS[dtype].bits:
+            # The same arithmetic, with other bytes to read.
+            reading_s = surface.time_s(1.0, weights * weight.bits / WEIGHT_FORMATS[dtype].bits)
+            total_s = np.maximum(total_s - surface.time_s(1.0, weights) + reading_s, compute_s)
+        return OpTime(total_s, memory_s, compute_s)
+
+    def attention(
+        self, kernel: AttentionKernel, heads: Heads, batch: Numbers, query_tokens: Numbers, context: Numbers
+    ) -> OpTime:
+        """The measured kernel's time, whichever `kernel` is named."""
+        measured = self._measured.attention
+        rows, width = query_tokens * heads.query_heads / heads.kv_heads, heads.key_dim + heads.value_dim
+        count = batch * heads.kv_heads
+        # A head runs on one SM or thread, so that fewer heads than those take no less time.
+        share = np.maximum(count, self.profile.sm_count.value) / measured.heads
+        total_s = share * self._attention.time_s(rows, context * width / (2 * measured.head_dim))
+        memory_s = count * context * heads.entry_bytes / self._bandwidth
+        return OpTime(total_s, memory_s, 2 * count * context * rows * width / self._rate(Dtype.BF16))
+
+    def experts(
+        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+    ) -> OpTime:
+        """Each expert in use is two linear layers over its share of the rows."""
+        each = rows / active
+        up = self.linear(each, inputs, (2 if gated else 1) * width, weight)
+        down = self.linear(each, width, inputs, weight)
+        return OpTime(
+            active * (up.total_s + down.total_s),
+            active * (up.memory_s + down.memory_s),
+            active * (up.compute_s + down.compute_s),
+        )
+
+    def all_reduce(self, message_bytes: Numbers, gpus: int) -> Numbers:
+        return FittedDevice(self.profile).all_reduce(message_bytes, gpus)
+
+    def small_ops(self, count: float, moved_bytes: Numbers) -> Numbers:
+        return count * self._measured.launch_s + moved_bytes * self._measured.runner.activation_s_per_byte
+
+    def ridge_rows(self, weight: WeightFormat) -> float:
+        return self._rate(self._nearest(weight)) * weight.bytes_per_weight / (2 * self._bandwidth)
+
+
+def runner_overheads(profile: Profile) -> Overheads:
+    """The runner's time outside its kernels, on the device of a measured profile."""
+    return Overheads(**_measurements(profile).runner.model_dump(include=set(Overheads.model_fields)))
+
+
+def _measurements(profile: Profile) -> Measurements:
+    assert profile.measurements, "only a profile from profile-gpu has curves"
+    return profile.measurements

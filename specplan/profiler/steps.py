@@ -1,0 +1,43 @@
+"""Find a kernel's tile from the steps in its time against rows."""
+
+import math
+
+from specplan.hardware.measurements import Curve
+
+_LEAST_STEP = 0.04
+"""As a share of the time. A smaller jump would not move a plan, whatever its cause."""
+_NOISE_MARGIN = 3.0
+"""Standard errors that a jump must clear."""
+_LEAST_TILE = 3
+_MULTIPLES = 3
+
+
+def find_tile(curve: Curve) -> int | None:
+    """The fewest rows T after which time jumps, and jumps again after 2T. None: no clear step.
+
+    It must jump after 3T too, where that was measured. This passes over the small tiles of a kernel that
+    has several, which do not recur.
+    """
+    measured = set(curve.rows)
+    edges = [rows for rows in curve.rows if rows + 1 in measured]
+    for tile in edges:
+        multiples = [n * tile for n in range(1, _MULTIPLES + 1) if n * tile in edges]
+        if tile >= _LEAST_TILE and 2 * tile in multiples and all(_jumps(curve, e, tile) for e in multiples):
+            return tile
+    return None
+
+
+def _jumps(curve: Curve, edge: int, tile: int) -> bool:
+    """Whether every time in the tile after `edge` lies clearly above every time in the tile before it.
+
+    So a stray slow point is no step. Nor is a ramp, whose slope is taken off.
+    """
+    points = list(zip(curve.rows, curve.time_s, strict=True))
+    at = curve.rows.index(edge)
+    before = [(rows, time_s) for rows, time_s in points if edge - tile < rows <= edge]
+    after_s = min(time_s for rows, time_s in points if edge < rows <= edge + tile)
+    level_s = max(time_s for _, time_s in before)
+    slope_s = (level_s - before[0][1]) / max(edge - before[0][0], 1)
+    # For normal noise, a median's standard error is 0.93 of the interquartile range over root n.
+    noise_s = 0.93 * math.hypot(curve.spread_s[at], curve.spread_s[at + 1]) / math.sqrt(curve.samples)
+    return after_s - level_s - 2 * slope_s > max(_NOISE_MARGIN * noise_s, _LEAST_STEP * level_s)

@@ -1,0 +1,66 @@
+"""Progress on stderr: a bar on a terminal, and a few plain lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from specplan.render.terminal import printable
+from specplan.validation.progress import Listener, listening
+
+_LOG_EVERY_S = 20
+
+
+class _Display(Listener):
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._title = ""
+        self._began = self._logged = time.monotonic()
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def stage(self, title: str) -> None:
+        self._title = printable(title)
+        self._began = self._logged = time.monotonic()
+        for task in self._bar.task_ids:
+            self._bar.remove_task(task)
+        self._bar.add_task(self._title, total=None, left="")
+        if self._bar.disable:
+            self.note(f"{self._title}...")
+        self._bar.refresh()
+
+    def reached(self, share: float) -> None:
+        now = time.monotonic()
+        if not 0 < share < 1:
+            return
+        left = f"about {(now - self._began) * (1 - share) / share:.0f} s left"
+        for task in self._bar.task_ids:
+            self._bar.update(task, total=1, completed=share, left=left, refresh=True)
+        if self._bar.disable and now - self._logged > _LOG_EVERY_S:
+            self._logged = now
+            self.note(f"{self._title}: {share:.0%}, {left}")
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[left]}"),
+    )
+    # No refreshing thread: it would take the interpreter from the work that is being timed.
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    with bar if console.is_terminal else nullcontext(), listening(_Display(bar)):
+        yield
