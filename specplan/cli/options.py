@@ -20,6 +20,23 @@ class Format(StrEnum):
     JSON = "json"
 
 
+class PageFormat(StrEnum):
+    """For a result that can be drawn."""
+
+    TERMINAL = "terminal"
+    JSON = "json"
+    HTML = "html"
+
+
+class PlanFormat(StrEnum):
+    """For a plan, which an engine can also take."""
+
+    TERMINAL = "terminal"
+    JSON = "json"
+    HTML = "html"
+    ENGINE = "engine"
+
+
 FORMAT = typer.Option("--format", help="How to print the result.")
 Output = Annotated[Path | None, typer.Option("--output", help="Also save the result in this file.")]
 

@@ -26,6 +26,13 @@ class EngineName(StrEnum):
     SPECPLAN = "specplan"
 
 
+class Workload(StrEnum):
+    CHAT = "chat"
+    LONG_CONTEXT = "long-context"
+    AGENT = "agent"
+    IMAGE = "image"
+
+
 class Origin(StrEnum):
     """Where a number came from."""
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import did_you_mean
-from specplan.core.names import EngineName, Method
+from specplan.core.names import EngineName, Method, Workload
 from specplan.core.records import Record
 
 MAX_BATCH = 65_536
@@ -100,6 +100,12 @@ class Scenario(Settings):
     )
     output_tokens: Count | None = Field(
         None, ge=1, le=MAX_TOKENS, description="Tokens per reply. Adds a figure that counts prefill."
+    )
+    prompt_tokens: Count | None = Field(
+        None, ge=1, le=MAX_TOKENS, description="Tokens to prefill for each reply. Default: the whole context."
+    )
+    workload: Annotated[Workload, one_of(Workload)] | None = Field(
+        None, description=f"{', '.join(Workload)}: presets for the context, the prompt and the reply."
     )
     tp: Count | None = Field(
         None, ge=1, le=MAX_GPUS, description="Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits."

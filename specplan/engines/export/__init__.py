@@ -46,8 +46,8 @@ def _exporter(engine: EngineName) -> Exporter:
     return exporter
 
 
-def has_method(engine: EngineName | None, method: Method) -> bool:
-    return engine is None or method in _exporter(engine).methods
+def has_method(engine: EngineName | None, method: Method, *, tree: bool = False) -> bool:
+    return engine is None or method in (_exporter(engine).tree_methods if tree else _exporter(engine).methods)
 
 
 def require_method(engine: EngineName | None, method: Method, *, tree: bool = False) -> None:

@@ -1,0 +1,24 @@
+"""`specplan compare`."""
+
+from typing import Annotated, Any
+
+from specplan.cli.options import FORMAT, Format, with_settings
+from specplan.planning.compare import LISTED, CompareSettings, compare
+from specplan.render.compare import print_comparison
+from specplan.render.terminal import print_json
+
+
+@with_settings(CompareSettings, without=("output_tokens", "prompt_tokens"), repeatable=LISTED)
+def command(*, output_format: Annotated[Format, FORMAT] = Format.TERMINAL, **settings: Any) -> None:
+    """Rank drafters and GPUs for one target, and say what each drafter costs to train.
+
+    Repeat --draft, --method or --gpu. With no drafter and no method, it takes every method at its typical
+    acceptance.
+
+    \b
+    Examples:
+      specplan compare --model examples/qwen3-32b.json
+      specplan compare --model examples/llama-3.1-70b.json \\
+          --draft examples/llama-3.1-8b.json --gpu h200 --gpu b200
+    """
+    (print_json if output_format is Format.JSON else print_comparison)(compare(**settings))

@@ -1,0 +1,40 @@
+"""Printing that `recommend` and `schedule` share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from specplan.cli.options import PlanFormat
+from specplan.core.errors import SpecplanError
+from specplan.core.files import write_text
+from specplan.render.engine import print_engine_settings
+from specplan.render.terminal import print_json
+
+if TYPE_CHECKING:
+    from specplan.planning.recommendation import Recommendation
+    from specplan.planning.schedule import Schedule
+
+Plan = TypeVar("Plan", "Recommendation", "Schedule")
+
+
+def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
+    if output:
+        write_text(output, plan.model_dump_json(indent=2) + "\n")
+    if output_format is PlanFormat.JSON:
+        print_json(plan)
+    elif output_format is not PlanFormat.ENGINE:
+        show(plan)
+    elif plan.engine_settings:
+        print_engine_settings(plan.engine_settings)
+    elif plan.scenario.engine is None:
+        raise SpecplanError("--format engine needs to know which: add --engine, such as --engine vllm.")
+    elif plan.method is None:
+        raise SpecplanError(
+            "A model alone gives only the hardware's ceiling, which is no setting for an engine: "
+            "add --method or --draft."
+        )
+    else:
+        raise SpecplanError(
+            f"No acceptance is published for {plan.method}, so there is no length to export: "
+            "give --alpha, --accept-length, --acceptance-from or --draft-length."
+        )

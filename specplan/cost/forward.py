@@ -1,0 +1,161 @@
+"""The time of one forward pass. Prefill, decode, verify and draft differ only in their arguments."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from specplan.core.dtypes import bytes_per_value
+from specplan.cost.deployment import Deployment
+from specplan.cost.device import Heads, Numbers, OpTime
+from specplan.cost.memory import state_bytes
+from specplan.cost.routing import active_experts, busiest_share
+from specplan.models.architecture import Architecture, Attention, Block, Moe, Recurrent, Role
+
+_LOGIT_BYTES = 4
+
+
+class Part(StrEnum):
+    LINEAR = "linear layers"
+    EXPERTS = "experts"
+    ATTENTION = "attention"
+    STATE = "recurrent state"
+    HEAD = "output head"
+    COMMUNICATION = "all-reduce"
+    SMALL_OPS = "small ops"
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What a pass is given. Sizes may be arrays, which broadcast."""
+
+    batch: Numbers
+    tokens: Numbers
+    """New tokens in each sequence."""
+    context: Numbers
+    """Tokens already cached in each."""
+    logits: Numbers
+    """Positions in each sequence that go through the output head, and to which it may be rolled back."""
+
+
+@dataclass(frozen=True, slots=True)
+class PassTime:
+    parts: dict[Part, OpTime]
+
+    @property
+    def total_s(self) -> Numbers:
+        return sum(part.total_s for part in self.parts.values())
+
+    def part_s(self, part: Part) -> Numbers:
+        return self.parts[part].total_s if part in self.parts else 0.0
+
+
+_Ops = Iterator[tuple[Part, OpTime]]
+
+
+def forward(deployment: Deployment, model: Architecture, load: Load) -> PassTime:
+    """Seconds on each GPU for one pass of `model`, by part."""
+    parts: dict[Part, OpTime] = {}
+
+    def add(ops: _Ops, count: int) -> None:
+        for part, op in ops:
+            so_far = parts.get(part, OpTime(0.0, 0.0, 0.0))
+            parts[part] = OpTime(
+                so_far.total_s + count * op.total_s,
+                so_far.memory_s + count * op.memory_s,
+                so_far.compute_s + count * op.compute_s,
+            )
+
+    rows = _graph_rows(load.batch * load.tokens, deployment.serving.graph_step)
+    for block, count in model.blocks.items():
+        add(_block(deployment, model, block, load, rows), count)
+    if np.any(load.logits):
+        add(_head(deployment, model, load.batch * load.logits), 1)
+    add(iter([(Part.SMALL_OPS, _waiting(deployment.serving.overheads.layer_s))]), len(model.layers))
+    return PassTime(parts)
+
+
+def _graph_rows(rows: Numbers, step: int) -> Numbers:
+    """Captured graphs exist for small sizes and then for every multiple of `step`."""
+    return rows if step == 1 else np.where(rows > step, np.ceil(rows / step) * step, rows)
+
+
+def _waiting(time_s: Numbers) -> OpTime:
+    """Time that neither side of the roofline explains."""
+    return OpTime(time_s, 0.0, 0.0)
+
+
+def _block(deployment: Deployment, model: Architecture, block: Block, load: Load, rows: Numbers) -> _Ops:
+    device = deployment.device
+    value_bytes = bytes_per_value(model.precision.dtype)
+    kv_heads = block.kv_heads if isinstance(block, Attention) else 1
+    produced = 0.0
+    for matrix in block.matrices:
+        inputs, outputs = deployment.shard(matrix, kv_heads)
+        produced += outputs
+        yield Part.LINEAR, device.linear(rows, inputs, outputs, model.precision.format_of(matrix.role))
+
+    # Each product is followed by a norm, RoPE or an activation, which reads it and writes about as much.
+    moved_bytes = 2 * (produced + model.hidden_size) * value_bytes * rows
+    yield Part.SMALL_OPS, _waiting(device.small_ops(len(block.matrices), moved_bytes))
+
+    if isinstance(block, Attention):
+        yield from _attention(deployment, block, load)
+    elif isinstance(block, Moe):
+        yield Part.EXPERTS, _experts(deployment, model, block, load)
+    elif isinstance(block, Recurrent):
+        # The state is read once, and written for every position that a rollback may return to.
+        copies = load.batch * (1 + np.maximum(load.logits, 1))
+        time_s = device.small_ops(2, copies * state_bytes(deployment, block))
+        yield Part.STATE, OpTime(time_s, time_s, 0.0)
+
+    if deployment.tp > 1 and (isinstance(block, Moe) or any(m.split == "inputs" for m in block.matrices)):
+        message_bytes = rows * model.hidden_size * value_bytes
+        yield Part.COMMUNICATION, _waiting(device.all_reduce(message_bytes, deployment.tp))
+
+
+def _attention(deployment: Deployment, block: Attention, load: Load) -> _Ops:
+    device, kernel, heads = deployment.device, deployment.kernel, deployment.heads(block)
+    batch, tokens = load.batch, load.tokens
+    entries = block.source_tokens or load.context + (tokens + 1) / 2  # causal: half of the new tokens
+
+    near: Numbers = 0.0
+    far: Numbers = entries
+    if block.window is not None:
+        near = np.minimum(entries, block.window / 2 if block.chunked else block.window)
+        far = 0.0
+    if block.compression:
+        far = entries / block.compression
+    if index := block.indexer:
+        scorer = Heads(index.heads, 1, index.head_dim, 0, entry_bytes=index.head_dim)  # 8-bit keys, no values
+        yield Part.ATTENTION, device.attention(kernel, scorer, batch, tokens, np.maximum(far, 1))
+        # Each token picks its own entries, so that tokens no longer share what they read.
+        sparse = far > index.top_k
+        batch, tokens = np.where(sparse, batch * tokens, batch), np.where(sparse, 1.0, tokens)
+        far = np.minimum(far, index.top_k)
+    yield Part.ATTENTION, device.attention(kernel, heads, batch, tokens, np.maximum(near + far, 1))
+
+
+def _experts(deployment: Deployment, model: Architecture, block: Moe, load: Load) -> OpTime:
+    rows = load.batch * load.tokens * block.top_k
+    novelty = deployment.serving.routing_novelty
+    active = active_experts(block.experts, block.top_k, load.batch, load.tokens, novelty)
+    if deployment.ep > 1:
+        share = busiest_share(active, deployment.ep)
+        rows, active = rows * share, np.minimum(active * share, block.experts / deployment.ep)
+    width = block.expert_width * deployment.ep / deployment.tp
+    weight = model.precision.format_of(Role.EXPERT)
+    return deployment.device.experts(rows, active, block.expert_inputs, width, block.gated, weight)
+
+
+def _head(deployment: Deployment, model: Architecture, rows: Numbers) -> _Ops:
+    device, tp = deployment.device, deployment.tp
+    weight = model.precision.format_of(Role.HEAD)
+    yield Part.HEAD, device.linear(rows, model.hidden_size, model.vocab_size / tp, weight)
+    # The embedding, the last norm, and choosing a token: logits are written in 32 bits and read again.
+    yield Part.SMALL_OPS, _waiting(device.small_ops(3, 2 * rows * model.vocab_size * _LOGIT_BYTES))
+    if tp > 1:
+        # Gathering the logits moves half of what an all-reduce of them would.
+        message_bytes = rows * model.vocab_size * bytes_per_value(model.precision.dtype) / 2
+        yield Part.COMMUNICATION, _waiting(device.all_reduce(message_bytes, tp))

@@ -1,0 +1,25 @@
+"""How many distinct experts a pass touches, which is what a mixture of experts must read."""
+
+import numpy as np
+
+from specplan.cost.device import Numbers
+
+
+def active_experts(experts: int, top_k: int, batch: Numbers, tokens: Numbers, novelty: float = 1) -> Numbers:
+    """Expected distinct experts for `batch` sequences of `tokens` each.
+
+    Independent, uniform routing leaves an expert idle with chance (1 − k/E)^n. Neighbouring tokens of one
+    text choose alike, so each after the first counts as `novelty` of a token.
+    """
+    independent = batch * (1 + novelty * np.maximum(tokens - 1, 0))
+    return experts * (1 - (1 - top_k / experts) ** independent)
+
+
+def busiest_share(active: Numbers, ranks: int) -> Numbers:
+    """The share of `active` experts on the busiest of `ranks` GPUs, for which the others wait.
+
+    Each GPU's count is binomial; the largest of n lies about sqrt(ln n) deviations above the mean.
+    """
+    mean = 1 / ranks
+    deviation = np.sqrt(mean * (1 - mean) / np.maximum(active, 1))
+    return np.minimum(mean + np.sqrt(np.log(ranks)) * deviation, 1)

@@ -1,0 +1,22 @@
+"""Time that an engine spends outside the model's kernels. None of it shrinks with tensor parallelism."""
+
+from pydantic import NonNegativeFloat
+
+from specplan.core.records import Record
+
+
+class Overheads(Record):
+    step_s: NonNegativeFloat = 0
+    """Scheduling and bookkeeping in every step, plain or speculative."""
+    sequence_s: NonNegativeFloat = 0
+    """In every step, for each running sequence."""
+    round_s: NonNegativeFloat = 0
+    """More in a speculative round: accepting, rolling back, waiting for the device."""
+    draft_pass_s: NonNegativeFloat = 0
+    """Preparing each pass of the drafter."""
+    token_s: NonNegativeFloat = 0
+    """For each drafted token that is verified."""
+    layer_s: NonNegativeFloat = 0
+    """Gaps between kernels, in each layer of any pass."""
+    tree_pass_s: NonNegativeFloat = 0
+    """More in each draft pass of a tree: choosing children, building masks."""

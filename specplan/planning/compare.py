@@ -1,0 +1,186 @@
+"""Rank drafters and GPUs for one target."""
+
+from itertools import product
+from typing import Any
+
+from pydantic import Field
+
+from specplan.core import units
+from specplan.core.errors import SpecplanError
+from specplan.core.names import Method
+from specplan.core.records import Record, Result
+from specplan.core.settings import Count, Scenario
+from specplan.engines.export import has_method
+from specplan.models.architecture import Architecture, Moe
+from specplan.models.reader import read_model, read_target
+from specplan.planning import advice, findings, training
+from specplan.planning.evaluate import searched_lengths
+from specplan.planning.notes import Notes
+from specplan.planning.recommend import best_length
+from specplan.planning.setup import Setup, resolve
+from specplan.planning.training import Training
+from specplan.speculation.methods import CHAINS_ONLY
+
+LISTED = ("draft", "method", "gpu")
+_USUAL_LENGTH = 3  # where acceptance is unknown or the plan is 0, the length whose break-even is shown
+
+
+class CompareSettings(Scenario):
+    training_tokens: Count | None = Field(
+        None,
+        ge=1,
+        le=10**15,
+        description="Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.",
+    )
+
+
+class Entry(Record):
+    method: Method
+    draft: str | None
+    """The drafter's name. None for the method's usual shape."""
+    gpu: str
+    draft_length: int
+    accept_length: float | None
+    speedup: float | None
+    speedup_range: tuple[float, float] | None
+    tokens_per_s_per_user: float | None
+    baseline_tokens_per_s_per_user: float
+    break_even_accept_length: float
+    break_even_at: int
+    """The draft length that the break-even is for: the plan's, unless that is 0."""
+    fits: bool
+    training: Training | None
+
+
+class Comparison(Result):
+    entries: list[Entry]
+    """Fastest first. Those that do not fit, and those whose acceptance is unknown, come last."""
+    model: str
+    tp: int
+    batch: int
+    context: int
+    assumptions: list[str]
+    warnings: list[str]
+
+
+def compare(**settings: Any) -> Comparison:
+    """Rank every pairing of `draft` (or else `method`) and `gpu`, each of which may be a list.
+
+    With no drafter and no method, it takes every method at its typical acceptance.
+    """
+    drafts, methods, gpus = (_listed(settings.pop(key, None)) for key in LISTED)
+    shared = CompareSettings.parse(settings)
+    target = read_target(shared.model)
+    scenarios = [
+        CompareSettings.parse({**settings, "draft": draft, "method": method, "gpu": gpu})
+        for (draft, method), gpu in product(_drafters(drafts, methods, shared, target), gpus or [None])
+    ]
+    read = {one.draft: read_model(one.draft) for one in scenarios if one.draft}
+
+    def setups(tp: int | None) -> list[Setup]:
+        return [
+            resolve(one.model_copy(update={"tp": tp}), target=target, draft=read.get(one.draft or ""))
+            for one in scenarios
+        ]
+
+    notes = Notes()
+    tp = shared.tp or max(setup.deployment.tp for setup in setups(None))
+    if shared.tp is None:
+        notes.assume(f"Tensor parallelism: {tp}, the least that serves every entry (--tp).")
+    resolved = setups(tp)
+    if not drafts and not methods and shared.draft_length:
+        resolved = [
+            one for one in resolved if shared.draft_length in searched_lengths(one, shared.draft_length)
+        ]
+    entries = [_entry(setup, shared.training_tokens, notes) for setup in resolved]
+    _note_shared(resolved, entries, shared, notes)
+    notes = notes.copy()
+    return Comparison(
+        entries=sorted(entries, key=lambda one: (not one.fits, -(one.tokens_per_s_per_user or 0))),
+        model=target.name,
+        tp=tp,
+        batch=shared.batch,
+        context=resolved[0].context,
+        assumptions=notes.assumptions,
+        warnings=notes.warnings,
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(dict.fromkeys(value)) if isinstance(value, list | tuple) else [value]
+
+
+def _drafters(
+    drafts: list[Any], methods: list[Any], shared: Scenario, target: Architecture
+) -> list[tuple[Any, Any]]:
+    """Pairs of a drafter and a method. One method applies to every drafter; as many are paired in order."""
+    if not drafts:
+        return [(None, method) for method in methods or _possible_methods(shared, target)]
+    if len(methods) not in (0, 1, len(drafts)):
+        raise SpecplanError(
+            f"{len(methods)} methods cannot be paired with {len(drafts)} drafters: give one --method for all of "
+            "them, one for each, or none."
+        )
+    return list(zip(drafts, (methods or [None]) * len(drafts), strict=False))
+
+
+def _possible_methods(shared: Scenario, target: Architecture) -> list[Method]:
+    impossible = set(CHAINS_ONLY if shared.tree_tokens else ())
+    if not any(isinstance(block, Moe) and block.top_k > 1 for block in target.blocks):
+        impossible.add(Method.EXPERT_SKIP)
+    if len(target.layers) < 2:
+        impossible.add(Method.LAYER_SKIP)
+    tree = shared.tree_tokens is not None
+    methods = [m for m in Method if m not in impossible and has_method(shared.engine, m, tree=tree)]
+    if not methods:
+        raise SpecplanError(f"{shared.engine} verifies no trees: leave out tree_tokens (--tree-tokens).")
+    return methods
+
+
+def _entry(setup: Setup, training_tokens: int | None, notes: Notes) -> Entry:
+    assert setup.drafter is not None
+    length, evaluation = best_length(setup)
+    plan = findings.candidate(setup, evaluation, length)
+    even_at = length or min(evaluation.lengths[1:], key=lambda one: abs(one - _USUAL_LENGTH), default=0)
+    step_s = float(evaluation.round_s[0])
+    memory = findings.memory(setup, plan.verified_tokens)
+    notes.warnings.extend(setup.notes.warnings)
+    if not memory.baseline_kv_tokens:
+        advice.note_memory(setup, findings.memory(setup.without_drafter(), 1), notes)
+    return Entry(
+        method=setup.drafter.method,
+        draft=setup.draft_name,
+        gpu=setup.profile.name,
+        draft_length=length,
+        accept_length=plan.accept_length,
+        speedup=plan.speedup,
+        speedup_range=plan.speedup_range,
+        tokens_per_s_per_user=plan.speedup and plan.speedup / step_s,
+        baseline_tokens_per_s_per_user=1 / step_s,
+        break_even_accept_length=findings.candidate(setup, evaluation, even_at).break_even_accept_length,
+        break_even_at=even_at,
+        fits=memory.fits,
+        training=training.training(setup, training_tokens, step_s, plan.speedup),
+    )
+
+
+def _note_shared(setups: list[Setup], entries: list[Entry], shared: CompareSettings, notes: Notes) -> None:
+    """Every entry's assumptions, with those about acceptance said once."""
+    if any(setup.expectation and setup.expectation.spread for setup in setups):
+        notes.assume(
+            "Acceptance is typical of each method's published results, so two drafters of one method differ "
+            "only in cost. `specplan acceptance` measures a drafter's own."
+        )
+    for setup in setups:
+        notes.assumptions.extend(
+            text for text in setup.notes.assumptions if not text.startswith("Acceptance is")
+        )
+    if any(entry.training for entry in entries):
+        usual = f"{units.count(training.DRAFT_MODEL_TOKENS)} tokens for a draft model and {units.count(training.HEAD_TOKENS)} for a head"
+        tokens = f"{units.count(shared.training_tokens)} tokens" if shared.training_tokens else usual
+        notes.assume(
+            f"Training takes {tokens} (--training-tokens), at {training.UTILIZATION:.0%} of the GPU's 16-bit rate. "
+            "A head also needs the target's forward pass on each token."
+        )

@@ -1,0 +1,91 @@
+"""Choose the drafting method, and check that a drafter suits its target."""
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import Method
+from specplan.core.settings import Scenario
+from specplan.engines.export import has_method, require_method
+from specplan.engines.serving import Serving
+from specplan.models.architecture import Architecture
+from specplan.planning.notes import Notes
+from specplan.speculation.drafter import Drafter, Request
+from specplan.speculation.methods import CHAINS_ONLY, METHODS, WEIGHTLESS
+
+_HEAD_LAYERS = 2  # a plain config with no more layers than this may be a head
+_VOCABULARY_PADDING = 512
+
+
+def choose_method(
+    scenario: Scenario, target: Architecture, draft: Architecture | None, needed: bool, notes: Notes
+) -> Method | None:
+    """None when nothing that was given speaks of a drafter, and none is `needed`."""
+    named = draft.drafter.method if draft and draft.drafter else None
+    if scenario.method:
+        if draft and scenario.method in WEIGHTLESS:
+            notes.warn(f"--method {scenario.method} uses no drafter, so {draft.name} is ignored.")
+        elif draft and _contradicts(scenario.method, named, draft):
+            notes.warn(
+                f"--method {scenario.method} contradicts {draft.name}, which is "
+                f"{f'a drafter for {named}' if named else 'a whole language model'}. "
+                f"Its layers are costed as {scenario.method}."
+            )
+        return scenario.method
+    if draft:
+        if not named and len(draft.layers) == 1 and draft.hidden_size == target.hidden_size:
+            notes.warn(
+                f"{draft.name} has one layer of the target's width. If it is an EAGLE head, add --method eagle."
+            )
+        return named or Method.DRAFT_MODEL
+    if not needed:
+        return None
+    usual = (*[Method.MTP] * bool(target.mtp_layers), Method.EAGLE3, Method.DRAFT_MODEL)
+    method = next(method for method in usual if has_method(scenario.engine, method))
+    why = ", with the model's own layers" if method is Method.MTP else ""
+    notes.assume(f"Method: {method}{why}, since none was given (--method or --draft).")
+    return method
+
+
+def _contradicts(method: Method, named: Method | None, draft: Architecture) -> bool:
+    if named:
+        return named is not method
+    return method is not Method.DRAFT_MODEL and len(draft.layers) > _HEAD_LAYERS
+
+
+def build_drafter(
+    method: Method, scenario: Scenario, target: Architecture, draft: Architecture | None, serving: Serving
+) -> Drafter:
+    if scenario.tree_tokens and method in CHAINS_ONLY:
+        raise SpecplanError(f"{method} drafts only chains: leave out tree_tokens (--tree-tokens).")
+    require_method(scenario.engine, method, tree=scenario.tree_tokens is not None)
+    if draft and not draft.layers and method is not Method.MEDUSA:
+        draft = None  # it has no layers to cost as another method's
+    request = Request(
+        target,
+        draft,
+        scenario.exit_layer,
+        scenario.draft_experts,
+        scenario.draft_length,
+        serving.redrafts_verified,
+    )
+    return METHODS[method](request)
+
+
+def note_mismatches(method: Method, target: Architecture, draft: Architecture, notes: Notes) -> None:
+    if method in WEIGHTLESS:
+        return
+    notes.warnings.extend(f"{draft.name}: {warning}" for warning in draft.warnings)
+    reads = (draft.drafter and draft.drafter.target_hidden_size) or draft.hidden_size
+    if method is not Method.DRAFT_MODEL and reads != target.hidden_size:
+        notes.warn(
+            f"The drafter reads a hidden size of {reads:,}, but the target's is {target.hidden_size:,}: "
+            "it was trained for another model and will not load with this one."
+        )
+    gap = abs(draft.vocab_size - target.vocab_size)
+    if gap:
+        consequence = (
+            "That may be only padding, but vLLM refuses it."
+            if gap <= _VOCABULARY_PADDING
+            else "They have different tokenizers, so the drafts cannot be verified."
+        )
+        notes.warn(
+            f"The drafter's vocabulary is {draft.vocab_size:,} and the target's {target.vocab_size:,}. {consequence}"
+        )

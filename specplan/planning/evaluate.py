@@ -1,0 +1,155 @@
+"""Predict a setup's rounds for any draft lengths, at one load or on a grid of loads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from specplan.core.errors import SpecplanError
+from specplan.cost.device import Array, Numbers
+from specplan.engines.export import allowed_lengths
+from specplan.planning.setup import Setup
+from specplan.speculation.acceptance import Curve
+from specplan.speculation.capacity import sequences_that_fit
+from specplan.speculation.drafter import Draft
+from specplan.speculation.round import Round, speculative_round, verify_only
+from specplan.speculation.tree import best_tree
+
+TIE = 0.01
+"""Speedups this close are equal: the shorter draft wins, since it loses less if acceptance falls."""
+_LONGEST_CHAIN = 64
+_DEEPEST_TREE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """Arrays whose last axis follows `lengths`, which starts at 0: the plain step."""
+
+    lengths: list[int]
+    verified: Array
+    accept_length: Array
+    round: Round
+    queue_s: Array
+    """A round's share of waiting, for sequences whose cache the drafter has displaced."""
+    round_s: Array
+
+    @property
+    def step_s(self) -> Array:
+        return self.round_s[..., :1]
+
+    @property
+    def speedup(self) -> Array:
+        return self.accept_length * self.step_s / self.round_s
+
+    @property
+    def best(self) -> Array:
+        """The index of the shortest length that ties with the fastest."""
+        speedup = self.speedup
+        return np.asarray(np.argmax(speedup >= (1 - TIE) * speedup.max(axis=-1, keepdims=True), axis=-1))
+
+
+def searched_lengths(setup: Setup, longest: int = _LONGEST_CHAIN) -> list[int]:
+    """The lengths that the drafter and the engine take, from 1 to `longest`."""
+    assert setup.drafter is not None
+    if tokens := setup.scenario.tree_tokens:
+        longest = min(longest, tokens - 1, _DEEPEST_TREE)
+    return _allowed(setup, range(1, longest + 1))
+
+
+def require_length(setup: Setup, length: int) -> None:
+    """Refuse a length that the drafter cannot make, or that the engine does not take."""
+    if setup.drafter is None or _allowed(setup, [length]):
+        return
+    limit = setup.drafter.max_draft_length
+    if limit and length > limit:
+        raise SpecplanError(
+            f"draft_length {length} is past this {setup.drafter.method} drafter's depth limit: it was trained "
+            f"to draft at most {limit} tokens. Give {limit} or fewer, or leave it out to search."
+        )
+    taken = ", ".join(map(str, searched_lengths(setup)[:8]))
+    raise SpecplanError(
+        f"{setup.scenario.engine} cannot draft {length} tokens with this {setup.drafter.method} drafter. "
+        f"The lengths that it takes start with {taken}: give one, or leave draft_length out to search."
+    )
+
+
+def _allowed(setup: Setup, lengths: Sequence[int]) -> list[int]:
+    drafter = setup.drafter
+    assert drafter is not None
+    return allowed_lengths(
+        setup.scenario.engine,
+        drafter.method,
+        lengths,
+        mtp_modules=setup.target.mtp_layers,
+        depth_limit=drafter.max_draft_length,
+    )
+
+
+def drafts(setup: Setup, lengths: Sequence[int], curve: Curve | None = None) -> tuple[Draft, Array]:
+    """What is drafted at each length, and the tokens that a round then gives (1 where nothing is known)."""
+    curve = curve or (setup.expectation.curve if setup.expectation else Curve(0))
+    depth = np.array(lengths, dtype=float)
+    tokens = setup.scenario.tree_tokens
+    if tokens is None:
+        rows = setup.drafter.rows_per_position if setup.drafter else 1
+        return Draft(depth, 1 + rows * depth), curve.accept_lengths(max(lengths))[list(lengths)]
+    trees = [best_tree(curve, tokens if length else 1, max(length, 1)) for length in lengths]
+    verified = np.array([1.0 + len(tree.parents) for tree in trees])
+    draft = Draft(depth, verified, np.array([tree.mean_width for tree in trees]), tree=True)
+    return draft, np.array([tree.accept_length for tree in trees])
+
+
+def evaluate(
+    setup: Setup, lengths: Sequence[int], batch: Numbers | None = None, context: Numbers | None = None
+) -> Evaluation:
+    """`batch` and `context` default to the scenario's. Arrays of them broadcast, and lead the result's axes."""
+    lengths = sorted({0, *lengths})
+    draft, accept_length = drafts(setup, lengths)
+    sequences = np.asarray(setup.scenario.batch if batch is None else batch, float)[..., None] * setup.streams
+    cached = np.asarray(setup.context if context is None else context, float)[..., None]
+
+    one = _round(setup, draft, sequences, cached)
+    busy_s = _mean_round_s(setup, one, sequences)
+    queue_s = busy_s * (_displacement(setup, draft, sequences, cached, busy_s) - 1)
+    return Evaluation(lengths, np.asarray(draft.verified), accept_length, one, queue_s, busy_s + queue_s)
+
+
+def _drafting(setup: Setup, sequences: Array) -> tuple[float, Array]:
+    """The chance that a sequence has a draft in a round, and that any of the batch has."""
+    share = max(setup.expectation.curve.drafting_share, 1e-6) if setup.expectation else 1.0
+    return share, 1 - (1 - share) ** sequences
+
+
+def _round(setup: Setup, draft: Draft, sequences: Array, cached: Array) -> Round:
+    """A round in which some sequence has a draft."""
+    if setup.drafter is None:
+        return verify_only(setup.deployment, setup.target, sequences, cached, draft.verified)
+    share, any_drafts = _drafting(setup, sequences)
+    if share < 1 and not setup.deployment.serving.pads_drafts:
+        draft = replace(draft, verified=1 + (draft.verified - 1) * share / any_drafts)
+    return speculative_round(setup.deployment, setup.target, setup.drafter, draft, sequences, cached)
+
+
+def _mean_round_s(setup: Setup, one: Round, sequences: Array) -> Array:
+    total_s = np.asarray(one.total_s)
+    _, any_drafts = _drafting(setup, sequences)
+    return np.asarray(any_drafts * total_s + (1 - any_drafts) * total_s[..., :1])
+
+
+def _displacement(setup: Setup, draft: Draft, sequences: Array, cached: Array, busy_s: Array) -> Numbers:
+    """How much longer a round takes, counting waits, where the drafter leaves room for fewer sequences.
+
+    Those that do not fit wait their turn, so serving all of them once takes several smaller rounds. Plain
+    decoding may have to wait too: only the excess is the drafter's cost.
+    """
+    if setup.drafter is None:
+        return 1.0
+    plain = sequences_that_fit(setup.deployment, setup.target, None, cached)
+    drafting = sequences_that_fit(setup.deployment, setup.target, setup.drafter, cached, draft.verified - 1)
+    room = np.floor(np.where(draft.depth, drafting, plain))
+    if np.all((room >= sequences) | (room < 1)):
+        return 1.0  # all fit, or the model is planned as if they did
+    running = np.where(room < 1, sequences, np.minimum(room, sequences))
+    turns_s = _mean_round_s(setup, _round(setup, draft, running, cached), running) * sequences / running
+    slowdown = turns_s / busy_s
+    return np.maximum(slowdown / slowdown[..., :1], 1)

@@ -1,0 +1,36 @@
+"""A plan as the named engine's settings."""
+
+from collections.abc import Sequence
+
+from specplan.engines.export import DraftRange, EnginePlan, EngineSettings, export
+from specplan.planning.setup import Setup
+from specplan.speculation.methods import WEIGHTLESS
+
+
+def engine_settings(
+    setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
+) -> EngineSettings | None:
+    """None with no engine, and for a length that rests on no speedup."""
+    scenario, drafter = setup.scenario, setup.drafter
+    if scenario.engine is None or drafter is None:
+        return None
+    if setup.expectation is None and scenario.draft_length is None:
+        return None
+    plan = EnginePlan(
+        target=scenario.model,
+        drafter=None if drafter.method in WEIGHTLESS else scenario.draft,
+        method=drafter.method,
+        ranges=tuple(ranges),
+        is_schedule=is_schedule,
+        tp=setup.deployment.tp,
+        ep=setup.deployment.ep,
+        tree_tokens=scenario.tree_tokens,
+        exit_layer=drafter.exit_layer,
+        mtp_modules=max(setup.target.mtp_layers, 1),
+        depth_limit=drafter.max_draft_length,
+        weight_dtype=scenario.weight_dtype,
+        kv_dtype=scenario.kv_dtype,
+        attention_backend=scenario.attention_backend,
+        memory_fraction=scenario.memory_fraction,
+    )
+    return export(scenario.engine, plan)

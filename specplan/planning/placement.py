@@ -1,0 +1,121 @@
+"""Choose how a model is deployed: the device's cost functions, the attention kernel, and the GPU count."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from specplan.core.dtypes import Dtype
+from specplan.core.errors import SpecplanError
+from specplan.core.names import EngineName, Origin
+from specplan.core.settings import Scenario
+from specplan.cost.deployment import Deployment, divides
+from specplan.cost.device import Device
+from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.cost.ops import FittedDevice
+from specplan.engines.kernels import AttentionKernel, attention_kernel
+from specplan.engines.serving import SERVING, Serving
+from specplan.hardware.profile import Profile
+from specplan.models.architecture import Architecture, Moe
+from specplan.planning.notes import Notes
+
+_NODE_SIZES = (1, 2, 4, 8)
+
+
+def place(
+    scenario: Scenario,
+    target: Architecture,
+    profile: Profile,
+    fits: Callable[[Deployment], bool],
+    notes: Notes,
+) -> Deployment:
+    """The deployment at the scenario's `tp`, or else at the least `tp` for which `fits` holds."""
+    device, serving = _device_and_serving(scenario.engine, profile, notes)
+    fraction = scenario.memory_fraction or serving.memory_fraction
+    if scenario.memory_fraction is None:
+        notes.assume(f"The engine may take {fraction:.0%} of the memory (--memory-fraction).")
+    kv_dtype = scenario.kv_dtype or target.precision.kv_dtype or target.precision.dtype
+    one = Deployment(
+        device,
+        _kernel(scenario, target, profile, kv_dtype),
+        serving,
+        memory_bytes=fraction * profile.memory_bytes.value,
+        ep=_expert_parallelism(scenario, target, notes),
+        kv_dtype=kv_dtype,
+    )
+    if scenario.tp is not None:
+        _check_tp(scenario.tp, one.ep, target)
+        return replace(one, tp=scenario.tp)
+
+    sizes = _NODE_SIZES if serving.tensor_parallel and profile.kind == "gpu" else (1,)
+    valid = [tp for tp in sizes if tp % one.ep == 0 and divides(target, tp)] or [one.ep]
+    _check_tp(valid[0], one.ep, target)
+    tp = next((tp for tp in valid if fits(replace(one, tp=tp))), None)
+    if len(sizes) > 1:
+        why = "the least that fits" if tp else "the most on one node that divides the heads"
+        notes.assume(f"Tensor parallelism: {tp or valid[-1]}, {why} (--tp).")
+    return replace(one, tp=tp or valid[-1])
+
+
+def _device_and_serving(engine: EngineName | None, profile: Profile, notes: Notes) -> tuple[Device, Serving]:
+    if engine is None and profile.kind == "cpu":
+        notes.assume("Engine: specplan's own runner, with whose kernels the CPU was profiled (--engine).")
+        engine = EngineName.SPECPLAN
+    elif engine is None:
+        notes.assume("Engine: a well-tuned one, with a kernel that packs a group of heads (--engine).")
+    serving = SERVING[engine]
+    if profile.kind == "cpu":
+        serving = replace(serving, runtime_bytes=0, graph_step=1)
+    if profile.measurements is None:
+        return FittedDevice(profile), serving
+    if engine is EngineName.SPECPLAN:
+        serving = replace(serving, overheads=runner_overheads(profile), origin=Origin.MEASURED)
+    # The curves time the runner's kernels. Another engine on a GPU has its own, and takes only the rates.
+    own_kernels = engine is EngineName.SPECPLAN or profile.kind == "cpu"
+    return MeasuredDevice(profile) if own_kernels else FittedDevice(profile), serving
+
+
+def _kernel(scenario: Scenario, target: Architecture, profile: Profile, kv_dtype: Dtype) -> AttentionKernel:
+    main = target.main_attention
+    kernel = attention_kernel(
+        scenario.engine,
+        scenario.attention_backend,
+        profile.compute_capability,
+        latent=main is not None and main.value_in_key,
+        tree=scenario.tree_tokens is not None,
+        fp8_cache=kv_dtype is Dtype.FP8,
+        tile_rows=round(profile.tile_rows.value),
+    )
+    return kernel.with_largest_tile(scenario.tile) if scenario.tile else kernel
+
+
+def _expert_parallelism(scenario: Scenario, target: Architecture, notes: Notes) -> int:
+    experts = min((block.experts for block in target.blocks if isinstance(block, Moe)), default=0)
+    if scenario.ep > 1 and not experts:
+        notes.warn(f"ep = {scenario.ep} does nothing: {target.name} has no experts.")
+        return 1
+    if scenario.ep > max(experts, 1):
+        raise SpecplanError(f"ep = {scenario.ep} is more than the model's {experts} experts: lower --ep.")
+    return scenario.ep
+
+
+def _check_tp(tp: int, ep: int, target: Architecture) -> None:
+    if tp % ep:
+        raise SpecplanError(
+            f"ep = {ep} does not divide tp = {tp}. The experts are spread over the same GPUs as the other "
+            "layers: set --tp to the number of GPUs, and --ep to a divisor of it."
+        )
+    if not divides(target, tp):
+        valid = ", ".join(str(size) for size in range(1, 65) if divides(target, size))
+        main = target.main_attention
+        heads = f"{main.query_heads} query heads and {main.kv_heads} KV heads" if main else "heads"
+        raise SpecplanError(f"tp = {tp} does not divide {target.name}'s {heads}. Set --tp to one of {valid}.")
+
+
+def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, notes: Notes) -> None:
+    if profile.measurements is not None:
+        notes.assume(f"Kernel times rest on rates measured on this {profile.name}.")
+    elif profile.kernels is not None:
+        notes.assume(f"Kernel times are fitted to timings of the {profile.name}.")
+    else:
+        notes.assume(f"Kernel times come from the {profile.name}'s datasheet and fits to other GPUs.")
+    if serving.origin is Origin.ASSUMED:
+        notes.assume(f"{engine or 'The engine'}'s overheads are assumed: no published timings were fitted.")

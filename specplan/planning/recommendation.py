@@ -1,0 +1,132 @@
+"""What `recommend` returns. Times are in seconds, sizes in bytes, and both are for one GPU."""
+
+from typing import Literal
+
+from specplan.core.names import Method, Origin
+from specplan.core.records import Record, Result
+from specplan.core.settings import Scenario
+from specplan.engines.export import EngineSettings
+
+
+class Tile(Record):
+    rows: int
+    group_size: int | None
+    """G as the kernel sees it on one GPU: 1 where it does not pack. None for a model with no attention."""
+    draft_length: int | None
+    """floor(rows / group_size) − 1, at least 0."""
+    utilization: float | None
+    """Verified rows over padded rows, at the plan's draft length."""
+    origin: Origin | Literal["given", "engine"]
+    kernel: str
+
+
+class Ridge(Record):
+    """Where the linear layers' arithmetic takes as long as reading their weights."""
+
+    rows: int
+    draft_length: int
+    """floor(rows / batch) − 1, at least 0."""
+
+
+class Candidate(Record):
+    draft_length: int
+    verified_tokens: int
+    accept_length: float | None
+    draft_s: float
+    verify_s: float
+    round_s: float
+    """Drafting, verifying, the engine's overhead, and any wait for room in the cache."""
+    speedup: float | None
+    speedup_range: tuple[float, float] | None
+    break_even_accept_length: float
+    """The round over a plain step."""
+
+
+class TimeShare(Record):
+    part: str
+    time_s: float
+    bound: Literal["memory", "compute", "latency"] | None = None
+
+
+class Memory(Record):
+    fits: bool
+    """The weights, and the cache of the whole batch at its context."""
+    kv_tokens: int
+    """Cache capacity beside the drafter, in tokens of sequences of the scenario's context."""
+    baseline_kv_tokens: int
+    weight_bytes: int
+    drafter_bytes: int
+    available_bytes: int
+
+
+class Acceptance(Record):
+    """One curve in the four spellings that engines use."""
+
+    source: str
+    origin: Origin
+    draft_length: int
+    """The depth that the figures are for: where it was measured, else the plan's."""
+    alpha: float
+    """The constant chance that gives the same accept length."""
+    accepted_per_drafted: float
+    accept_length: float
+    per_position: list[float]
+
+
+class MethodGain(Record):
+    """A method's usual drafter at its typical published acceptance."""
+
+    method: Method
+    draft_length: int
+    speedup: float
+    speedup_range: tuple[float, float]
+
+
+class EndToEnd(Record):
+    """One request while the batch is full, so that it also waits for the others' prefill."""
+
+    prompt_tokens: int
+    output_tokens: int
+    prefill_s: float
+    """Without speculation."""
+    baseline_request_s: float
+    request_s: float | None
+    speedup: float | None
+
+
+class Recommendation(Result):
+    draft_length: int
+    basis: Literal["hardware", "speedup"]
+    reason: str
+    """What set the answer."""
+    speedup: float | None
+    """Of decoding alone. None on the hardware basis, and where acceptance is unknown."""
+    speedup_range: tuple[float, float] | None
+    """An 80% interval."""
+    baseline_step_s: float
+    tile: Tile
+    ridge: Ridge
+    candidates: list[Candidate]
+    breakdown: list[TimeShare]
+    """A round at `draft_length`. At 0, a plain step."""
+    break_even_batch: int | None
+    """The batch from which this length (1, if the answer is 0) loses. None if it wins as far as was searched."""
+    memory: Memory
+    method: Method | None
+    drafter: str | None
+    """In words."""
+    acceptance: Acceptance | None
+    methods: list[MethodGain]
+    """On the hardware basis."""
+    end_to_end: EndToEnd | None
+    engine_settings: EngineSettings | None
+    model: str
+    gpu: str
+    tp: int
+    scenario: Scenario
+    assumptions: list[str]
+    warnings: list[str]
+
+    @property
+    def chosen(self) -> Candidate:
+        return next(one for one in self.candidates if one.draft_length == self.draft_length)

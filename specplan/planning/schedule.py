@@ -1,0 +1,219 @@
+"""The best draft length for each range of batch sizes, and how that changes with the context."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import EngineName, Method
+from specplan.core.records import Record, Result
+from specplan.core.settings import Count, Scenario
+from specplan.cost.device import Array
+from specplan.engines.export import DraftRange, EngineSettings
+from specplan.planning import advice, findings
+from specplan.planning.dynamic import DynamicGain, dynamic_gain
+from specplan.planning.evaluate import evaluate, require_length, searched_lengths
+from specplan.planning.notes import Notes
+from specplan.planning.pasting import engine_settings
+from specplan.planning.ranges import smooth_choices
+from specplan.planning.recommendation import Acceptance
+from specplan.planning.setup import Setup, resolve
+from specplan.speculation.capacity import sequences_that_fit
+
+_MAPPED_CONTEXTS = 8
+_LONGEST_MAPPED = 131_072
+_DYNAMIC_BATCHES = (1, 8, 32, 128)
+
+
+class ScheduleSettings(Scenario):
+    max_batch: Count = Field(256, ge=1, le=4096, description="The largest batch to plan for.")
+    max_time_per_token_ms: float | None = Field(
+        None, gt=0, description="A latency goal. Adds the largest batch that meets it."
+    )
+    dynamic: bool = Field(False, description="Also simulate choosing each sequence's depth every round.")
+
+
+class Range(Record):
+    min_batch: int
+    max_batch: int
+    draft_length: int
+
+
+class Point(Record):
+    """One batch size, at the schedule's length for it."""
+
+    batch: int
+    draft_length: int
+    speedup: float
+    tokens_per_s_per_user: float
+    baseline_tokens_per_s_per_user: float
+    tokens_per_s: float
+    baseline_tokens_per_s: float
+    fits: bool
+
+
+class ContextPlan(Record):
+    context: int
+    ranges: list[Range]
+    points: list[Point]
+    kv_batch: int
+    """The most sequences whose cache fits beside the drafter."""
+    baseline_kv_batch: int
+
+
+class LatencyGoal(Record):
+    """The largest batches that meet the goal and fit in memory: 0 where none does."""
+
+    max_time_per_token_s: float
+    max_batch: int
+    baseline_max_batch: int
+
+
+class Schedule(ContextPlan, Result):
+    """Its own ranges and points are at the scenario's context."""
+
+    contexts: list[ContextPlan]
+    latency_goal: LatencyGoal | None
+    dynamic: list[DynamicGain]
+    method: Method
+    drafter: str
+    acceptance: Acceptance
+    engine_settings: EngineSettings | None
+    model: str
+    gpu: str
+    tp: int
+    scenario: ScheduleSettings
+    assumptions: list[str]
+    warnings: list[str]
+
+
+class _Sweep:
+    """Every batch size at one context, each at its range's length."""
+
+    def __init__(self, setup: Setup, lengths: list[int], max_batch: int, context: int) -> None:
+        evaluation = evaluate(setup, lengths, np.arange(1.0, max_batch + 1), context)
+        choices = smooth_choices(evaluation.speedup)
+        self.context = context
+        self.lengths = [evaluation.lengths[choice] for choice in choices]
+        self.step_s: Array = evaluation.step_s[:, 0]
+        self.speedup: Array = evaluation.speedup[range(max_batch), choices]
+        drafted = evaluation.verified[max(choices)] - 1
+        self.kv_batch, self.baseline_kv_batch = (
+            int(sequences_that_fit(setup.deployment, setup.target, drafter, context, extra) / setup.streams)
+            for drafter, extra in ((setup.drafter, drafted), (None, 0))
+        )
+
+    def plan(self, batches: list[int]) -> ContextPlan:
+        ranges: list[Range] = []
+        for length, run in groupby(self.lengths):
+            start = ranges[-1].max_batch if ranges else 0
+            ranges.append(Range(min_batch=start + 1, max_batch=start + len(list(run)), draft_length=length))
+        return ContextPlan(
+            context=self.context,
+            ranges=ranges,
+            points=[self._point(batch) for batch in batches],
+            kv_batch=self.kv_batch,
+            baseline_kv_batch=self.baseline_kv_batch,
+        )
+
+    def _point(self, batch: int) -> Point:
+        plain, speedup = float(1 / self.step_s[batch - 1]), float(self.speedup[batch - 1])
+        return Point(
+            batch=batch,
+            draft_length=self.lengths[batch - 1],
+            speedup=speedup,
+            tokens_per_s_per_user=plain * speedup,
+            baseline_tokens_per_s_per_user=plain,
+            tokens_per_s=batch * plain * speedup,
+            baseline_tokens_per_s=batch * plain,
+            fits=batch <= self.kv_batch,
+        )
+
+    def goal(self, limit_s: float) -> LatencyGoal:
+        def largest(times_s: Array, room: int) -> int:
+            """The batch varies under load, so every smaller one must meet the goal too."""
+            return int(np.sum(np.maximum.accumulate(times_s)[:room] <= limit_s))
+
+        return LatencyGoal(
+            max_time_per_token_s=limit_s,
+            max_batch=largest(self.step_s / self.speedup, self.kv_batch),
+            baseline_max_batch=largest(self.step_s, self.baseline_kv_batch),
+        )
+
+
+def schedule(**settings: Any) -> Schedule:
+    """Draft lengths by batch size. The keywords are the flags of `specplan schedule`."""
+    given = ScheduleSettings.parse(settings)
+    setup = resolve(given, needs_method=True)
+    lengths = _lengths(setup)
+    doublings = sorted({*(2**power for power in range(given.max_batch.bit_length())), given.max_batch})
+    sweep = _Sweep(setup, lengths, given.max_batch, setup.context)
+    plan, longest = sweep.plan(doublings), max(sweep.lengths)
+    acceptance = findings.acceptance(setup, longest)
+    assert setup.drafter is not None and acceptance is not None
+
+    notes = setup.notes.copy()
+    _note_limits(setup, plan, given.max_batch, notes)
+    advice.note_backend(setup, longest, notes)
+    advice.note_depth(setup, longest, notes)
+    ranges = [DraftRange(one.min_batch, one.max_batch, one.draft_length) for one in plan.ranges]
+    simulated = [batch for batch in _DYNAMIC_BATCHES if given.dynamic and batch <= given.max_batch]
+    return Schedule(
+        **dict(plan),
+        contexts=[_Sweep(setup, lengths, given.max_batch, one).plan(doublings) for one in _contexts(setup)],
+        latency_goal=sweep.goal(given.max_time_per_token_ms / 1e3) if given.max_time_per_token_ms else None,
+        dynamic=[dynamic_gain(setup, batch) for batch in simulated],
+        method=setup.drafter.method,
+        drafter=setup.drafter.description,
+        acceptance=acceptance,
+        engine_settings=engine_settings(setup, ranges, is_schedule=True),
+        model=setup.target.name,
+        gpu=setup.profile.name,
+        tp=setup.deployment.tp,
+        scenario=given.model_copy(update={"context": setup.context}),
+        assumptions=notes.assumptions,
+        warnings=notes.warnings,
+    )
+
+
+def _lengths(setup: Setup) -> list[int]:
+    """The lengths to choose among: the given one, or those that could win at some load."""
+    assert setup.drafter is not None
+    if setup.expectation is None:
+        raise SpecplanError(
+            f"No acceptance is published for {setup.drafter.method}, and a schedule needs one: give --alpha, "
+            "--accept-length or --acceptance-from. `specplan recommend` shows what it needs to break even."
+        )
+    if (given := setup.scenario.draft_length) is not None:
+        require_length(setup, given)
+        return [given]
+    lengths = searched_lengths(setup)
+    tokens = evaluate(setup, lengths).accept_length[1:]
+    enough = int(np.argmax(tokens >= 0.999 * tokens.max())) if lengths else 0
+    return lengths[: enough + 1]
+
+
+def _contexts(setup: Setup) -> list[int]:
+    """Powers of two up to the model's limit, and the scenario's own context in place of the nearest."""
+    longest = max(min(setup.target.max_positions or _LONGEST_MAPPED, _LONGEST_MAPPED), setup.context)
+    contexts = [2**power for power in range(5, longest.bit_length())][-_MAPPED_CONTEXTS:] or [longest]
+    nearest = min(contexts, key=lambda context: abs(np.log(context / setup.context)))
+    return sorted({*contexts} - {nearest} | {setup.context})
+
+
+def _note_limits(setup: Setup, plan: ContextPlan, max_batch: int, notes: Notes) -> None:
+    if plan.kv_batch == 0:
+        advice.note_memory(setup, findings.memory(setup, 1), notes)
+    elif plan.kv_batch < max_batch:
+        notes.warn(
+            f"At a context of {setup.context:,}, the KV cache runs out after batch {plan.kv_batch} "
+            f"({plan.baseline_kv_batch} without the drafter). Larger batches are planned as if they fitted, as "
+            "they will with shorter sequences, a larger --tp or --kv-dtype fp8."
+        )
+    stops = len({one.draft_length > 0 for one in plan.ranges}) > 1
+    if stops and setup.scenario.engine is EngineName.VLLM and setup.drafter and setup.drafter.held:
+        notes.assume(
+            "Length 0 is costed as a plain step. vLLM still runs the drafter once then, to keep its cache."
+        )

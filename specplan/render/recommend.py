@@ -1,0 +1,229 @@
+"""A recommendation as a terminal page: the answer, its evidence, and what it rests on."""
+
+from specplan.core import units
+from specplan.core.names import Workload
+from specplan.planning.findings import SEARCHED_BATCHES
+from specplan.planning.recommendation import Acceptance, Candidate, EndToEnd, Recommendation, Tile
+from specplan.render.engine import show_engine_settings
+from specplan.render.terminal import Page
+
+_BAR_COLUMNS = 32
+_CHART_ROWS = 12
+_TILE_ORIGINS = {"given": "as given", "assumed": "assumed", "measured": "measured"}
+
+
+def print_recommendation(result: Recommendation) -> None:
+    page = Page()
+    page.text(headline(result), "bold")
+    page.text(subject(result))
+    page.verbatim()
+    if result.basis == "hardware":
+        _show_ceiling(page, result)
+    else:
+        _show_speedup(page, result)
+    page.notes(result.warnings, result.assumptions)
+    if result.engine_settings:
+        show_engine_settings(page, result.engine_settings)
+
+
+def headline(result: Recommendation) -> str:
+    length, tile = result.draft_length, result.tile
+    if result.basis == "hardware":
+        if result.scenario.draft_length is not None:
+            return f"Draft length {length}, as given (hardware basis)"
+        sums = f": {tile_arithmetic(tile)}" if length == tile.draft_length else ""
+        return f"Draft at most {length} token{'s' * (length != 1)}{sums}"
+    if result.speedup is None or result.speedup_range is None:
+        return f"Acceptance is unknown for {result.method}: here is what it needs to break even"
+    if length == 0:
+        return "Do not speculate: draft length 0"
+    what = f"Draft {length} token{'s' * (length != 1)}"
+    if tokens := result.scenario.tree_tokens:
+        what = f"Draft a tree of {tokens} tokens, {length} deep"
+    verdict = ". Do not speculate at this length" if result.speedup < 1 else ""
+    return f"{what}: {units.times(result.speedup)} (80% range {span(result.speedup_range)}){verdict}"
+
+
+def subject(result: Recommendation) -> str:
+    scenario = result.scenario
+    drafter = f" with {result.drafter}" if result.drafter else ""
+    engine = f", {scenario.engine}" if scenario.engine else ""
+    return f"{result.model}{drafter} on {gpus(result.tp, result.gpu)}{engine}, batch {scenario.batch}, context {scenario.context:,}"
+
+
+def gpus(count: int, name: str) -> str:
+    return f"{count} × {name}" if count > 1 else name
+
+
+def span(interval: tuple[float, float]) -> str:
+    return f"{interval[0]:.2f} to {interval[1]:.2f}"
+
+
+def tile_arithmetic(tile: Tile) -> str:
+    assert tile.group_size is not None
+    quotient = f"{tile.rows}/{tile.group_size}"
+    if tile.group_size > tile.rows:
+        return f"max(floor({quotient}) − 1, 0) = 0"
+    return f"{f'floor({quotient})' if tile.rows % tile.group_size else quotient} − 1 = {tile.draft_length}"
+
+
+def _tile_field(tile: Tile) -> list[tuple[str, str]]:
+    if tile.group_size is None:
+        return []
+    origin = _TILE_ORIGINS.get(tile.origin, tile.kernel)
+    return [("Tile", f"{tile_arithmetic(tile)}: {tile.rows} rows ({origin}), G = {tile.group_size}")]
+
+
+def _show_ceiling(page: Page, result: Recommendation) -> None:
+    chosen = result.chosen
+    verify = (
+        f"{units.seconds(chosen.round_s)} for {chosen.verified_tokens} tokens, "
+        f"{units.times(chosen.break_even_accept_length)} a plain step ({units.seconds(result.baseline_step_s)})"
+    )
+    page.fields(
+        [
+            ("Basis", f"Hardware: a ceiling that ignores acceptance. {result.reason}"),
+            *_tile_field(result.tile),
+            ("Verify", verify),
+            ("Memory", memory_text(result)),
+            *_request_field(result),
+        ]
+    )
+    page.heading("At typical published acceptance")
+    rows = [
+        (gain.method, str(gain.draft_length), units.times(gain.speedup), span(gain.speedup_range))
+        for gain in result.methods
+    ]
+    page.table(("method", "length", "speedup", "80% range"), rows)
+    own = (
+        " The model has MTP layers of its own."
+        if any(gain.method == "mtp" for gain in result.methods)
+        else ""
+    )
+    page.text(f"Add --method or --draft for a plan and engine settings.{own}", prefix="  ")
+
+
+def _show_speedup(page: Page, result: Recommendation) -> None:
+    fields = [("Basis", f"Predicted speedup. {result.reason}"), *_tile_field(result.tile)]
+    if result.acceptance:
+        fields.append(("Acceptance", acceptance_text(result.acceptance)))
+    if result.speedup is not None:
+        plain = 1 / result.baseline_step_s
+        rate = f"{plain * result.speedup:,.1f} tokens/s for each user, against {plain:,.1f}"
+        fields += [("Speed", rate if result.draft_length else f"{plain:,.1f} tokens/s for each user")]
+        fields += [("Break-even", break_even_text(result))]
+    page.fields([*fields, ("Memory", memory_text(result)), *_request_field(result)])
+
+    if result.speedup is None:
+        _show_break_even(page, result)
+    elif len(result.candidates) > 1:
+        _show_chart(page, result)
+    _show_breakdown(page, result)
+
+
+def acceptance_text(acceptance: Acceptance) -> str:
+    positions = " ".join(f"{share:.2f}" for share in acceptance.per_position[:16])
+    source = (
+        acceptance.source[:1].upper() + acceptance.source[1:]
+        if " " in acceptance.source
+        else acceptance.source
+    )
+    return (
+        f"{source}. At length {acceptance.draft_length}: accept length {acceptance.accept_length:.2f}, "
+        f"alpha {acceptance.alpha:.2f}, accepted/drafted {acceptance.accepted_per_drafted:.0%}, "
+        f"per position {positions}{' ...' * (len(acceptance.per_position) > 16)}"
+    )
+
+
+def break_even_text(result: Recommendation) -> str:
+    what = "This length" if result.draft_length else "The shortest draft"
+    if result.break_even_batch is None:
+        return f"{what} does not lose up to batch {max(SEARCHED_BATCHES, 4 * result.scenario.batch):,}"
+    return f"{what} loses from batch {result.break_even_batch:,}"
+
+
+def memory_text(result: Recommendation) -> str:
+    memory = result.memory
+    start = "Fits" if memory.fits else "Does not fit"
+    weights = f"weights {units.size(memory.weight_bytes)}{' per GPU' * (result.tp > 1)}"
+    if memory.kv_tokens == memory.baseline_kv_tokens:
+        return f"{start}: {weights}, KV cache for {memory.kv_tokens:,} tokens"
+    lost = 1 - memory.kv_tokens / memory.baseline_kv_tokens
+    return (
+        f"{start}: {weights}, drafter {units.size(memory.drafter_bytes)}. Speculation costs {lost:.0%} of the "
+        f"KV cache: {memory.kv_tokens:,} tokens in place of {memory.baseline_kv_tokens:,}"
+    )
+
+
+def _request_field(result: Recommendation) -> list[tuple[str, str]]:
+    if result.end_to_end is None:
+        return []
+    label = "Per image" if result.scenario.workload is Workload.IMAGE else "End to end"
+    return [(label, request_text(result.end_to_end))]
+
+
+def request_text(request: EndToEnd) -> str:
+    plain = (
+        f"{units.seconds(request.baseline_request_s)} plain, of which {units.seconds(request.prefill_s)} is prefill "
+        f"({request.prompt_tokens:,} tokens in, {request.output_tokens:,} out)"
+    )
+    if request.speedup is None or request.request_s is None:
+        return plain
+    return f"{units.times(request.speedup)}: {units.seconds(request.request_s)} against {plain}"
+
+
+def _charted(result: Recommendation) -> list[Candidate]:
+    """The lengths around the answer and around the tile's edge, then the shortest."""
+    edge = result.tile.draft_length
+    wanted = {0, *range(result.draft_length - 2, result.draft_length + 3)}
+    wanted |= set() if edge is None else {edge, edge + 1}
+    chosen = sorted(result.candidates, key=lambda one: (one.draft_length not in wanted, one.draft_length))
+    return sorted(chosen[:_CHART_ROWS], key=lambda one: one.draft_length)
+
+
+def _show_chart(page: Page, result: Recommendation) -> None:
+    page.heading("Speedup by draft length")
+    candidates, tile = _charted(result), result.tile
+    fastest = max(one.speedup or 0 for one in candidates)
+    fitting = [one for one in candidates if one.verified_tokens <= (tile.draft_length or 0) + 1]
+    for one in candidates:
+        speedup = one.speedup or 0
+        bar = "█" * max(round(_BAR_COLUMNS * speedup / fastest), 1)
+        mark = "  ← best" if one.draft_length == result.draft_length else ""
+        page.verbatim(f"  {one.draft_length:>3}  {bar:<{_BAR_COLUMNS}}  {units.times(speedup)}{mark}")
+        if tile.group_size and one is fitting[-1] and one is not candidates[-1]:
+            page.verbatim(f"       {f' tile edge: {tile.rows} rows ':─^{_BAR_COLUMNS}}", "dim")
+    if tile.group_size and fitting[-1] is candidates[-1]:
+        page.verbatim(f"       {f' tile edge at {tile.draft_length} ':─^{_BAR_COLUMNS}}", "dim")
+
+
+def _show_break_even(page: Page, result: Recommendation) -> None:
+    page.heading("Accept length needed to break even")
+    rows = []
+    for one in [one for one in result.candidates if one.draft_length][:8]:
+        needed = one.break_even_accept_length
+        note = "out of reach" if needed >= one.draft_length + 1 else ""
+        rows.append((str(one.draft_length), units.seconds(one.round_s), f"{needed:.2f}", note))
+    page.table(("length", "round", "needs", ""), rows, ">>><")
+    page.text("Measure yours with `specplan acceptance`, then pass --acceptance-from.", prefix="  ")
+
+
+def _show_breakdown(page: Page, result: Recommendation) -> None:
+    total_s = sum(share.time_s for share in result.breakdown)
+    step = units.seconds(result.baseline_step_s)
+    drafts = result.draft_length > 0
+    page.heading(
+        f"A round takes {units.seconds(total_s)}, a plain step {step}"
+        if drafts
+        else f"A plain step takes {step}"
+    )
+    rows = [
+        (
+            f"verify: {share.part}" if share.bound and drafts else share.part,
+            units.seconds(share.time_s),
+            f"{share.time_s / total_s:.0%}",
+            share.bound or "",
+        )
+        for share in result.breakdown
+    ]
+    page.table(("part", "time", "share", "bound by"), rows, "<>><")

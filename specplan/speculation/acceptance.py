@@ -1,0 +1,89 @@
+"""Acceptance as a survival curve: the share of rounds in which each drafted position is accepted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from specplan.cost.device import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """Position i survives with chance `first ** (i ** fade)`, after any positions that were measured.
+
+    A fade of 1 is a constant alpha. Above 1 a drafter gets worse with depth, as EAGLE and MTP heads do;
+    below 1, a draft that has come far is likely to go on, as a copied n-gram is.
+    """
+
+    first: float
+    fade: float = 1.0
+    measured: tuple[float, ...] = ()
+    drafting_share: float = 1.0
+    """Rounds that have a draft at all. The rest of the curve describes those rounds."""
+    rank_shares: tuple[float, ...] = ()
+    """How often the drafter's first, second, ... choice is right, where that was measured."""
+
+    def survival(self, depth: int) -> Array:
+        """Positions 1 to `depth`, in rounds that have a draft."""
+        exponents = np.arange(1, depth + 1, dtype=float) ** self.fade
+        known = min(len(self.measured), depth)
+        if not known:
+            return self.first**exponents
+        tail = self.measured[known - 1] * self.first ** (exponents[known:] - exponents[known - 1])
+        return np.concatenate([self.measured[:known], tail])
+
+    def accept_lengths(self, depth: int) -> Array:
+        """Tokens per round, bonus included, for chains of 0 to `depth` (Leviathan et al. 2023, eq. 1)."""
+        return 1 + self.drafting_share * np.concatenate([[0.0], np.cumsum(self.survival(depth))])
+
+    def conditional(self, depth: int) -> Array:
+        """The chance of each position, given that those before it were accepted."""
+        survival = self.survival(depth)
+        before = np.concatenate([[1.0], survival[:-1]])
+        return np.divide(survival, before, out=np.zeros(depth), where=before > 0)
+
+    def choices(self, depth: int, width: int) -> Array:
+        """[depth, width]: the chance that each of the drafter's best choices is right, given its parent.
+
+        The misses left after k choices fall as a power of k (Chen et al. 2024, Sequoia). We assume that the
+        power is the first choice's own chance, since a drafter that knows little also ranks badly.
+        """
+        firsts = self.conditional(depth)[:, None]
+        missed = np.arange(1.0, width + 1) ** -firsts  # as a share of the first choice's misses
+        if len(self.rank_shares) > 1 and self.rank_shares[0] < 1:
+            known = np.maximum(1 - np.cumsum(self.rank_shares[:width]), 0) / (1 - self.rank_shares[0])
+            missed *= known[-1] / missed[:, len(known) - 1 : len(known)]
+            missed[:, : len(known)] = known
+        return np.hstack([firsts, (1 - firsts) * -np.diff(missed)])
+
+
+def solve_first(shape: Curve, accept_length: Callable[[Curve], float], wanted: float) -> Curve:
+    """`shape` with the first position's chance at which `accept_length` gives `wanted`."""
+    low, high = 0.0, 1.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        if accept_length(replace(shape, first=middle)) < wanted:
+            low = middle
+        else:
+            high = middle
+    return replace(shape, first=(low + high) / 2)
+
+
+@lru_cache(maxsize=64)
+def through_accept_length(accept_length: float, depth: float, fade: float = 1.0) -> Curve:
+    """The curve of that fade on which chains of `depth`, which may be a mean, give `accept_length`."""
+    whole = int(np.ceil(depth))
+    lengths = np.arange(whole + 1)
+    return solve_first(
+        Curve(0, fade),
+        lambda curve: float(np.interp(depth, lengths, curve.accept_lengths(whole))),
+        accept_length,
+    )
+
+
+def through_positions(survival: list[float], fade: float = 1.0) -> Curve:
+    """Measured positions as they are, continued by the curve that gives the same accept length."""
+    measured = tuple(np.minimum.accumulate(survival).tolist())
+    return replace(through_accept_length(1 + sum(measured), len(measured), fade), measured=measured)

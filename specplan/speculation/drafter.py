@@ -1,0 +1,80 @@
+"""A drafting method is the passes that it runs, the rows that it has verified and the memory that it holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from specplan.core.names import Method
+from specplan.cost.device import Numbers
+from specplan.models.architecture import Architecture, Role
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """What one round drafts for each sequence. Sizes may be arrays, one element for each candidate."""
+
+    depth: Numbers
+    verified: Numbers
+    """Tokens that the target is given: 1 + depth for a chain."""
+    width: Numbers = 1.0
+    """Nodes in a level of the tree."""
+    tree: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """`count` passes of a network over `tokens` in each sequence, `logits` of them through its head."""
+
+    network: Architecture
+    tokens: Numbers
+    logits: Numbers
+    count: Numbers = 1.0
+    launched: bool = True
+    """The engine prepares it separately. If not, it is a part of another pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A network whose layers, and their cache, are in memory beside the target."""
+
+    network: Architecture
+    vocabulary: tuple[Role, ...] = ()
+    """The vocabulary matrices that are its own and not the target's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drafter:
+    method: Method
+    description: str
+    passes: Callable[[Draft], list[Pass]]
+    held: tuple[Held, ...] = ()
+    prefills: tuple[Architecture, ...] = ()
+    """The networks that must also read the prompt."""
+    max_draft_length: int | None = None
+    rows_per_position: int = 1
+    """Verified rows for each position of depth: more than 1 where the target carries its own guesses."""
+    exit_layer: int | None = None
+    draft_experts: int | None = None
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def parameters(self) -> int:
+        """The weights that were trained for it."""
+        total = 0
+        for held in self.held:
+            network = held.network
+            unused = (1 if network.tied_embeddings else 2) - len(held.vocabulary)
+            total += network.parameters - unused * network.vocab_size * network.hidden_size
+        return total
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a method is built from."""
+
+    target: Architecture
+    draft: Architecture | None = None
+    exit_layer: int | None = None
+    draft_experts: int | None = None
+    draft_length: int | None = None
+    """A length that an assumed shape must be able to reach."""
+    redrafts_verified: bool = True

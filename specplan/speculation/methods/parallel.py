@@ -1,0 +1,89 @@
+"""Drafters that propose every position in one pass."""
+
+from dataclasses import replace
+
+from specplan.core.names import Method
+from specplan.models.architecture import Architecture, Attention, Role
+from specplan.speculation.drafter import Draft, Drafter, Held, Pass, Request
+from specplan.speculation.methods.networks import projection, stack, usual_layer
+
+_BLOCK_LAYERS = 5
+_DFLASH_LENGTH = 15
+_DSPARK_LENGTH = 7
+_MARKOV_RANK = 256
+_MEDUSA_HEADS = 4
+
+
+def dflash(request: Request) -> Drafter:
+    return _block_drafter(request, Method.DFLASH, "DFlash", _DFLASH_LENGTH)
+
+
+def dspark(request: Request) -> Drafter:
+    """DFlash, then a low-rank Markov head that corrects each position from the one before it."""
+    block = _block_drafter(request, Method.DSPARK, "DSpark", _DSPARK_LENGTH)
+    network = block.held[0].network
+    rank = (network.drafter and network.drafter.markov_rank) or _MARKOV_RANK
+    markov = replace(stack(network, ()), hidden_size=rank)
+
+    def passes(draft: Draft) -> list[Pass]:
+        return [*block.passes(draft), Pass(markov, 1.0, logits=1.0, count=draft.depth, launched=False)]
+
+    held = (*block.held, Held(markov, (Role.HEAD, Role.EMBEDDING)))
+    return replace(block, passes=passes, held=held)
+
+
+def _block_drafter(request: Request, method: Method, name: str, usual_length: int) -> Drafter:
+    target, given = request.target, request.draft
+    network = given or stack(target, (usual_layer(target),) * _BLOCK_LAYERS)
+    spec = network.drafter
+    own_vocabulary = spec.draft_vocab_size if spec and spec.draft_vocab_size != target.vocab_size else None
+    network = replace(network, vocab_size=own_vocabulary or target.vocab_size)
+    states = (spec and spec.target_layers_read) or len(network.layers)
+    fuse = projection(network, states * target.hidden_size, network.hidden_size)
+    keys_values = projection(network, network.hidden_size, _cached_values(network))
+    limit = (spec and spec.max_draft_length) or max(usual_length, request.draft_length or 0)
+
+    def passes(draft: Draft) -> list[Pass]:
+        rows = draft.depth + 1
+        # Its cache is projected from the target's states, for the tokens just verified.
+        context = [Pass(part, rows, logits=0.0, launched=False) for part in (fuse, keys_values)]
+        return [Pass(network, rows, logits=draft.depth), *context]
+
+    note = (
+        f"The {name} drafter is assumed to be {_BLOCK_LAYERS} dense layers of the target's width, "
+        f"trained to draft {limit} tokens."
+    )
+    return Drafter(
+        method,
+        f"a {name} drafter",
+        passes,
+        held=(Held(network, (Role.HEAD,) if own_vocabulary else ()), Held(fuse)),
+        prefills=(fuse, keys_values),
+        max_draft_length=limit,
+        assumptions=() if given else (note,),
+    )
+
+
+def _cached_values(network: Architecture) -> int:
+    attention = ((block, count) for block, count in network.blocks.items() if isinstance(block, Attention))
+    return max(sum(count * block.kv_heads * block.entry_values for block, count in attention), 1)
+
+
+def medusa(request: Request) -> Drafter:
+    """One head for each position: residual blocks of h by h, then an output matrix of its own."""
+    target = request.target
+    spec = request.draft.drafter if request.draft else None
+    heads = (spec and spec.max_draft_length) or max(_MEDUSA_HEADS, request.draft_length or 0)
+    head = projection(target, target.hidden_size, target.hidden_size, (spec and spec.medusa_layers) or 1)
+
+    def passes(draft: Draft) -> list[Pass]:
+        return [Pass(head, 1.0, logits=1.0), Pass(head, 1.0, 1.0, count=draft.depth - 1, launched=False)]
+
+    return Drafter(
+        Method.MEDUSA,
+        f"{heads} Medusa heads",
+        passes,
+        held=(Held(head, (Role.HEAD,)),) * heads,
+        max_draft_length=heads,
+        assumptions=() if spec else (f"Medusa is assumed to have {heads} heads of one residual block.",),
+    )

@@ -1,0 +1,81 @@
+"""One round of speculation: draft passes, a verify pass and the engine's overhead, against a plain step."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from specplan.cost.deployment import Deployment
+from specplan.cost.device import Numbers
+from specplan.cost.forward import Load, PassTime, forward
+from specplan.models.architecture import Architecture, Attention
+from specplan.speculation.drafter import Draft, Drafter
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """At depth 0 it is a plain step."""
+
+    draft_s: Numbers
+    verify: PassTime
+    overhead_s: Numbers
+
+    @property
+    def total_s(self) -> Numbers:
+        return self.draft_s + self.verify.total_s + self.overhead_s
+
+
+def at(values: Numbers, index: int) -> float:
+    """One length's figure, from an array over lengths or from a number that holds for all of them."""
+    flat = np.ravel(values)
+    return float(flat[index if flat.size > 1 else 0])
+
+
+def verify_only(
+    deployment: Deployment, target: Architecture, batch: Numbers, context: Numbers, tokens: Numbers = 1.0
+) -> Round:
+    """A step over `tokens` that cost nothing to draft. With one token, a plain step."""
+    overheads = deployment.serving.overheads
+    verify = forward(deployment, target, Load(batch, tokens, context, logits=tokens))
+    return Round(0.0, verify, overheads.step_s + batch * overheads.sequence_s)
+
+
+def speculative_round(
+    deployment: Deployment,
+    target: Architecture,
+    drafter: Drafter,
+    draft: Draft,
+    batch: Numbers,
+    context: Numbers,
+) -> Round:
+    overheads = deployment.serving.overheads
+    step = verify_only(deployment, target, batch, context, draft.verified)
+    per_launch_s = overheads.draft_pass_s + draft.tree * overheads.tree_pass_s
+
+    draft_s: Numbers = 0.0
+    host_s = overheads.round_s + batch * (draft.verified - 1) * overheads.token_s
+    for one in drafter.passes(draft):
+        load = Load(batch, one.tokens, context, one.logits)
+        draft_s = draft_s + one.count * forward(deployment, one.network, load).total_s
+        host_s = host_s + one.count * one.launched * per_launch_s
+
+    drafts = np.greater(draft.depth, 0)
+    return Round(drafts * draft_s, step.verify, step.overhead_s + drafts * host_s)
+
+
+def prefill_s(
+    deployment: Deployment,
+    network: Architecture,
+    batch: float,
+    tokens: float,
+    cached: float,
+    logits: float = 1,
+) -> float:
+    """Seconds to read `tokens` new tokens of each of `batch` prompts, after any encoder has run."""
+    total = forward(deployment, network, Load(batch, tokens, cached, logits)).total_s
+    if network.encoder_layers:
+        encoder = replace(network, layers=network.encoder_layers)
+        sources = (block.source_tokens for block in network.blocks if isinstance(block, Attention))
+        # Every position attends to the whole input, which is a context of half of it beyond the causal half.
+        length = next(filter(None, sources), tokens)
+        total = total + forward(deployment, encoder, Load(batch, length, length / 2, 0.0)).total_s
+    return float(total)
