@@ -62,6 +62,8 @@ def _notes(plan: EnginePlan) -> list[str]:
 
 def _write(plan: EnginePlan) -> Written:
     options: dict[str, Any] = {}
+    if plan.attention_backend:
+        options["attn_backend"] = plan.attention_backend.upper()
     if plan.kv_dtype:
         options["kv_cache_config"] = {"dtype": _KV_DTYPES[plan.kv_dtype]}
     if plan.draft_length:

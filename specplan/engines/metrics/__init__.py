@@ -1,0 +1,94 @@
+"""Acceptance in: an engine's metrics, log or benchmark result, recognised by what it holds."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.errors import SpecplanError
+from specplan.core.files import MAX_FILE_BYTES, read_lines
+from specplan.core.syntax import parse_value
+from specplan.engines.metrics.documents import Documents
+from specplan.engines.metrics.logs import LlamaCppLog, SglangLog, VllmBenchSummary, VllmLog
+from specplan.engines.metrics.prometheus import Scrape
+
+_TIMEOUT_S = 30
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[0-9;]*[A-Za-z]")
+# Nearly all of a large log is passed over on this test alone.
+_WORTH_READING = re.compile(
+    r"ccept|spec|acc |Draft|Position|draft_n|vllm[:_]|llamacpp[:_]|sglang[:_]|schema_v"
+)
+
+
+def read_acceptance(location: str, draft_length: int | None = None) -> MeasuredAcceptance:
+    """The acceptance in a file or at a URL. `draft_length` is used only where the source does not say it."""
+    if not re.match(r"(?i)https?://", location):
+        return _recognise(read_lines(Path(location)), location, draft_length)
+    from specplan.engines import http
+
+    is_server_root = http.split_url(location).path.rstrip("/") in ("", "/v1")
+    url = http.endpoint(location, "/metrics") if is_server_root else location
+    return _recognise(http.fetch_lines(url, _TIMEOUT_S), http.shown(url), draft_length)
+
+
+def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> MeasuredAcceptance:
+    documents, scrape = Documents(place), Scrape()
+    logs = (VllmBenchSummary(), VllmLog(), SglangLog(), LlamaCppLog())
+    first = next((line for line in lines if not re.match(r"\s*(#|//|$)", line)), "")
+    lines = chain([first], lines)
+    if re.match(r"\s*(\{|\[\s*(\{|$)|/\*)", first) and not re.search(r"[^\[]\s*[}\]]\s*$", first):
+        for value in _values(_whole(lines, place), place):
+            documents.read(value)
+    for line in filter(_WORTH_READING.search, lines):
+        line = _COLOUR.sub("", line)
+        if not scrape.read(line):
+            documents.read(_line_value(line))
+            for log in logs:
+                log.read(line)
+    for reader in (documents, scrape, *logs):
+        if acceptance := reader.acceptance(place, draft_length):
+            return acceptance
+    raise _nothing_found(place, scrape.engine)
+
+
+def _whole(lines: Iterable[str], place: str) -> str:
+    kept, size = [], 0
+    for line in lines:
+        kept.append(line)
+        size += len(line) + 1
+        if size > MAX_FILE_BYTES:
+            raise SpecplanError(
+                f"{place} is over {MAX_FILE_BYTES // 2**20} MiB of JSON. Save it as JSON Lines."
+            )
+    return "\n".join(kept)
+
+
+def _values(text: str, place: str) -> list[Any]:
+    """One JSON value, or several objects printed one after another."""
+    return [parse_value(part, place) for part in re.split(r"(?m)(?<=^\})\s*^(?=\{)", text)]
+
+
+def _line_value(line: str) -> Any:
+    """The JSON that a line consists of, as in JSON Lines or a saved event stream, or None."""
+    text = line.strip().removeprefix("data:").lstrip()
+    if not text.startswith(("{", "[{")):
+        return None
+    try:
+        return parse_value(text, "")
+    except SpecplanError:
+        return None  # a log's line may start with a brace
+
+
+def _nothing_found(place: str, engine: str) -> SpecplanError:
+    if engine:
+        older = " Older builds have none: give the server's log." if engine == "llama.cpp" else ""
+        return SpecplanError(
+            f"{place} has {engine} metrics, but none about speculation. Check that the server was started "
+            f"with a drafter.{older}"
+        )
+    return SpecplanError(
+        f"{place} holds no acceptance figures. Give the /metrics or the log of vLLM, SGLang or llama.cpp "
+        "with speculation on, a `vllm bench serve` result, saved responses, or a specplan report."
+    )

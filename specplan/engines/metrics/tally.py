@@ -1,0 +1,116 @@
+"""Counts of drafted and accepted tokens, pooled over engines, log lines or responses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, zip_longest
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.errors import SpecplanError
+from specplan.core.settings import MAX_DRAFT_LENGTH
+
+_FEW_ROUNDS = 100
+_ROUNDING = 1.02  # logs print two or three decimals
+_FULL_LENGTH = 0.9  # a request's last drafts are cut short, so even a fixed length falls a little below 1
+
+
+@dataclass(slots=True)
+class Tally:
+    """A round is one request's step that had a draft. No count includes the bonus token."""
+
+    drafted: float = 0
+    accepted: float = 0
+    rounds: float = 0
+    """0 where the source does not count them."""
+    steps: float = 0
+    """Every decode step of every request, with a draft or without. 0 where unknown."""
+    accepted_at: list[float] = field(default_factory=list)
+    """Rounds in which positions 0..i were all accepted."""
+    offered_at: list[float] = field(default_factory=list)
+    """Rounds in which position i was verified, or may have been."""
+
+    @classmethod
+    def of_rates(cls, rates: Sequence[float], rounds: float, drafted: float, accepted: float) -> "Tally":
+        """From the share of all rounds in which each position was accepted."""
+        return cls(drafted, accepted, rounds, 0, [rate * rounds for rate in rates], [rounds] * len(rates))
+
+    @classmethod
+    def of_histogram(cls, histogram: Sequence[float], drafted: float | None = None) -> "Tally":
+        """From the rounds that accepted exactly 0, 1, 2, ... tokens. Its empty tail may be missing."""
+        rounds = sum(histogram)
+        tails = list(accumulate(reversed(histogram)))[::-1][1:]
+        drafted = rounds * len(tails) if drafted is None else drafted
+        depth = min(round(drafted / rounds), MAX_DRAFT_LENGTH) if rounds else 0
+        tails += [0] * (depth - len(tails))
+        return cls(drafted, sum(tails), rounds, 0, tails, [rounds] * len(tails))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        def counted(mine: float, theirs: float) -> float:
+            """A count that one side lacks is unknown for the two together."""
+            return 0 if (self.drafted and not mine) or (other.drafted and not theirs) else mine + theirs
+
+        return Tally(
+            self.drafted + other.drafted,
+            self.accepted + other.accepted,
+            counted(self.rounds, other.rounds),
+            counted(self.steps, other.steps),
+            [sum(pair) for pair in zip_longest(self.accepted_at, other.accepted_at, fillvalue=0)],
+            [sum(pair) for pair in zip_longest(self.offered_at, other.offered_at, fillvalue=0)],
+        )
+
+    def acceptance(
+        self, source: str, draft_length: int | None = None, warnings: Sequence[str] = ()
+    ) -> MeasuredAcceptance:
+        """`draft_length` stands in where the source does not count rounds."""
+        self._check(source)
+        notes = list(warnings)
+        rounds = self.rounds
+        if not rounds and draft_length:
+            rounds = min(self.drafted / draft_length, self.steps or math.inf)
+        elif not rounds and self.steps:
+            rounds = self.steps
+            notes.append(
+                "The source does not say how many steps had a draft, so all are taken to. If some had none, "
+                "as with n-gram lookups, give the server's draft length as --accept-length-at."
+            )
+        if 0 < rounds < _FEW_ROUNDS:
+            notes.append(f"The acceptance rests on only {rounds:.0f} rounds: measure over more requests.")
+        if self.drafted < _FULL_LENGTH * sum(self.offered_at):
+            notes.append(
+                f"Drafts averaged {self.drafted / rounds:.1f} of {len(self.offered_at)} tokens. The source "
+                "does not say how often each position was drafted, so the deep positions look too poor."
+            )
+        return MeasuredAcceptance(
+            source=source,
+            per_position=self._survival(),
+            accept_length=1 + self.accepted / rounds if rounds else None,
+            accepted_per_drafted=self.accepted / self.drafted,
+            draft_length=self.drafted / rounds if rounds else None,
+            drafting_share=min(rounds / self.steps, 1) if self.steps else 1,
+            rounds=round(rounds) or None,
+            warnings=notes,
+        )
+
+    def _survival(self) -> list[float]:
+        """Positions that different loads drafted can cross by chance, so the curve is kept from rising."""
+        pairs = zip(self.accepted_at, self.offered_at, strict=False)
+        return list(accumulate((min(count / offered, 1) for count, offered in pairs if offered), min))
+
+    def _check(self, source: str) -> None:
+        counts = [self.drafted, self.accepted, self.rounds, self.steps, *self.accepted_at, *self.offered_at]
+        if not all(math.isfinite(count) and count >= 0 for count in counts):
+            fault = "a count is negative or not a number"
+        elif not self.drafted and not self.accepted:
+            raise SpecplanError(
+                f"{source}: nothing was drafted. Send the server some requests with speculation on, "
+                "then read it again."
+            )
+        elif self.accepted > self.drafted:
+            fault = f"{self.accepted:g} tokens were accepted but only {self.drafted:g} drafted"
+        elif self.rounds and self.drafted > self.rounds * MAX_DRAFT_LENGTH:
+            fault = f"its drafts are longer than {MAX_DRAFT_LENGTH} tokens"
+        elif any(a > n * _ROUNDING for a, n in zip(self.accepted_at, self.offered_at, strict=False)):
+            fault = "a position was accepted more often than it was drafted"
+        else:
+            return
+        raise SpecplanError(f"{source}: {fault}. Check that it was saved whole, and from one server.")
