@@ -40,13 +40,13 @@ _NOT_TEXT = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a file or pipe, in whichever Unicode encoding, with newlines as \\n."""
     with _open_text(path) as stream:
-        text = stream.read(MAX_FILE_BYTES + 1)
-    if len(text) > MAX_FILE_BYTES:
+        text = stream.read(limit + 1)
+    if len(text) > limit:
         raise SpecplanError(
-            f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB. Check that it is the right file."
+            f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file."
         )
     if not text.strip():
         raise _empty(path)

@@ -18,11 +18,15 @@ _COMMENT = r"//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
+def looks_like_json(text: str) -> bool:
+    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", text))
+
+
 def parse_value(text: str, source: str) -> Any:
     """The value in `text`. JSON may have comments and trailing commas, or be a printed Python dict."""
     text = text.lstrip("\ufeff")
     try:
-        if re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", text):
+        if looks_like_json(text):
             return _parse_json(text, source)
         return _parse_yaml(text, source)
     except RecursionError:

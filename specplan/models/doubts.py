@@ -1,0 +1,84 @@
+"""Warnings for what a config says and the reader does not model, so that no figure is silently wrong."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from specplan.core.errors import did_you_mean
+from specplan.models.fields import Fields, as_flag, as_number
+from specplan.models.keys import MEANINGS
+
+UNMODELLED = {
+    "attention_hidden_size": "attention at another width, or shared between layers",
+    "n_recurrent_loops": "layers that run more than once",
+    "loop_num_passes": "layers that run more than once",
+    "total_ut_steps": "layers that run more than once",
+    "H_cycles": "stacks that run more than once",
+    "num_codebooks": "audio codebooks",
+    "patch_in_forward": "byte patches",
+    "keep_window_size": "a learned attention mask",
+    "ple_layer_ids": "n-gram embedding tables",
+    "attention_experts": "experts inside attention",
+    "cca_time0": "convolutions inside attention",
+    "dspark_block_size": "a bundled DSpark drafter (plan it with --method dspark)",
+}
+"""Keys that switch on a mechanism that we know of and do not cost."""
+
+_STRUCTURAL = re.compile(
+    r"expert|moe|mamba|ssm|lora_rank|latent|window|kv|key_value|head|layer|linear|conv(?!er)|loop|recurr|"
+    r"index|sparse|hybrid|ffn|mlp|intermediate|attn|attention|block|hidden|_dim\b|shared|vocab"
+)
+# Settings for training, numerics, positions, tokens, routing and other towers: none changes a size.
+_HARMLESS = re.compile(
+    r"^_|drop|eps|bias|norm|_ln|init|scal|softcap|clip|clamp|limit|multiplier|rope|rotary|alibi|loss|jitter|"
+    r"_id$|_ids$|token|^output_|impl|kernel|flash|fp32|dtype|chunk|_act$|activation|softmax|factor$|temperature|"
+    r"vis(ion|ual)|image|video|audio|speech|^mm_|projector|^vit|encoder|classifier|summary|mtp|"
+    r"sink|parallel|pruned|group$|_fn$|scoring|rout(er|ing)|capacity|overlap|strategy|sandwich|hash|"
+    r"relative|bidirectional|mask|head_?wise|use_attention_gate|qk_head_dim|qkv|cross_attention_hidden_size|"
+    r"unpadded|ori_|use_weighted|attn_config.(attn|prefix)|linear_(a_log|dt|allow)|index_(num_)?local|"
+    r"kda_|index_layers|index_pool|indexer_kv|conv_states|attn_res|attention_types|prefix_dense|_beta|_alpha|"
+    r"expert_weights|moe_dtype|block_(dim|use)|conv_(dim|use)|layer_index|moe_every_n|mixed_mlp|share_encoder"
+)
+
+
+@lru_cache(maxsize=4096)
+def bears_structure(key: str) -> bool:
+    """Whether a key that the reader does not know sounds as if it changes the model's shape."""
+    return key not in MEANINGS and bool(_STRUCTURAL.search(key)) and not _HARMLESS.search(key)
+
+
+def note_doubts(fields: Fields, is_drafter: bool) -> None:
+    family = fields.family
+    if family.model_type and not family.known:
+        fields.warn(
+            f"The model_type {family.model_type} is not one that specplan knows. It was read from its keys "
+            "alone: check the parameter count against the model's own."
+        )
+    values = {**family.defaults, **fields.flat}
+    for key, mechanism in UNMODELLED.items():
+        if _is_set(values.get(key)):
+            fields.warn(
+                f"{key} asks for {mechanism}, which specplan does not model: the figures leave it out."
+            )
+    unread = [key for key in fields.flat if bears_structure(str(key)[:80]) and key not in UNMODELLED]
+    unread = [str(key)[:80] for key in unread if _is_set(fields.flat[key])]
+    if unread and not is_drafter:
+        hint = did_you_mean(unread[0], MEANINGS) if len(unread) == 1 else ""
+        fields.warn(
+            f"These keys may change the model's shape and were not read: {', '.join(unread[:8])}"
+            f"{' and more' if unread[8:] else ''}.{hint}"
+        )
+    # Nested configs leave out what equals the default. A whole config that does so has probably lost a line.
+    missing = [
+        name
+        for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+        if name in fields.defaults
+    ]
+    if missing and not fields.section_path:
+        fields.warn(
+            f"The config has no {' or '.join(missing)}, so the default of its type was used: check it."
+        )
+
+
+def _is_set(value: Any) -> bool:
+    return bool(value) and as_flag(value) is not False and as_number(value) != 0

@@ -1,0 +1,147 @@
+"""One Architecture from a config of any layout."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import Method
+from specplan.models.architecture import Architecture, DrafterSpec
+from specplan.models.attention import shares_one_kv_head
+from specplan.models.doubts import note_doubts
+from specplan.models.drafters import drafter_spec
+from specplan.models.fields import MAX_POSITIONS, Fields, as_number
+from specplan.models.keys import MEANINGS
+from specplan.models.quantization import read_precision
+from specplan.models.refusals import refuse_other_files
+from specplan.models.sources import load_config, model_name
+from specplan.models.stack import decoder_layers, encoder_layers
+
+__all__ = ["key_path", "load_config", "read_config", "read_model", "read_target", "with_values"]
+
+
+def read_model(location: str) -> Architecture:
+    """The model or drafter in a config file, a GGUF file, a model folder or a hub repository."""
+    config = load_config(location)
+    model = read_config(config, location)
+    model = replace(model, name=model_name(config, location))
+    counted = as_number(config.get("gguf_parameters"))
+    if counted and not model.mtp_layers and abs(model.parameters / counted - 1) > 0.02:
+        warning = (
+            f"The file's tensors hold {counted:,.0f} parameters, and its sizes give {model.parameters:,}."
+        )
+        return replace(model, warnings=(*model.warnings, f"{warning} Part of the model is not understood."))
+    return model
+
+
+def read_target(location: str) -> Architecture:
+    model = read_model(location)
+    if model.drafter:
+        raise SpecplanError(
+            f"{location} is a drafter ({model.drafter.method}), not a model to serve. "
+            "Pass it as --draft, and the model that it drafts for as --model."
+        )
+    return model
+
+
+def read_config(config: Mapping[str, Any], name: str) -> Architecture:
+    """The architecture that a config describes. `name` also stands for the file in messages."""
+    fields = Fields(config, name)
+    drafter = drafter_spec(config, fields)
+    if drafter and drafter.method is Method.MEDUSA:
+        return _medusa_heads(fields, drafter)
+    if not drafter:
+        refuse_other_files(config, fields)
+    hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
+    layers = decoder_layers(fields)
+    tied = fields.flag("tie_word_embeddings")
+    if not fields.has("tie_word_embeddings"):
+        fields.assume("tie_word_embeddings", tied)
+    max_positions = _max_positions(fields)
+    encoder = encoder_layers(fields, layers)
+    other_parameters = _outside_layers(fields, len(layers), tied, max_positions)
+    precision = read_precision(fields, layers, tied)
+    mtp_layers = fields.optional("num_nextn_predict_layers") if fields.has("num_nextn_predict_layers") else 0
+    note_doubts(fields, is_drafter=drafter is not None)
+    return Architecture(
+        name=name,
+        model_type=fields.family.model_type,
+        hidden_size=hidden,
+        vocab_size=vocab,
+        layers=layers,
+        tied_embeddings=tied,
+        other_parameters=other_parameters,
+        precision=precision,
+        max_positions=max_positions,
+        mtp_layers=mtp_layers or 0,
+        encoder_layers=encoder,
+        drafter=drafter,
+        defaults=tuple(fields.defaults.values()),
+        warnings=tuple(fields.warnings),
+    )
+
+
+def key_path(config: Mapping[str, Any], name: str) -> str:
+    """The dotted key that sets a value in this config, or that would. `name` is any spelling in keys.py."""
+    fields, name = Fields(config, "config"), MEANINGS.get(name, [name])[0]
+    if name == "num_key_value_heads" and fields.has("multi_query") and shares_one_kv_head(fields):
+        return fields.path("multi_query")
+    return fields.path(name)
+
+
+def with_values(config: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `config` with each value set wherever this config keeps it."""
+    fields, changed = Fields(config, "config"), dict(config)
+    for spelling, value in values.items():
+        name = MEANINGS.get(spelling, [spelling])[0]
+        overruled = name == "num_key_value_heads" and shares_one_kv_head(fields)
+        *parents, key = (fields.dotted(name) if overruled else fields.path(name)).split(".")
+        section = changed
+        for parent in parents:
+            section[parent] = dict(section[parent])
+            section = section[parent]
+        section[key] = value
+    return changed
+
+
+def _medusa_heads(fields: Fields, drafter: DrafterSpec) -> Architecture:
+    """Heads have no layers. Their original configs have no sizes either: 0 then stands for the target's."""
+    return Architecture(
+        name=fields.source,
+        model_type=fields.family.model_type,
+        hidden_size=fields.size("hidden_size", 0),
+        vocab_size=fields.size("vocab_size", 0),
+        layers=(),
+        drafter=drafter,
+        warnings=tuple(fields.warnings),
+    )
+
+
+def _max_positions(fields: Fields) -> int | None:
+    name = "max_position_embeddings"
+    stated = as_number(fields.peek(name))
+    if stated is not None and (stated == -1 or stated > MAX_POSITIONS):  # two ways to write "no limit"
+        return None
+    limit = fields.optional(name, least=1)
+    rope = fields.flat.get("rope_scaling") or fields.flat.get("rope_parameters")
+    if limit and isinstance(rope, Mapping) and (rope.get("rope_type") or rope.get("type")) == "yarn":
+        trained = as_number(rope.get("original_max_position_embeddings")) or limit
+        stretched = trained * (as_number(rope.get("factor")) or 1)
+        if math.isfinite(stretched):
+            return int(min(max(limit, stretched), MAX_POSITIONS))
+    return limit
+
+
+def _outside_layers(fields: Fields, layers: int, tied: bool, max_positions: int | None) -> int:
+    """The final norm, and tables that are looked up. Negative where embeddings are narrower than the model."""
+    hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
+    total = hidden
+    if fields.flag("learned_positions"):
+        total += (max_positions or 0) * hidden
+    if width := fields.optional("hidden_size_per_layer_input"):
+        total += layers * width * fields.size("vocab_size_per_layer_input", vocab)
+    narrow = fields.size("embedding_size", hidden)
+    if narrow < hidden:
+        total += 2 * narrow * hidden - (1 if tied else 2) * vocab * (hidden - narrow)
+    return total

@@ -1,0 +1,133 @@
+"""Find the config of a model: in a file, in a folder, or on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from specplan.core.errors import SpecplanError, did_you_mean
+from specplan.core.files import open_binary, parse_mapping, read_mapping, read_text
+from specplan.core.syntax import looks_like_json
+from specplan.models.doubts import UNMODELLED
+from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, respell
+
+MAX_CONFIG_CHARACTERS = 16 * 2**20
+
+CONFIG_FILES = ("config.json", "params.json", "adapter_config.json")
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_FILE_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml", ".gguf", ".txt", ".safetensors", ".bin")
+_HUB_ID = re.compile(
+    r"(?:hf://|(?:https?://)?(?:huggingface\.co|hf\.co)/)?(?P<id>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
+    r"(?:@(?P<revision>[\w./-]+)|/(?:tree|blob|resolve)/(?P<branch>[\w.-]+)(?:/config\.json)?)?/?",
+    re.ASCII,
+)
+
+
+def load_config(location: str) -> dict[str, Any]:
+    """The config at `location`. YAML, GGUF and params.json come back in transformers' key names."""
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return _load_folder(path)
+    if os.path.lexists(path):
+        return _load_file(path)
+    match = _HUB_ID.fullmatch(location.strip())
+    folder = location.partition("/")[0]
+    if not match or match["id"].lower().endswith(_FILE_SUFFIXES) or os.path.isdir(folder):  # noqa: PTH112
+        raise _not_found(location, path)
+    from specplan.models.hub import download_config
+
+    return _load_file(download_config(match["id"], match["revision"] or match["branch"]))
+
+
+def model_name(config: Mapping[str, Any], location: str) -> str:
+    """A short name to show: the config's own, else its file's or folder's, else the hub id."""
+    if isinstance(config.get("name"), str):
+        return str(config["name"])[:80]
+    path = Path(location)
+    if path.name in CONFIG_FILES or location == ".":
+        return (path.absolute().parent if path.name else path.absolute()).name or location
+    if path.suffix.lower() in _FILE_SUFFIXES:
+        return path.stem
+    return path.name if os.path.isdir(path) else location  # noqa: PTH112
+
+
+def from_sketch(sketch: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """A model as an architect types it, in transformers' key names. A misspelt key is an error.
+
+    One that names a `model_type` may be a whole config saved as YAML, so there only near misses are errors.
+    """
+    from difflib import get_close_matches
+
+    whole_config = any(key in sketch for key in ("model_type", "architectures", "speculators_model_type"))
+    flat = flatten(sketch)
+    unknown = [key for key in flat if key not in MEANINGS and key not in (*UNMODELLED, *DECODER_SECTIONS)]
+    for key in (
+        unknown[:200] if len(unknown) < len(flat) else ()
+    ):  # with no known key, it is another kind of file
+        near = get_close_matches(key[:80], MEANINGS, n=1, cutoff=0.93)
+        if near and not any(spelling in flat for spelling in near) if whole_config else not _is_remark(key):
+            hint = did_you_mean(key[:80], near or MEANINGS) or " docs/models.md lists the keys."
+            raise SpecplanError(f"{source}: unknown key {key[:80]}.{hint}")
+    return dict(sketch) if whole_config else respell(sketch)
+
+
+def _is_remark(key: str) -> bool:
+    """Keys of transformers that an architect may copy along, and that change no size."""
+    return bool(
+        re.search(
+            r"^rope_|_eps$|_token_id$|_bias$|dropout$|^initializer_range$|^use_cache$|^description$", key
+        )
+    )
+
+
+def _load_folder(folder: Path) -> dict[str, Any]:
+    snapshots = sorted(folder.glob("snapshots/*/config.json"), key=lambda path: path.lstat().st_mtime)
+    weights = sorted(
+        path
+        for path in folder.glob("*.gguf")
+        if not re.search(r"mmproj|-0*([2-9]|\d*[1-9]\d)-of-", path.name)
+    )
+    for path in (*(folder / name for name in CONFIG_FILES), *snapshots[-1:]):
+        if os.path.lexists(path):
+            return _load_file(path)
+    if len(weights) == 1:
+        return _load_file(weights[0])
+    if weights:
+        raise SpecplanError(f"{folder} holds {len(weights)} GGUF files. Pass one, such as {weights[0]}.")
+    raise SpecplanError(
+        f"{folder} has no config.json, params.json or GGUF file. Pass the model's own folder or file."
+    )
+
+
+def _load_file(path: Path) -> dict[str, Any]:
+    if path.is_file():  # a pipe can be read only once
+        with open_binary(path) as stream:
+            if stream.read(4) == b"GGUF":
+                from specplan.models.gguf import gguf_config
+
+                return gguf_config(stream, str(path))
+    text = read_text(path, MAX_CONFIG_CHARACTERS)
+    config = parse_mapping(text, str(path))
+    if not looks_like_json(text):
+        return from_sketch(config, str(path))
+    if "dim" in config and "model_type" not in config:  # params.json
+        return respell(config)
+    if path.name == "config.json" and not config.get("quantization_config"):
+        for beside in (path.with_name(name) for name in QUANTIZATION_FILES):
+            if beside.is_file():
+                return config | {"quantization_config": read_mapping(beside)}
+    return config
+
+
+def _not_found(location: str, path: Path) -> SpecplanError:
+    try:
+        neighbours = [str(path.with_name(entry.name)) for entry in islice(path.parent.iterdir(), 2000)]
+    except (OSError, ValueError):
+        neighbours = []
+    hint = (
+        did_you_mean(str(path), neighbours)
+        or " Pass a config file, a model folder, or a hub id such as Qwen/Qwen3-8B."
+    )
+    return SpecplanError(f"No file or folder is at {location[:300]}.{hint}")
