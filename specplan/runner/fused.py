@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specplan.runner.attention import Cache, CacheShape, LayerCache, Scoring
-from specplan.runner.kernels import Kernel, Linear
+from specplan.runner.kernels import Kernel, Linear, Native
 from specplan.runner.layout import Layout
 from specplan.runner.model import Model
 from specplan.runner.modules import Embedding, adopt
+from specplan.runner.native.layer import NativeLayer
 
 _FAMILY = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn"}
@@ -122,6 +123,13 @@ class Layer:
         return x + self.mlp(self.mlp_norm(x))
 
 
+def fastest_form(layer: Layer) -> Callable[[Tensor, Rotation, Layout, LayerCache], Tensor]:
+    """The same layer as one call into C, if its kernel is the native one."""
+    if isinstance(layer.attention.kernel, Native):
+        return NativeLayer(layer, layer.mlp if isinstance(layer.mlp, GatedMlp) else None)
+    return layer
+
+
 class FusedModel(Model):
     @staticmethod
     def suits(config: Any) -> bool:
@@ -137,10 +145,11 @@ class FusedModel(Model):
         self.embed = Embedding(kernel, body.embed_tokens.weight)
         self.rotary = Rotary(body.rotary_emb, kernel)
         # Each layer is freed as soon as it has been converted, so the weights are never held twice.
-        self.layers = [Layer(body.layers.pop(0), kernel, window) for window in self.windows]
+        layers = [Layer(body.layers.pop(0), kernel, window) for window in self.windows]
+        self.layers = [fastest_form(layer) for layer in layers]
         self.norm = Norm.of(body.norm, kernel)
         self.head = joined(kernel, source.lm_head)
-        self.cache_shapes = [layer.attention.shape for layer in self.layers]
+        self.cache_shapes = [layer.attention.shape for layer in layers]
 
     def _run(
         self,

@@ -1,7 +1,8 @@
 """The linear kernels that a device offers, and the choice among them.
 
 On a CPU, torch's own linear layer can take several times longer for two rows than for one, which would
-hide all that speculation gains. The faster operators are private, so each is tried, checked and timed.
+hide all that speculation gains. The faster ones are private to torch or need a C compiler, so each is
+tried, checked and timed.
 """
 
 import time
@@ -17,6 +18,8 @@ from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
 from specplan.runner.attention import LayerCache, Scoring, attend
 from specplan.runner.layout import Layout
+from specplan.runner.native import ops
+from specplan.runner.native.library import library
 
 Linear = Callable[[Tensor], Tensor]
 """[..., inputs] -> [..., outputs], in the kernel's activation type."""
@@ -26,6 +29,7 @@ TORCH_DTYPES = {Dtype.FP32: torch.float32, Dtype.BF16: torch.bfloat16, Dtype.FP1
 _TRIAL_SHAPE = (2048, 2048)
 _TRIAL_MATRICES = 8  # together larger than most last-level caches
 _TRIAL_ROWS = (1, 4, 8)  # a plain step and typical verify passes
+_TIE = 1.3  # within this the earlier kernel wins, so that noise does not change the choice from run to run
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,21 @@ class Kernel:
 
     def _stored(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, TORCH_DTYPES[self.weight_dtype]).contiguous()
+
+
+class Native(Kernel):
+    """Our own C: weights widened in registers, multiplied in float32, and summed in a fixed order."""
+
+    family = "native"
+    product_dtype = torch.float32
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return ops.Matrix(library(self.weight_dtype), self._stored(weight), bias)
+
+    def attend(self, query: Tensor, cache: LayerCache, layout: Layout, scoring: Scoring) -> Tensor:
+        if scoring.softcap is None and scoring.sinks is None and cache.keys.shape == cache.values.shape:
+            return ops.attend(library(self.weight_dtype), query, cache, layout, scoring)
+        return attend(query, cache, layout, scoring)
 
 
 class Fbgemm(Kernel):
@@ -109,7 +128,7 @@ def find_device(name: str | None = None) -> torch.device:
 
 @cache
 def available_kernels(device: torch.device, dtype: Dtype) -> tuple[Kernel, ...]:
-    """The kernels that work here for weights of this type. A CPU may hold 16-bit weights in either format."""
+    """The kernels that work here, the more exact first. A CPU may hold 16-bit weights in either format."""
     if dtype not in TORCH_DTYPES:
         raise SpecplanError(f"The runner cannot run {dtype} weights. Use --weight-dtype bf16, fp16 or fp32.")
     if device.type == "cuda" and dtype == Dtype.BF16 and torch.cuda.get_device_capability(device) < (8, 0):
@@ -117,10 +136,8 @@ def available_kernels(device: torch.device, dtype: Dtype) -> tuple[Kernel, ...]:
     plain = Kernel(device, dtype)
     if device.type != "cpu":
         return (plain,)
-    private: list[Kernel] = [OneDnn(device, dtype)]
-    if dtype != Dtype.FP32:
-        private.append(Fbgemm(device, Dtype.FP16))
-    return (*filter(_works, private), plain)
+    fbgemm = [] if dtype == Dtype.FP32 else [Fbgemm(device, Dtype.FP16)]
+    return (*filter(_works, [Native(device, dtype), *fbgemm, OneDnn(device, dtype)]), plain)
 
 
 @cache
@@ -136,7 +153,7 @@ def _works(kernel: Kernel) -> bool:
     weight, bias, x = (torch.randn(shape, generator=generator) for shape in ((40, 64), (40,), (3, 64)))
     try:
         return torch.allclose(kernel.linear(weight, bias)(x), F.linear(x, weight, bias), atol=0.5)
-    except (AttributeError, RuntimeError, TypeError):  # absent, unsupported on this CPU, or changed
+    except (AttributeError, OSError, RuntimeError, TypeError):  # absent, unsupported here, or changed
         return False
 
 
@@ -153,4 +170,5 @@ def _fastest(kernels: tuple[Kernel, ...]) -> Kernel:
             for layer in layers[kernel]:
                 layer(x)
             best_s[kernel][rows] = min(best_s[kernel][rows], time.perf_counter() - start)
-    return min(kernels, key=lambda kernel: sum(best_s[kernel].values()))
+    total_s = {kernel: sum(times.values()) for kernel, times in best_s.items()}
+    return next(kernel for kernel in kernels if total_s[kernel] <= _TIE * min(total_s.values()))
