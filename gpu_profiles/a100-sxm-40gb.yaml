@@ -1,6 +1,5 @@
 schema_version: 1
 name: a100-sxm-40gb
-kind: gpu
 source: Datasheet figures, recalled and not rechecked.
 nvml_name: A100-SXM4-40GB
 compute_capability: [8, 0]

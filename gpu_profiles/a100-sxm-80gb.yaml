@@ -1,6 +1,5 @@
 schema_version: 1
 name: a100-sxm-80gb
-kind: gpu
 source: NVIDIA's published figures, with dense rates as listed by ai-dynamo/aiconfigurator.
 nvml_name: A100-SXM4-80GB
 compute_capability: [8, 0]
@@ -13,3 +12,24 @@ l2_bytes: {value: 41943040, origin: datasheet}
 nvlink_bytes_per_s: {value: 3.0e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 3.2e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
+kernels:
+  origin: fitted
+  source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA).
+  linear:
+    bf16: {launch_s: 5.48e-06, bandwidth_share: 0.757, flops_share: 0.794, overlap: 2.65, l2_share: 0.952,
+      l2_sm_bytes_per_s: 1.31e+10, depth_s: 1.8e-10, padding_share: 0.642, tail_waves: 0.061, output_sm_s: 7.39e-11,
+      quantise_sm_s: 3.5e-10, ragged_cost: 0.0351}
+  attention:
+    bf16: {launch_s: 9.31e-06, bandwidth_share: 0.83, flops_share: 0.823, overlap: 3.34, l2_share: 1,
+      l2_sm_bytes_per_s: 1.46e+10, sm_bytes_per_s: 6.15e+10, block_s: 1.79e-06, chunk_tokens: 19.7, merge_s: 1.89e-06}
+  latent_attention:
+    bf16: {launch_s: 6.93e-06, bandwidth_share: 0.873, flops_share: 0.794, overlap: 1.12, l2_share: 0.788,
+      l2_sm_bytes_per_s: 3.32e+10, sm_bytes_per_s: 2.06e+10, block_s: 1.69e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+  experts:
+    bf16: {launch_s: 1.29e-05, bandwidth_share: 0.922, flops_share: 0.483, overlap: 1, l2_share: 0.935,
+      l2_sm_bytes_per_s: 3.37e+10, depth_s: 9.46e-09, padding_rows: 11, row_sm_s: 6.92e-11, activation_sm_s: 1.65e-09}
+  all_reduce:
+    nvlink_2: {launch_s: 4.98e-06, link_share: 0.609, setup_s: 5.74e-06, setup_bytes: 8.8e+06}
+    nvlink_4: {launch_s: 5.32e-06, link_share: 0.668, setup_s: 1.1e-05, setup_bytes: 783000}
+    nvlink_8: {launch_s: 5.8e-06, link_share: 0.682, setup_s: 1.32e-05, setup_bytes: 292000}
+  small_ops: {}

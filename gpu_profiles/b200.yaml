@@ -1,6 +1,5 @@
 schema_version: 1
 name: b200
-kind: gpu
 source: NVIDIA's published figures, with dense rates as listed by ai-dynamo/aiconfigurator.
 nvml_name: \bB200\b
 compute_capability: [10, 0]
@@ -15,3 +14,35 @@ l2_bytes: {value: 132120576, origin: datasheet}
 nvlink_bytes_per_s: {value: 9.0e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 1.28e+11, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
+kernels:
+  origin: fitted
+  source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA).
+  linear:
+    bf16: {launch_s: 2.55e-06, bandwidth_share: 0.894, flops_share: 0.779, overlap: 3.32, l2_share: 0.943,
+      l2_sm_bytes_per_s: 3.84e+10, depth_s: 3.65e-10, padding_share: 0.532, tail_waves: 0.08, output_sm_s: 2.03e-11,
+      quantise_sm_s: 3.5e-10, ragged_cost: 0.0222}
+    fp8: {launch_s: 5.29e-06, bandwidth_share: 0.878, flops_share: 0.877, overlap: 4.03, l2_share: 0.846,
+      l2_sm_bytes_per_s: 5.75e+10, depth_s: 4.56e-10, padding_share: 1, tail_waves: 0.102, output_sm_s: 9.96e-11,
+      quantise_sm_s: 3.55e-10, ragged_cost: 0.0391}
+  attention:
+    bf16: {launch_s: 8.88e-06, bandwidth_share: 0.956, flops_share: 0.759, overlap: 2.76, l2_share: 0.743,
+      l2_sm_bytes_per_s: 1.25e+11, sm_bytes_per_s: 4.33e+11, block_s: 1.04e-06, chunk_tokens: 850, merge_s: 1.01e-06}
+    fp8: {launch_s: 9.48e-06, bandwidth_share: 0.945, flops_share: 0.781, overlap: 2.97, l2_share: 0.729,
+      l2_sm_bytes_per_s: 1.16e+11, sm_bytes_per_s: 3.7e+11, block_s: 9.51e-07, chunk_tokens: 1030, merge_s: 1.01e-06}
+  latent_attention:
+    bf16: {launch_s: 8.63e-06, bandwidth_share: 0.748, flops_share: 0.947, overlap: 8, l2_share: 0.843,
+      l2_sm_bytes_per_s: 6.09e+10, sm_bytes_per_s: 3.72e+11, block_s: 1.47e-06, chunk_tokens: 191, merge_s: 1.62e-06}
+    fp8: {launch_s: 8.1e-06, bandwidth_share: 0.847, flops_share: 1.03, overlap: 8, l2_share: 0.833, l2_sm_bytes_per_s: 5.77e+10,
+      sm_bytes_per_s: 8.32e+11, block_s: 1.98e-06, chunk_tokens: 253, merge_s: 1.36e-06}
+  experts:
+    bf16: {launch_s: 1.51e-05, bandwidth_share: 0.968, flops_share: 0.315, overlap: 1.63, l2_share: 0.859,
+      l2_sm_bytes_per_s: 7.55e+10, depth_s: 6.67e-10, padding_rows: 20.9, row_sm_s: 3.83e-11, activation_sm_s: 9.88e-11}
+    fp8: {launch_s: 2.24e-05, bandwidth_share: 0.989, flops_share: 0.25, overlap: 1, l2_share: 0.955,
+      l2_sm_bytes_per_s: 4.72e+10, depth_s: 1.06e-09, padding_rows: 7.84, row_sm_s: 1.03e-10, activation_sm_s: 6.14e-10}
+    weight_only: {launch_s: 1.44e-05, bandwidth_share: 0.993, flops_share: 0.266, overlap: 1.16, l2_share: 1,
+      l2_sm_bytes_per_s: 3.45e+10, depth_s: 4.47e-10, padding_rows: 21.8, row_sm_s: 1.47e-10, activation_sm_s: 1.72e-10}
+  all_reduce:
+    nvlink_2: {launch_s: 6.74e-06, link_share: 0.631, setup_s: 4.09e-05, setup_bytes: 5.0e+06}
+    nvlink_4: {launch_s: 7.0e-06, link_share: 0.679, setup_s: 1.87e-05, setup_bytes: 1.37e+06}
+    nvlink_8: {launch_s: 7.2e-06, link_share: 0.732, setup_s: 1.14e-05, setup_bytes: 160000}
+  small_ops: {}

@@ -1,6 +1,5 @@
 schema_version: 1
 name: b300
-kind: gpu
 source: Rates from ai-dynamo/aiconfigurator; the rest recalled and not rechecked.
 nvml_name: \bB300\b
 compute_capability: [10, 3]

@@ -1,8 +1,7 @@
 schema_version: 1
 name: gb10
-kind: gpu
-source: Datasheet figures, recalled and not rechecked. Memory is shared with the CPU. The bf16 and fp8 rates are
-  upper bounds, inferred from the advertised sparse fp4 rate.
+source: Datasheet figures, recalled and not rechecked. Memory is shared with the CPU. The bf16 and fp8
+  rates are upper bounds, inferred from the advertised sparse fp4 rate.
 nvml_name: \bGB10\b
 compute_capability: [12, 1]
 sm_count: {value: 48, origin: datasheet}

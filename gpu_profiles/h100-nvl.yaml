@@ -1,6 +1,5 @@
 schema_version: 1
 name: h100-nvl
-kind: gpu
 source: Datasheet figures, recalled and not rechecked. NVLink needs a bridge.
 nvml_name: H100 NVL
 compute_capability: [9, 0]
@@ -12,5 +11,6 @@ flops_per_s:
   fp8: {value: 1.671e+15, origin: datasheet}
 l2_bytes: {value: 5.24288e+07, origin: datasheet}
 nvlink_bytes_per_s: {value: 3.0e+11, origin: datasheet}
+nvlink_gpus: 2
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}

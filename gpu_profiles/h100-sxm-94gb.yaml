@@ -1,6 +1,5 @@
 schema_version: 1
 name: h100-sxm-94gb
-kind: gpu
 source: The HBM2e part of four-GPU HGX boards. Recalled; no datasheet was found.
 nvml_name: ^NVIDIA H100$
 compute_capability: [9, 0]

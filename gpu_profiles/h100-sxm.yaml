@@ -1,6 +1,5 @@
 schema_version: 1
 name: h100-sxm
-kind: gpu
 source: NVIDIA's published figures, with dense rates as listed by ai-dynamo/aiconfigurator.
 nvml_name: H100 80GB HBM3
 compute_capability: [9, 0]
@@ -14,3 +13,35 @@ l2_bytes: {value: 5.24288e+07, origin: datasheet}
 nvlink_bytes_per_s: {value: 4.5e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
+kernels:
+  origin: fitted
+  source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA).
+  linear:
+    bf16: {launch_s: 2.73e-06, bandwidth_share: 0.892, flops_share: 0.89, overlap: 3.7, l2_share: 1, l2_sm_bytes_per_s: 1.78e+10,
+      depth_s: 2.67e-10, padding_share: 0.246, tail_waves: 0.0957, output_sm_s: 4.97e-11, quantise_sm_s: 3.5e-10,
+      ragged_cost: 0.0231}
+    fp8: {launch_s: 5.12e-06, bandwidth_share: 0.869, flops_share: 0.762, overlap: 5.02, l2_share: 0.792,
+      l2_sm_bytes_per_s: 3.37e+10, depth_s: 3.31e-10, padding_share: 1, tail_waves: 0.314, output_sm_s: 8.86e-11,
+      quantise_sm_s: 2.95e-10, ragged_cost: 0.293}
+  attention:
+    bf16: {launch_s: 1.03e-05, bandwidth_share: 0.937, flops_share: 0.874, overlap: 3.39, l2_share: 0.896,
+      l2_sm_bytes_per_s: 5.63e+10, sm_bytes_per_s: 1.57e+11, block_s: 2.5e-06, chunk_tokens: 126, merge_s: 7.28e-07}
+    fp8: {launch_s: 1.18e-05, bandwidth_share: 0.932, flops_share: 0.84, overlap: 2.82, l2_share: 0.816,
+      l2_sm_bytes_per_s: 3.27e+10, sm_bytes_per_s: 8.31e+10, block_s: 3.45e-06, chunk_tokens: 291, merge_s: 6.87e-07}
+  latent_attention:
+    bf16: {launch_s: 9.29e-06, bandwidth_share: 0.941, flops_share: 0.955, overlap: 7.4, l2_share: 0.952,
+      l2_sm_bytes_per_s: 2.4e+10, sm_bytes_per_s: 2.23e+11, block_s: 6.29e-06, chunk_tokens: 62.2, merge_s: 1.21e-06}
+    fp8: {launch_s: 8.58e-06, bandwidth_share: 1, flops_share: 0.911, overlap: 6.45, l2_share: 0.943,
+      l2_sm_bytes_per_s: 2.8e+10, sm_bytes_per_s: 1.41e+11, block_s: 9.23e-06, chunk_tokens: 106, merge_s: 1.1e-06}
+  experts:
+    bf16: {launch_s: 2.82e-05, bandwidth_share: 0.938, flops_share: 0.819, overlap: 1.1, l2_share: 0.9,
+      l2_sm_bytes_per_s: 4.22e+10, depth_s: 1.61e-09, padding_rows: 14.4, row_sm_s: 1.88e-10, activation_sm_s: 1.13e-09}
+    fp8: {launch_s: 3.72e-05, bandwidth_share: 0.887, flops_share: 0.393, overlap: 2.01, l2_share: 0.982,
+      l2_sm_bytes_per_s: 4.0e+10, depth_s: 1.37e-09, padding_rows: 19.5, row_sm_s: 6.72e-10, activation_sm_s: 2.67e-10}
+    weight_only: {launch_s: 1.06e-05, bandwidth_share: 1, flops_share: 0.739, overlap: 1.05, l2_share: 0.721,
+      l2_sm_bytes_per_s: 5.07e+10, depth_s: 9.35e-09, padding_rows: 6.23, row_sm_s: 3.42e-10, activation_sm_s: 4.3e-10}
+  all_reduce:
+    nvlink_2: {launch_s: 4.23e-06, link_share: 0.655, setup_s: 1.29e-05, setup_bytes: 1.29e+07}
+    nvlink_4: {launch_s: 4.6e-06, link_share: 0.737, setup_s: 1.05e-05, setup_bytes: 1.42e+06}
+    nvlink_8: {launch_s: 4.92e-06, link_share: 0.922, setup_s: 9.21e-06, setup_bytes: 412000}
+  small_ops: {}

@@ -1,6 +1,5 @@
 schema_version: 1
 name: h20
-kind: gpu
 source: Rates from alibaba/InferSim; bandwidth, L2 and PCIe recalled and not rechecked.
 nvml_name: \bH20$
 compute_capability: [9, 0]

@@ -1,6 +1,5 @@
 schema_version: 1
 name: h200
-kind: gpu
 source: NVIDIA's published figures, with dense rates as listed by ai-dynamo/aiconfigurator.
 nvml_name: \bH200$
 compute_capability: [9, 0]
@@ -14,3 +13,35 @@ l2_bytes: {value: 5.24288e+07, origin: datasheet}
 nvlink_bytes_per_s: {value: 4.5e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
+kernels:
+  origin: fitted
+  source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA).
+  linear:
+    bf16: {launch_s: 3.02e-06, bandwidth_share: 0.869, flops_share: 0.883, overlap: 3.75, l2_share: 1,
+      l2_sm_bytes_per_s: 2.25e+10, depth_s: 2.76e-10, padding_share: 0.19, tail_waves: 0.0553, output_sm_s: 4.22e-11,
+      quantise_sm_s: 3.5e-10, ragged_cost: 0.0221}
+    fp8: {launch_s: 5.1e-06, bandwidth_share: 0.83, flops_share: 0.9, overlap: 4.04, l2_share: 0.883,
+      l2_sm_bytes_per_s: 3.79e+10, depth_s: 3.77e-10, padding_share: 1, tail_waves: 0.352, output_sm_s: 1.02e-10,
+      quantise_sm_s: 3.19e-10, ragged_cost: 0.39}
+  attention:
+    bf16: {launch_s: 1.01e-05, bandwidth_share: 0.942, flops_share: 0.87, overlap: 3.43, l2_share: 0.967,
+      l2_sm_bytes_per_s: 6.6e+10, sm_bytes_per_s: 1.5e+11, block_s: 2.68e-06, chunk_tokens: 112, merge_s: 7.45e-07}
+    fp8: {launch_s: 1.16e-05, bandwidth_share: 0.861, flops_share: 0.84, overlap: 2.36, l2_share: 0.848,
+      l2_sm_bytes_per_s: 4.51e+10, sm_bytes_per_s: 8.33e+10, block_s: 3.56e-06, chunk_tokens: 283, merge_s: 6.96e-07}
+  latent_attention:
+    bf16: {launch_s: 9.03e-06, bandwidth_share: 1, flops_share: 0.902, overlap: 5.64, l2_share: 0.946,
+      l2_sm_bytes_per_s: 3.78e+10, sm_bytes_per_s: 1.65e+11, block_s: 8.17e-06, chunk_tokens: 75.1, merge_s: 1.15e-06}
+    fp8: {launch_s: 9.01e-06, bandwidth_share: 0.948, flops_share: 0.918, overlap: 6.27, l2_share: 0.949,
+      l2_sm_bytes_per_s: 3.17e+10, sm_bytes_per_s: 1.44e+11, block_s: 7.07e-06, chunk_tokens: 136, merge_s: 8.71e-07}
+  experts:
+    bf16: {launch_s: 2.79e-05, bandwidth_share: 0.975, flops_share: 0.979, overlap: 1, l2_share: 0.963,
+      l2_sm_bytes_per_s: 4.79e+10, depth_s: 1.65e-09, padding_rows: 11.4, row_sm_s: 2.02e-10, activation_sm_s: 1.11e-09}
+    fp8: {launch_s: 3.81e-05, bandwidth_share: 0.888, flops_share: 0.433, overlap: 1.95, l2_share: 0.975,
+      l2_sm_bytes_per_s: 4.55e+10, depth_s: 8.33e-10, padding_rows: 27.2, row_sm_s: 7.91e-10, activation_sm_s: 1.82e-10}
+    weight_only: {launch_s: 1.05e-05, bandwidth_share: 0.959, flops_share: 0.684, overlap: 1, l2_share: 0.805,
+      l2_sm_bytes_per_s: 6.8e+10, depth_s: 9.19e-09, padding_rows: 10.1, row_sm_s: 2.48e-10, activation_sm_s: 4.12e-10}
+  all_reduce:
+    nvlink_2: {launch_s: 4.38e-06, link_share: 0.659, setup_s: 1.16e-05, setup_bytes: 1.24e+07}
+    nvlink_4: {launch_s: 4.57e-06, link_share: 0.746, setup_s: 9.64e-06, setup_bytes: 1.48e+06}
+    nvlink_8: {launch_s: 4.74e-06, link_share: 0.948, setup_s: 7.35e-06, setup_bytes: 307000}
+  small_ops: {}

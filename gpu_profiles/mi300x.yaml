@@ -1,8 +1,7 @@
 schema_version: 1
 name: mi300x
-kind: gpu
-source: AMD's datasheet figures, recalled and not rechecked. sm_count is compute units, and the link is Infinity
-  Fabric. The 256 MB cache behind L2 is not modelled.
+source: AMD's datasheet figures, recalled and not rechecked. sm_count is compute units, and the link is
+  Infinity Fabric. The 256 MB cache behind L2 is not modelled.
 sm_count: {value: 304, origin: datasheet}
 memory_bytes: {value: 206158430208, origin: datasheet}
 bandwidth_bytes_per_s: {value: 5.3e+12, origin: datasheet}

@@ -1,7 +1,7 @@
 schema_version: 1
 name: rtx-3090
-kind: gpu
-source: Datasheet figures, recalled and not rechecked. Rates are with fp32 accumulation. NVLink needs a bridge.
+source: Datasheet figures, recalled and not rechecked. Rates are with fp32 accumulation. NVLink needs
+  a bridge.
 nvml_name: RTX 3090$
 compute_capability: [8, 6]
 sm_count: {value: 82, origin: datasheet}
@@ -11,5 +11,6 @@ flops_per_s:
   bf16: {value: 7.1e+13, origin: datasheet}
 l2_bytes: {value: 6291456, origin: datasheet}
 nvlink_bytes_per_s: {value: 5.6e+10, origin: datasheet}
+nvlink_gpus: 2
 pcie_bytes_per_s: {value: 3.2e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}

@@ -1,6 +1,5 @@
 schema_version: 1
 name: rtx-4090
-kind: gpu
 source: Datasheet figures, recalled and not rechecked. Rates are with fp32 accumulation.
 nvml_name: RTX 4090$
 compute_capability: [8, 9]

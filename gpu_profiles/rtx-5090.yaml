@@ -1,6 +1,5 @@
 schema_version: 1
 name: rtx-5090
-kind: gpu
 source: Datasheet figures, recalled and not rechecked. Rates are with fp32 accumulation.
 nvml_name: RTX 5090$
 compute_capability: [12, 0]

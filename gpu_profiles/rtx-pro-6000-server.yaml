@@ -1,6 +1,5 @@
 schema_version: 1
 name: rtx-pro-6000-server
-kind: gpu
 source: NVIDIA's published figures, with dense rates as listed by ai-dynamo/aiconfigurator.
 nvml_name: RTX PRO 6000 Blackwell Server
 compute_capability: [12, 0]
@@ -14,3 +13,37 @@ flops_per_s:
 l2_bytes: {value: 134217728, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
+kernels:
+  origin: fitted
+  source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA) and casys-kaist/LLMServingSim
+    (MIT, CASYS Lab at KAIST).
+  linear:
+    bf16: {launch_s: 4.19e-06, bandwidth_share: 0.954, flops_share: 0.841, overlap: 2.86, l2_share: 0.943,
+      l2_sm_bytes_per_s: 2.38e+10, depth_s: 7.13e-11, padding_share: 0.55, tail_waves: 0.0411, output_sm_s: 1.19e-10,
+      quantise_sm_s: 3.5e-10, ragged_cost: 0.0301}
+    fp8: {launch_s: 5.09e-06, bandwidth_share: 1, flops_share: 0.949, overlap: 2.45, l2_share: 0.959,
+      l2_sm_bytes_per_s: 2.39e+10, depth_s: 6.01e-10, padding_share: 0.87, tail_waves: 0.0969, output_sm_s: 1.41e-10,
+      quantise_sm_s: 4.89e-10, ragged_cost: 0.0278}
+  attention:
+    bf16: {launch_s: 6.46e-06, bandwidth_share: 0.978, flops_share: 0.847, overlap: 3.14, l2_share: 1,
+      l2_sm_bytes_per_s: 2.39e+10, sm_bytes_per_s: 9.66e+10, block_s: 2.06e-06, chunk_tokens: 28.7, merge_s: 1.74e-06}
+    fp8: {launch_s: 1.02e-05, bandwidth_share: 0.957, flops_share: 0.629, overlap: 6.92, l2_share: 1,
+      l2_sm_bytes_per_s: 1.69e+11, sm_bytes_per_s: 4.41e+10, block_s: 1.59e-06, chunk_tokens: 200, merge_s: 1.42e-07}
+  latent_attention:
+    bf16: {launch_s: 5.96e-06, bandwidth_share: 1, flops_share: 0.797, overlap: 1.35, l2_share: 0.945,
+      l2_sm_bytes_per_s: 9.45e+09, sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+    fp8: {launch_s: 5.94e-06, bandwidth_share: 0.639, flops_share: 1.02, overlap: 1.52, l2_share: 0.556,
+      l2_sm_bytes_per_s: 2.26e+10, sm_bytes_per_s: 2.84e+11, block_s: 2.05e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+  experts:
+    bf16: {launch_s: 2.04e-05, bandwidth_share: 0.957, flops_share: 0.384, overlap: 1.47, l2_share: 0.955,
+      l2_sm_bytes_per_s: 2.91e+10, depth_s: 6.24e-09, padding_rows: 10.5, row_sm_s: 8.91e-11, activation_sm_s: 2.16e-10}
+    fp8: {launch_s: 1.98e-05, bandwidth_share: 0.917, flops_share: 0.338, overlap: 1.57, l2_share: 0.87,
+      l2_sm_bytes_per_s: 5.64e+10, depth_s: 6.44e-09, padding_rows: 7.35, row_sm_s: 5.17e-10, activation_sm_s: 1.62e-10}
+    weight_only: {launch_s: 1.02e-05, bandwidth_share: 0.979, flops_share: 0.721, overlap: 1.27, l2_share: 1,
+      l2_sm_bytes_per_s: 4.69e+10, depth_s: 6.17e-09, padding_rows: 7.95, row_sm_s: 1.28e-09, activation_sm_s: 1.57e-09}
+  all_reduce:
+    pcie_2: {launch_s: 4.36e-06, link_share: 0.6, setup_s: 5.68e-06, setup_bytes: 4.96e+06}
+    pcie_4: {launch_s: 1.17e-05, link_share: 0.482, setup_s: 5.65e-05, setup_bytes: 329000}
+    pcie_8: {launch_s: 2.37e-05, link_share: 0.392, setup_s: 8.54e-05, setup_bytes: 329000}
+  small_ops:
+    bf16: {launch_s: 2.26e-06, sm_bytes_per_s: 1.99e+10}

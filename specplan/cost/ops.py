@@ -1,65 +1,136 @@
-"""The time of each op on a profiled device: a launch, plus a smooth maximum of memory and arithmetic."""
+"""The time of each op on a profiled device: the op formulas, given the device's rates and parameters."""
 
-import numpy as np
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from specplan.core.dtypes import Dtype, WeightFormat
 from specplan.core.names import Origin
+from specplan.cost.attention import attention_time
 from specplan.cost.device import Heads, Numbers, OpTime
-from specplan.cost.tiles import tiling
+from specplan.cost.matmul import experts_time, linear_time
+from specplan.cost.roofline import Roofline, cached_share
 from specplan.engines.kernels import AttentionKernel
+from specplan.hardware.carry_over import parameters
+from specplan.hardware.kernel_fit import AllReduceFit, Section, SmallOpFit
 from specplan.hardware.profile import Profile, Quantity
+from specplan.hardware.rates import NODE_GPUS, flop_rate, link, weight_kind
 
+SMALL_OPS = Section("small_ops", "bf16")
 
-def _reached(rate: Quantity, share: float) -> float:
-    return rate.value * (1 if rate.origin is Origin.MEASURED else share)
-
-
-def _op(launch_s: float, memory_s: Numbers, compute_s: Numbers) -> OpTime:
-    return OpTime(launch_s + (memory_s**3 + compute_s**3) ** (1 / 3), memory_s, compute_s)
+_LATENT_VALUE_DIM = 512
+# Assumed between nodes: a 400 Gb/s port, of which 80% is reached, for each GPU of an NVLink node or else for
+# the whole node; and a latency for each doubling of the nodes.
+_PORT_BYTES_PER_S = 40e9
+_NETWORK_HOP_S = 15e-6
 
 
 class FittedDevice:
-    def __init__(self, profile: Profile) -> None:
+    """The `Device` of a profile.
+
+    Ops that the profile has no fit for are carried over from `donors`, by default the shipped GPUs.
+    With `benchmark`, an op is timed as kernel tables time it: alone in a loop, with L2 warm.
+    """
+
+    def __init__(
+        self, profile: Profile, *, donors: Sequence[Profile] | None = None, benchmark: bool = False
+    ) -> None:
         self.profile = profile
-        self._bandwidth = _reached(profile.bandwidth_bytes_per_s, 0.88)
+        self._donors = donors
+        self._l2_bytes = profile.l2_bytes.value if profile.l2_bytes else 1.0
+        self._warm_l2_bytes = self._l2_bytes if benchmark else 0.0
+        self._fits: dict[Section, Any] = {}
+        self._rooflines: dict[tuple[Section, Dtype], Roofline[Any]] = {}
 
-    def _rate(self, dtype: Dtype) -> float:
-        rates = self.profile.flops_per_s
-        return _reached(next(rates[d] for d in (dtype, Dtype.BF16, *rates) if d in rates), 0.72)
-
-    def linear(self, rows: Numbers, inputs: float, outputs: float, weight: WeightFormat) -> OpTime:
-        moved_bytes = inputs * outputs * weight.bytes_per_weight + 2 * rows * (inputs + outputs)
-        return _op(
-            4e-6, moved_bytes / self._bandwidth, 2 * rows * inputs * outputs / self._rate(weight.compute)
-        )
+    def linear(self, rows: Numbers, inputs: Numbers, outputs: Numbers, weight: WeightFormat) -> OpTime:
+        kind = weight_kind(self.profile, weight)
+        gpu = self.roofline(Section("linear", kind), weight.compute)
+        return linear_time(gpu, rows, inputs, outputs, weight, kind)
 
     def attention(
         self, kernel: AttentionKernel, heads: Heads, batch: Numbers, query_tokens: Numbers, context: Numbers
     ) -> OpTime:
-        blocks, tile = tiling(kernel, heads.query_heads / heads.kv_heads, query_tokens)
-        entries = batch * heads.kv_heads * context
-        flops = 2 * entries * blocks * tile * (heads.key_dim + heads.value_dim)
-        busy = np.minimum(1, batch * heads.kv_heads * blocks / self.profile.sm_count.value)
-        busy = np.where(np.less_equal(query_tokens, kernel.split_kv_tokens or np.inf), 1, busy)
-        return _op(
-            11e-6, entries * heads.entry_bytes / self._bandwidth, flops / self._rate(Dtype.BF16) / busy
-        )
+        latent = heads.value_dim >= _LATENT_VALUE_DIM and heads.key_dim > heads.value_dim
+        values = heads.key_dim if latent else heads.key_dim + heads.value_dim
+        section = attention_section(latent, heads.entry_bytes / values)
+        return attention_time(self.roofline(section), kernel, heads, batch, query_tokens, context)
 
     def experts(
-        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+        self,
+        rows: Numbers,
+        active: Numbers,
+        inputs: Numbers,
+        width: Numbers,
+        gated: bool,
+        weight: WeightFormat,
+        routed_rows: Numbers | None = None,
     ) -> OpTime:
-        weights = (3 if gated else 2) * inputs * width
-        memory_s = active * weights * weight.bytes_per_weight / self._bandwidth
-        return _op(25e-6, memory_s, 2 * rows * weights / self._rate(weight.compute) / 0.7)
+        """Under expert parallelism, `routed_rows` is the token-expert pairs of all the GPUs together."""
+        gpu = self.roofline(Section("experts", weight_kind(self.profile, weight)), weight.compute)
+        routed_rows = rows if routed_rows is None else routed_rows
+        return experts_time(gpu, rows, active, inputs, width, gated, weight, routed_rows)
 
     def all_reduce(self, message_bytes: Numbers, gpus: int) -> Numbers:
-        link = self.profile.nvlink_bytes_per_s or self.profile.pcie_bytes_per_s
-        return (gpus > 1) * 6e-6 + 2 * (gpus - 1) / gpus * message_bytes / (
-            0.6 * link.value if link else 1e10
+        if gpus <= 1:
+            return 0 * message_bytes
+        node_gpus = min(gpus, max(NODE_GPUS, self.profile.nvlink_gpus))
+        section, link_bytes_per_s = link(self.profile, node_gpus)
+        fit: AllReduceFit = self._fit(section)
+        setup_s = fit.setup_s * message_bytes / (message_bytes + fit.setup_bytes)
+        time_s = fit.launch_s + setup_s + _ring_s(message_bytes, node_gpus, fit.link_share * link_bytes_per_s)
+        if gpus == node_gpus:
+            return time_s
+        nodes, ports = math.ceil(gpus / node_gpus), node_gpus if section.kind.startswith("nvlink") else 1
+        return (
+            time_s
+            + _NETWORK_HOP_S * math.log2(nodes)
+            + _ring_s(message_bytes, nodes, ports * _PORT_BYTES_PER_S)
         )
 
     def small_ops(self, count: float, moved_bytes: Numbers) -> Numbers:
-        return count * 2.5e-6 + moved_bytes / self._bandwidth
+        """Activations were just written, so they do come from L2 while they fit in it."""
+        fit: SmallOpFit = self._fit(SMALL_OPS)
+        memory_rate = self.roofline(Section("linear", "bf16")).bytes_per_s
+        cache_rate = max(memory_rate, fit.sm_bytes_per_s * self.profile.sm_count.value)
+        hits = cached_share(moved_bytes, self._l2_bytes * (count or 1))
+        return count * fit.launch_s + moved_bytes * (hits / cache_rate + (1 - hits) / memory_rate)
 
     def ridge_rows(self, weight: WeightFormat) -> float:
-        return self._rate(weight.compute) * weight.bytes_per_weight / (2 * self._bandwidth)
+        gpu = self.roofline(Section("linear", weight_kind(self.profile, weight)), weight.compute)
+        return gpu.flops_per_s * weight.bytes_per_weight / (2 * gpu.bytes_per_s)
+
+    def roofline(self, section: Section, dtype: Dtype = Dtype.BF16) -> Roofline[Any]:
+        """The rates that the kernels of `section` reach when they multiply in `dtype`."""
+        if (section, dtype) not in self._rooflines:
+            profile, fit = self.profile, self._fit(section)
+            plain = Section("linear", "bf16")
+            timed = Section("linear", section.kind) if section.op in ("linear", "experts") else plain
+            self._rooflines[section, dtype] = Roofline(
+                fit,
+                profile.sm_count.value,
+                self._reached(profile.bandwidth_bytes_per_s, "bandwidth_share", section, plain),
+                self._reached(flop_rate(profile, dtype), "flops_share", section, timed),
+                self._warm_l2_bytes,
+            )
+        return self._rooflines[section, dtype]
+
+    def _reached(self, rate: Quantity, name: str, section: Section, timed: Section) -> float:
+        """A measured rate is what the `timed` kernel reached already, so only a slower kernel loses more."""
+        share: float = getattr(self._fit(section), name)
+        if rate.origin is Origin.MEASURED:
+            share = min(share / getattr(self._fit(timed), name), 1)
+        return rate.value * share
+
+    def _fit(self, section: Section) -> Any:
+        if section not in self._fits:
+            self._fits[section] = parameters(self.profile, section, self._donors)
+        return self._fits[section]
+
+
+def attention_section(latent: bool, bytes_per_value: float) -> Section:
+    return Section("latent_attention" if latent else "attention", "fp8" if bytes_per_value < 2 else "bf16")
+
+
+def _ring_s(message_bytes: Numbers, members: int, bytes_per_s: float) -> Numbers:
+    """Each member sends all but its own share of the message twice: once to reduce, once to gather."""
+    return message_bytes * (2 * (members - 1) / members / bytes_per_s)

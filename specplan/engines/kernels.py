@@ -42,6 +42,7 @@ XQA = AttentionKernel("XQA", (32,))
 XQA_HOPPER = AttentionKernel("XQA", (32, 64))
 TRTLLM_GEN = AttentionKernel("trtllm-gen", (8, 16, 32, 64, 128))
 TRTLLM_GEN_MLA = AttentionKernel("trtllm-gen MLA", (8, 16, 32, 64), packs=False, token_per_block=True)
+TRTLLM_MLA = AttentionKernel("TensorRT-LLM MLA", (64,), split_kv_tokens=0)  # as its public timings show
 TRITON = AttentionKernel("Triton", (16,), split_kv_tokens=8)
 LLAMA_CPP = AttentionKernel("llama.cpp MMA", (8, 16, 32, 64))
 SDPA = AttentionKernel("PyTorch SDPA", (64, 128), packs=False)
@@ -87,7 +88,7 @@ _LATENT: _Backends = {
     EngineName.TRTLLM: {
         "hopper": {"TRTLLM": FLASHMLA},
         "blackwell": {"TRTLLM": TRTLLM_GEN_MLA},
-        "other": {"TRTLLM": XQA},
+        "other": {"TRTLLM": TRTLLM_MLA},
     },
 }
 
@@ -115,7 +116,7 @@ def attention_kernel(
         return (FOLDED_SDPA if engine else WELL_TUNED).with_largest_tile(tile_rows)
     choices = _choices(engine, compute_capability, latent)
     if backend is not None:
-        return choices[_backend_name(engine, backend, choices)]
+        return choices[backend_name(engine, backend, compute_capability, latent=latent)]
     default = next(iter(choices.values()))
     # SGLang verifies trees with FlashInfer. So does vLLM an 8-bit cache, which FlashAttention-2 cannot read.
     if (engine is EngineName.SGLANG and tree) or (default is FA2_PAGED and fp8_cache):
@@ -134,16 +135,12 @@ def packing_backend(
     return next(packing, None)
 
 
-def _choices(engine: EngineName, capability: Capability, latent: bool) -> dict[str, AttentionKernel]:
-    generations = (_LATENT if latent and engine in _LATENT else _GROUPED)[engine]
-    major = capability[0] if capability else 0
-    generation = {8: "ampere", 9: "hopper", 10: "blackwell", 11: "blackwell", 12: "ampere"}.get(
-        major, "other"
-    )
-    return generations.get(generation, generations["other"])
+def backend_name(
+    engine: EngineName, backend: str, compute_capability: Capability, *, latent: bool = False
+) -> str:
+    """`backend` as the engine's own flag spells it."""
+    choices = _choices(engine, compute_capability, latent)
 
-
-def _backend_name(engine: EngineName, backend: str, choices: dict[str, AttentionKernel]) -> str:
     def bare(text: str) -> str:
         return re.sub(r"[^a-z0-9]", "", text.lower())
 
@@ -157,3 +154,12 @@ def _backend_name(engine: EngineName, backend: str, choices: dict[str, Attention
         f"specplan knows no {engine} attention backend {backend!r} for this model on this GPU.{hint} "
         f"Choose from {', '.join(choices)}."
     )
+
+
+def _choices(engine: EngineName, capability: Capability, latent: bool) -> dict[str, AttentionKernel]:
+    generations = (_LATENT if latent and engine in _LATENT else _GROUPED)[engine]
+    major = capability[0] if capability else 0
+    generation = {8: "ampere", 9: "hopper", 10: "blackwell", 11: "blackwell", 12: "ampere"}.get(
+        major, "other"
+    )
+    return generations.get(generation, generations["other"])

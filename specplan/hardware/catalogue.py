@@ -4,12 +4,12 @@ import os
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import read_mapping, write_text
+from specplan.core.records import Result
 from specplan.hardware.profile import Profile
 
 # Short forms that more than one card answers to, or that say more than the card's name does.
@@ -31,6 +31,10 @@ _SHORT_FORMS = {
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
+class Catalogue(Result):
+    gpus: tuple[Profile, ...]
+
+
 def shipped_folder() -> Path:
     """gpu_profiles/, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(__file__).parent.parent
@@ -40,6 +44,11 @@ def shipped_folder() -> Path:
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in shipped_folder().glob("*.yaml"))
+
+
+@cache
+def shipped_profiles() -> tuple[Profile, ...]:
+    return tuple(map(_shipped, shipped_names()))
 
 
 def shipped_name(text: str) -> str | None:
@@ -68,7 +77,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
 
 def match_nvml_name(name: str) -> Profile | None:
     """The shipped profile of the GPU that NVML calls `name`."""
-    profiles = map(_shipped, shipped_names())
+    profiles = shipped_profiles()
     return next((p for p in profiles if p.nvml_name and re.search(p.nvml_name, name.strip())), None)
 
 
@@ -76,12 +85,17 @@ def save_profile(profile: Profile, path: Path) -> None:
     """Write JSON for a .json path, and YAML for any other."""
     if path.suffix.lower() == ".json":
         write_text(path, profile.model_dump_json(indent=2, exclude_none=True) + "\n")
-    else:
-        write_text(path, to_yaml(profile.model_dump(mode="json", exclude_none=True)))
+        return
+    data = profile.model_dump(mode="json", exclude_none=True)
+    # Keys that say nothing are left out, so that a shipped profile is a short example to copy.
+    data = {
+        key: value for key, value in data.items() if key == "schema_version" or not _is_default(key, value)
+    }
+    write_text(path, yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=100))
 
 
-def to_yaml(data: dict[str, Any]) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=108)
+def _is_default(key: str, value: object) -> bool:
+    return value in ({}, Profile.model_fields[key].default)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -29,10 +29,14 @@ class Profile(Result):
     """Streaming multiprocessors, compute units, or a CPU's threads."""
     memory_bytes: Quantity
     bandwidth_bytes_per_s: Quantity
-    flops_per_s: dict[Dtype, Quantity]
+    inline_ecc: bool = False
+    """Check bits share the memory bus, as on data-centre cards with GDDR6."""
+    flops_per_s: Annotated[dict[Dtype, Quantity], Field(min_length=1)]
     """Dense matrix rates."""
     l2_bytes: Quantity | None = None
     nvlink_bytes_per_s: Quantity | None = None
+    nvlink_gpus: Annotated[int, Field(ge=2, le=1024)] = 8
+    """The most GPUs that NVLink joins: 2 where it needs a bridge."""
     pcie_bytes_per_s: Quantity | None = None
     tile_rows: Quantity = Field(default_factory=lambda: Quantity(value=128, origin=Origin.ASSUMED))
     kernels: KernelFit | None = None

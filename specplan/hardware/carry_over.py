@@ -1,0 +1,84 @@
+"""Kernel parameters for what was never timed on a GPU, carried over from the GPUs on which it was."""
+
+import math
+from collections.abc import Sequence
+
+from specplan.core.dtypes import Dtype
+from specplan.core.names import Origin
+from specplan.hardware.catalogue import shipped_profiles
+from specplan.hardware.kernel_fit import FIT_TYPES, OpFit, Section
+from specplan.hardware.profile import Profile
+from specplan.hardware.rates import flop_rate
+
+_TRAIT_WEIGHT = 3
+"""A donor counts this many times more for each trait that it shares with the GPU."""
+_INLINE_ECC_SHARE = 0.88
+"""Assumed: the bandwidth that is left when check bits travel on the data bus."""
+_SM_FLOPS_PER_S = {9: 7.5e12, 10: 15e12, 11: 15e12}
+_AMPERE_SM_FLOPS_PER_S = 2.5e12
+"""The 16-bit rate of one whole SM, by major compute capability. Ada and sm120 multiply as Ampere does."""
+_SLOWEST_CLOCK = 0.7
+"""A lower clock explains an SM's rate down to this share of its generation's. Below, it was cut down."""
+_MOST_FLOPS_SHARE = 0.95
+_USUAL_FLOPS_SHARE = 0.75
+
+# The kernels that stand in where no GPU has a fit for a type.
+_NEAREST_KIND = {"nvfp4": "fp8", "weight_only": "bf16"}
+
+
+def parameters(profile: Profile, section: Section, donors: Sequence[Profile] | None = None) -> OpFit:
+    """The profile's own fit for `section`, or else one carried over from `donors` (the shipped GPUs)."""
+    if profile.kernels and (own := profile.kernels.get(section)):
+        return own
+    donors = shipped_profiles() if donors is None else donors
+    fits = [(donor, fit) for donor in donors if donor.kernels and (fit := donor.kernels.get(section))]
+    if not fits and section.kind in _NEAREST_KIND:
+        return parameters(profile, section._replace(kind=_NEAREST_KIND[section.kind]), donors)
+
+    fit_type = FIT_TYPES[section.op]
+    values = _weighted_mean(profile, fits) if fits else dict(fit_type())
+    if "bandwidth_share" in values:
+        values["bandwidth_share"] = min(values["bandwidth_share"] * _ecc_share(profile), 1)
+        share = values["flops_share"]
+        values["flops_share"] = max(share, min(share * _slack(profile), _MOST_FLOPS_SHARE))
+    return fit_type.model_construct(None, **values)
+
+
+def _weighted_mean(profile: Profile, fits: Sequence[tuple[Profile, OpFit]]) -> dict[str, float]:
+    """Each parameter's geometric mean over the donors, as it would be on memory without inline ECC."""
+    traits = _traits(profile)
+    weights = [_TRAIT_WEIGHT ** len(traits & _traits(donor)) for donor, _ in fits]
+    logs: dict[str, float] = {}
+    for weight, (donor, fit) in zip(weights, fits, strict=True):
+        for name, value in fit:
+            plain = value / _ecc_share(donor) if name == "bandwidth_share" else value
+            logs[name] = logs.get(name, 0) + weight / sum(weights) * math.log(plain)
+    return {name: math.exp(log) for name, log in logs.items()}
+
+
+def _traits(profile: Profile) -> set[str]:
+    """What decides how a GPU's kernels behave: its memory, how its SMs multiply, and its generation."""
+    if profile.compute_capability is None:
+        return {"hbm"}
+    major, minor = profile.compute_capability
+    asynchronous = major in _SM_FLOPS_PER_S
+    memory = "hbm" if asynchronous or (major, minor) == (8, 0) else "gddr"
+    return {memory, "asynchronous mma" if asynchronous else "warp mma", f"{memory} {major}"}
+
+
+def _ecc_share(profile: Profile) -> float:
+    return _INLINE_ECC_SHARE if profile.inline_ecc else 1
+
+
+def _slack(profile: Profile) -> float:
+    """How much nearer to its peak a GPU comes because its tensor cores were cut down.
+
+    What holds a whole SM below its peak (power, feeding the tensor cores) allows a cut-down SM the same
+    FLOPs a second, which are a larger share of its peak. The H20 and the GeForce cards are such GPUs.
+    """
+    if profile.compute_capability is None:
+        return 1
+    rate = flop_rate(profile, Dtype.BF16)
+    peak = rate.value / (_USUAL_FLOPS_SHARE if rate.origin is Origin.MEASURED else 1)
+    whole = _SM_FLOPS_PER_S.get(profile.compute_capability[0], _AMPERE_SM_FLOPS_PER_S)
+    return max(1, _SLOWEST_CLOCK * whole * profile.sm_count.value / peak)

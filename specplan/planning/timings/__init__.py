@@ -1,0 +1,1 @@
+"""Kernel timing tables: reading them, predicting their rows, and fitting a profile to them."""
