@@ -128,8 +128,9 @@ def _attention(deployment: Deployment, block: Attention, load: Load) -> _Ops:
     if block.compression:
         far = entries / block.compression
     if index := block.indexer:
-        scorer = Heads(index.heads, 1, index.head_dim, 0, entry_bytes=index.head_dim)  # 8-bit keys, no values
-        yield Part.ATTENTION, device.attention(kernel, scorer, batch, tokens, np.maximum(far, 1))
+        if index.heads:  # a layer without any reuses an earlier layer's choice
+            scorer = Heads(index.heads, 1, index.head_dim, 0, entry_bytes=index.head_dim)  # 8-bit keys alone
+            yield Part.ATTENTION, device.attention(kernel, scorer, batch, tokens, np.maximum(far, 1))
         # Each token picks its own entries, so that tokens no longer share what they read.
         sparse = far > index.top_k
         batch, tokens = np.where(sparse, batch * tokens, batch), np.where(sparse, 1.0, tokens)

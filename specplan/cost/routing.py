@@ -22,4 +22,4 @@ def busiest_share(active: Numbers, ranks: int) -> Numbers:
     """
     mean = 1 / ranks
     deviation = np.sqrt(mean * (1 - mean) / np.maximum(active, 1))
-    return np.minimum(mean + np.sqrt(np.log(ranks)) * deviation, 1)
+    return np.asarray(np.minimum(mean + np.sqrt(np.log(ranks)) * deviation, 1))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specplan.core.names import EngineName, Origin
+from specplan.engines.fitted import OVERHEADS, ROUTING_NOVELTY
 from specplan.engines.overheads import Overheads
 
 _GIB = 2**30
@@ -29,10 +30,6 @@ class Serving:
     sampler_rows: int = 256
 
 
-def _fitted(overheads: Overheads) -> Serving:
-    return Serving(overheads, Origin.FITTED, routing_novelty=0.7, graph_step=8)
-
-
 def _local(overheads: Overheads) -> Serving:
     """An engine for one device and a few users, which reserves little and has not been fitted."""
     return Serving(
@@ -48,13 +45,11 @@ def _local(overheads: Overheads) -> Serving:
     )
 
 
-_PROVISIONAL = Overheads(step_s=3e-4, sequence_s=1e-5, round_s=7e-4, draft_pass_s=3e-4, token_s=5e-6)
-
 SERVING: dict[EngineName | None, Serving] = {
-    None: _fitted(_PROVISIONAL),
-    EngineName.VLLM: _fitted(_PROVISIONAL),
-    EngineName.SGLANG: _fitted(_PROVISIONAL),
-    EngineName.TRTLLM: _fitted(_PROVISIONAL),
+    **{
+        engine: Serving(overheads, Origin.FITTED, ROUTING_NOVELTY, graph_step=8)
+        for engine, overheads in OVERHEADS.items()
+    },
     EngineName.LLAMA_CPP: _local(Overheads(step_s=5e-4, round_s=5e-4, draft_pass_s=5e-4, token_s=3e-4)),
     # Eager Python launches some fifty kernels in a layer, at about 10 µs each.
     EngineName.TRANSFORMERS: _local(Overheads(step_s=1e-3, round_s=1e-3, draft_pass_s=1e-3, layer_s=5e-4)),

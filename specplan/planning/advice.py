@@ -19,7 +19,10 @@ _WORTH_A_BACKEND = 1.05
 
 def hardware_reason(setup: Setup, tile: Tile, ridge: Ridge, length: int) -> str:
     batch = setup.scenario.batch * setup.streams
-    past_ridge = f"the linear layers turn compute-bound at {ridge.rows} rows: {ridge.rows}/{batch} − 1 = {ridge.draft_length}"
+    past_ridge = (
+        f"the linear layers turn compute-bound at {ridge.rows} rows: {ridge.rows}/{batch} − 1 = "
+        f"{ridge.draft_length}"
+    )
     if setup.scenario.draft_length is not None:
         return "This length was given."
     if tile.draft_length is None:
@@ -94,8 +97,9 @@ def note_backend(setup: Setup, length: int, notes: Notes) -> None:
     then = evaluate(replace(setup, deployment=replace(deployment, kernel=kernel)), lengths)
     plain_s, verify_s = (at(now.round.verify.part_s(Part.ATTENTION), index) for index in (0, 1))
     text = (
-        f"{deployment.kernel.name} stops packing a group's heads once a draft is verified, so attention takes "
-        f"{verify_s / plain_s:.1f} times as long as in a plain step. --attention-backend {flag} avoids that"
+        f"{deployment.kernel.name} stops packing a group's heads once a draft is verified, so attention "
+        f"takes {verify_s / plain_s:.1f} times as long as in a plain step. --attention-backend {flag} "
+        "avoids that"
     )
     if (ratio := now.round_s[1] / then.round_s[1]) > _WORTH_A_BACKEND:
         notes.warn(f"{text}, and makes a round {units.times(ratio)} as fast.")
@@ -112,9 +116,10 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes) -> None:
     if not memory.kv_tokens:
         weights = units.size(memory.weight_bytes + memory.drafter_bytes)
         notes.warn(
-            f"The model does not fit on {where}: its weights{' and the drafter' * bool(memory.drafter_bytes)} take "
-            f"{weights} of the {units.size(memory.available_bytes)} on each, and the engine needs workspace. "
-            "It is planned as if it did. Raise --tp, quantise (--weight-dtype) or choose a larger GPU."
+            f"The model does not fit on {where}: its "
+            f"weights{' and the drafter' * bool(memory.drafter_bytes)} take {weights} of the "
+            f"{units.size(memory.available_bytes)} on each, and the engine needs workspace. It is planned "
+            "as if it did. Raise --tp, quantise (--weight-dtype) or choose a larger GPU."
         )
         return
     beside = f" beside the drafter ({plain_room:,} without it)" if room != plain_room else ""
@@ -125,7 +130,8 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes) -> None:
     )
     notes.warn(
         f"The KV cache does not fit on {where}: there is room for {room:,} of {sequences:,} sequences of "
-        f"{context:,} tokens{beside}. {waits}. Lower --batch or --context, or try --kv-dtype fp8 or a larger --tp."
+        f"{context:,} tokens{beside}. {waits}. Lower --batch or --context, or try --kv-dtype fp8 or a "
+        "larger --tp."
     )
 
 

@@ -30,7 +30,9 @@ class CompareSettings(Scenario):
         None,
         ge=1,
         le=10**15,
-        description="Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.",
+        description=(
+            "Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head."
+        ),
     )
 
 
@@ -120,8 +122,8 @@ def _drafters(
         return [(None, method) for method in methods or _possible_methods(shared, target)]
     if len(methods) not in (0, 1, len(drafts)):
         raise SpecplanError(
-            f"{len(methods)} methods cannot be paired with {len(drafts)} drafters: give one --method for all of "
-            "them, one for each, or none."
+            f"{len(methods)} methods cannot be paired with {len(drafts)} drafters: give one --method for "
+            "all of them, one for each, or none."
         )
     return list(zip(drafts, (methods or [None]) * len(drafts), strict=False))
 
@@ -178,9 +180,12 @@ def _note_shared(setups: list[Setup], entries: list[Entry], shared: CompareSetti
             text for text in setup.notes.assumptions if not text.startswith("Acceptance is")
         )
     if any(entry.training for entry in entries):
-        usual = f"{units.count(training.DRAFT_MODEL_TOKENS)} tokens for a draft model and {units.count(training.HEAD_TOKENS)} for a head"
+        usual = (
+            f"{units.count(training.DRAFT_MODEL_TOKENS)} tokens for a draft model and "
+            f"{units.count(training.HEAD_TOKENS)} for a head"
+        )
         tokens = f"{units.count(shared.training_tokens)} tokens" if shared.training_tokens else usual
         notes.assume(
-            f"Training takes {tokens} (--training-tokens), at {training.UTILIZATION:.0%} of the GPU's 16-bit rate. "
-            "A head also needs the target's forward pass on each token."
+            f"Training takes {tokens} (--training-tokens), at {training.UTILIZATION:.0%} of the GPU's "
+            "16-bit rate. A head also needs the target's forward pass on each token."
         )

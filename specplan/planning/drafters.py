@@ -30,10 +30,6 @@ def choose_method(
             )
         return scenario.method
     if draft:
-        if not named and len(draft.layers) == 1 and draft.hidden_size == target.hidden_size:
-            notes.warn(
-                f"{draft.name} has one layer of the target's width. If it is an EAGLE head, add --method eagle."
-            )
         return named or Method.DRAFT_MODEL
     if not needed:
         return None
@@ -74,18 +70,19 @@ def note_mismatches(method: Method, target: Architecture, draft: Architecture, n
         return
     notes.warnings.extend(f"{draft.name}: {warning}" for warning in draft.warnings)
     reads = (draft.drafter and draft.drafter.target_hidden_size) or draft.hidden_size
-    if method is not Method.DRAFT_MODEL and reads != target.hidden_size:
+    if method is not Method.DRAFT_MODEL and reads not in (0, target.hidden_size):
         notes.warn(
             f"The drafter reads a hidden size of {reads:,}, but the target's is {target.hidden_size:,}: "
             "it was trained for another model and will not load with this one."
         )
     gap = abs(draft.vocab_size - target.vocab_size)
-    if gap:
+    if gap and draft.vocab_size:  # a Medusa config may give no sizes
         consequence = (
             "That may be only padding, but vLLM refuses it."
             if gap <= _VOCABULARY_PADDING
             else "They have different tokenizers, so the drafts cannot be verified."
         )
         notes.warn(
-            f"The drafter's vocabulary is {draft.vocab_size:,} and the target's {target.vocab_size:,}. {consequence}"
+            f"The drafter's vocabulary is {draft.vocab_size:,} and the target's {target.vocab_size:,}. "
+            f"{consequence}"
         )

@@ -5,12 +5,13 @@ import numpy as np
 from specplan.core.errors import SpecplanError
 from specplan.core.records import Record
 from specplan.planning.evaluate import evaluate
+from specplan.planning.recommend import best_length
 from specplan.planning.setup import Setup
 from specplan.speculation.dynamic import CostTable, DynamicDepth, simulate
 
 _DEEPEST = 16
 _SPREAD = 0.15  # easy and hard prompts lie this far on each side of the first position's chance
-_REPLY_TOKENS = 256
+_REPLY_TOKENS = 192
 _FEWEST_REPLIES = 16
 
 
@@ -41,17 +42,24 @@ def dynamic_gain(setup: Setup, batch: int) -> DynamicGain:
     curve = setup.expectation.curve
     table = cost_table(setup, batch)
     hard, easy = max(curve.first - _SPREAD, 0), min(curve.first + _SPREAD, (1 + curve.first) / 2)
-    alphas = [easy, hard] * max(_FEWEST_REPLIES // 2, batch)
+    alphas = [easy, hard] * max(_FEWEST_REPLIES // 2, 2 * batch)
 
     def rate(depth: int | DynamicDepth) -> float:
         return simulate(table, depth, batch, alphas, _REPLY_TOKENS, curve.fade)
 
-    fixed = [rate(depth) for depth in range(table.verify_s.shape[1])]
+    usual = best_length(setup.with_scenario(batch=batch, draft_length=None))[0]
+    near = [
+        depth
+        for depth in range(table.verify_s.shape[1])
+        if depth == 0 or abs(depth - min(usual, _DEEPEST)) <= 2
+    ]
+    fixed = {depth: rate(depth) for depth in near}
+    best = max(fixed, key=lambda depth: fixed[depth])
     return DynamicGain(
         batch=batch,
         easy_alpha=easy,
         hard_alpha=hard,
-        fixed_draft_length=int(np.argmax(fixed)),
-        fixed_speedup=max(fixed) / fixed[0],
+        fixed_draft_length=best,
+        fixed_speedup=fixed[best] / fixed[0],
         dynamic_speedup=rate(DynamicDepth(table, curve.first, curve.fade)) / fixed[0],
     )

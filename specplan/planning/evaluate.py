@@ -63,8 +63,8 @@ def require_length(setup: Setup, length: int) -> None:
     limit = setup.drafter.max_draft_length
     if limit and length > limit:
         raise SpecplanError(
-            f"draft_length {length} is past this {setup.drafter.method} drafter's depth limit: it was trained "
-            f"to draft at most {limit} tokens. Give {limit} or fewer, or leave it out to search."
+            f"draft_length {length} is past this {setup.drafter.method} drafter's depth limit: it was "
+            f"trained to draft at most {limit} tokens. Give {limit} or fewer, or leave it out to search."
         )
     taken = ", ".join(map(str, searched_lengths(setup)[:8]))
     raise SpecplanError(
@@ -102,7 +102,7 @@ def drafts(setup: Setup, lengths: Sequence[int], curve: Curve | None = None) -> 
 def evaluate(
     setup: Setup, lengths: Sequence[int], batch: Numbers | None = None, context: Numbers | None = None
 ) -> Evaluation:
-    """`batch` and `context` default to the scenario's. Arrays of them broadcast, and lead the result's axes."""
+    """`batch` and `context` default to the scenario's. Arrays of them give the result's first axes."""
     lengths = sorted({0, *lengths})
     draft, accept_length = drafts(setup, lengths)
     sequences = np.asarray(setup.scenario.batch if batch is None else batch, float)[..., None] * setup.streams

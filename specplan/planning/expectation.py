@@ -56,8 +56,8 @@ def _typical(scenario: Scenario, method: Method, notes: Notes) -> Expectation | 
     if scenario.workload is Workload.IMAGE:
         notes.warn("Published acceptance is for text. Image tokens are far less predictable: give --alpha.")
     notes.assume(
-        f"Acceptance is {kind} of {typical.series} published {method} result{'s' * (typical.series > 1)}, and "
-        "yours may differ widely: give --accept-length, --alpha or --acceptance-from."
+        f"Acceptance is {kind} of {typical.series} published {method} result{'s' * (typical.series > 1)}, "
+        "and yours may differ widely: give --accept-length, --alpha or --acceptance-from."
     )
     return Expectation(first, Origin.ASSUMED, f"{kind} of published {method} results", spread=(low, high))
 
@@ -80,8 +80,9 @@ def _from_measurement(
             curve = through_accept_length(accept_length, depth, fade)
     if accept_length < _SUSPECT_ACCEPT_LENGTH and method not in (Method.NGRAM, Method.LOOKAHEAD):
         notes.warn(
-            f"An accept length of {accept_length:.2f} is near 1, which is more likely a setup fault than a weak "
-            "drafter: check that it was trained for this target, the chat template, and its position limit."
+            f"An accept length of {accept_length:.2f} is near 1, which is more likely a setup fault than a "
+            "weak drafter: check that it was trained for this target, the chat template, and its position "
+            "limit."
         )
     share = measured.drafting_share if method is Method.NGRAM else 1.0  # the others always have a draft
     curve = replace(curve, drafting_share=share, rank_shares=tuple(measured.rank_shares))
@@ -98,8 +99,8 @@ def _depth_and_length(scenario: Scenario, measured: MeasuredAcceptance) -> tuple
     accept_length = measured.accept_length or 1 + depth * (measured.accepted_per_drafted or 0)
     if accept_length > depth + 1 + 1e-6:
         raise SpecplanError(
-            f"{measured.source} gives an accept length of {accept_length:.2f}, which drafts of {depth:g} cannot "
-            "reach: check accept_length_at (--accept-length-at)."
+            f"{measured.source} gives an accept length of {accept_length:.2f}, which drafts of {depth:g} "
+            "cannot reach: check accept_length_at (--accept-length-at)."
         )
     return depth, accept_length
 

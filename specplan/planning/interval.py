@@ -3,12 +3,11 @@
 import math
 
 from specplan.core.names import Origin
+from specplan.engines.fitted import COST_ERROR
 from specplan.planning.evaluate import drafts
 from specplan.planning.setup import Setup
 
 # Each is the 80th percentile of an absolute log error, and independent errors add as squares.
-COST_ERROR = 0.30
-"""Of what a round costs beyond a plain step, on setups that the fit did not see."""
 _DATASHEET_ERROR = 0.2
 """Of a GEMM's time, on a GPU that the fit did not see."""
 _ASSUMED_OVERHEADS_ERROR = 0.5

@@ -11,6 +11,7 @@ from specplan.planning.evaluate import Evaluation, evaluate, require_length, sea
 from specplan.planning.limits import attention_share, ridge_for, tile_for
 from specplan.planning.pasting import engine_settings
 from specplan.planning.recommendation import MethodGain, Recommendation
+from specplan.planning.roofline import roofline
 from specplan.planning.setup import Setup, resolve
 
 _COMMON_METHODS = (Method.MTP, Method.EAGLE3, Method.DFLASH, Method.DRAFT_MODEL, Method.NGRAM)
@@ -56,6 +57,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         baseline_step_s=step_s,
         tile=tile,
         ridge=ridge,
+        roofline=roofline(setup, round(evaluation.verified[evaluation.lengths.index(drafting)])),
         candidates=[findings.candidate(setup, evaluation, one) for one in shown],
         breakdown=findings.breakdown(evaluation, length),
         break_even_batch=findings.break_even_batch(setup, drafting)
@@ -111,7 +113,8 @@ def _method_gains(setup: Setup) -> list[MethodGain]:
             drafting = searching.with_method(method)
             length, evaluation = best_length(drafting)
             one = findings.candidate(drafting, evaluation, length)
-            assert one.speedup is not None and one.speedup_range is not None
+            assert one.speedup is not None
+            assert one.speedup_range is not None
             gains.append(
                 MethodGain(
                     method=method, draft_length=length, speedup=one.speedup, speedup_range=one.speedup_range

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from specplan.core.dtypes import Dtype
 from specplan.core.names import Method, Origin
 from specplan.core.records import Record, Result
 from specplan.core.settings import Scenario
@@ -26,6 +27,31 @@ class Ridge(Record):
     rows: int
     draft_length: int
     """floor(rows / batch) − 1, at least 0."""
+
+
+class RooflinePoint(Record):
+    """Useful FLOPs, over the least bytes that must move and over the predicted time."""
+
+    flops_per_byte: float
+    flops_per_s: float
+
+
+class RooflineStep(Record):
+    """One pass of the target over `tokens` in each sequence."""
+
+    tokens: int
+    whole: RooflinePoint
+    parts: dict[str, RooflinePoint]
+
+
+class Roofline(Record):
+    bandwidth_bytes_per_s: float
+    flops_per_s: dict[Dtype, float]
+    """For the types that the target multiplies in, slowest first."""
+    origin: Origin
+    plain: RooflineStep
+    verify: RooflineStep
+    """At `draft_length`, or at the shortest draft where that is 0."""
 
 
 class Candidate(Record):
@@ -106,11 +132,12 @@ class Recommendation(Result):
     baseline_step_s: float
     tile: Tile
     ridge: Ridge
+    roofline: Roofline
     candidates: list[Candidate]
     breakdown: list[TimeShare]
     """A round at `draft_length`. At 0, a plain step."""
     break_even_batch: int | None
-    """The batch from which this length (1, if the answer is 0) loses. None if it wins as far as was searched."""
+    """The batch from which this length (1, if the answer is 0) loses. None if no searched batch does."""
     memory: Memory
     method: Method | None
     drafter: str | None

@@ -152,7 +152,8 @@ def schedule(**settings: Any) -> Schedule:
     sweep = _Sweep(setup, lengths, given.max_batch, setup.context)
     plan, longest = sweep.plan(doublings), max(sweep.lengths)
     acceptance = findings.acceptance(setup, longest)
-    assert setup.drafter is not None and acceptance is not None
+    assert setup.drafter is not None
+    assert acceptance is not None
 
     notes = setup.notes.copy()
     _note_limits(setup, plan, given.max_batch, notes)
@@ -209,8 +210,8 @@ def _note_limits(setup: Setup, plan: ContextPlan, max_batch: int, notes: Notes) 
     elif plan.kv_batch < max_batch:
         notes.warn(
             f"At a context of {setup.context:,}, the KV cache runs out after batch {plan.kv_batch} "
-            f"({plan.baseline_kv_batch} without the drafter). Larger batches are planned as if they fitted, as "
-            "they will with shorter sequences, a larger --tp or --kv-dtype fp8."
+            f"({plan.baseline_kv_batch} without the drafter). Past that, speeds are as if all fitted, less "
+            "the waiting that the drafter adds. A larger --tp or --kv-dtype fp8 makes room."
         )
     stops = len({one.draft_length > 0 for one in plan.ranges}) > 1
     if stops and setup.scenario.engine is EngineName.VLLM and setup.drafter and setup.drafter.held:

@@ -135,6 +135,6 @@ def _note_limits(setup: Setup, draft: Architecture | None) -> None:
         raise SpecplanError("prompt_tokens enters only the end-to-end figure: give output_tokens too.")
     if scenario.tree_tokens and (scenario.draft_length or 0) >= scenario.tree_tokens:
         raise SpecplanError(
-            f"A tree of {scenario.tree_tokens} tokens, root included, cannot be {scenario.draft_length} deep: "
-            "raise tree_tokens (--tree-tokens) or lower draft_length."
+            f"A tree of {scenario.tree_tokens} tokens, root included, cannot be {scenario.draft_length} "
+            "deep: raise tree_tokens (--tree-tokens) or lower draft_length."
         )

@@ -48,7 +48,10 @@ def subject(result: Recommendation) -> str:
     scenario = result.scenario
     drafter = f" with {result.drafter}" if result.drafter else ""
     engine = f", {scenario.engine}" if scenario.engine else ""
-    return f"{result.model}{drafter} on {gpus(result.tp, result.gpu)}{engine}, batch {scenario.batch}, context {scenario.context:,}"
+    return (
+        f"{result.model}{drafter} on {gpus(result.tp, result.gpu)}{engine}, batch {scenario.batch}, context "
+        f"{scenario.context:,}"
+    )
 
 
 def gpus(count: int, name: str) -> str:
@@ -78,7 +81,8 @@ def _show_ceiling(page: Page, result: Recommendation) -> None:
     chosen = result.chosen
     verify = (
         f"{units.seconds(chosen.round_s)} for {chosen.verified_tokens} tokens, "
-        f"{units.times(chosen.break_even_accept_length)} a plain step ({units.seconds(result.baseline_step_s)})"
+        f"{units.times(chosen.break_even_accept_length)} a plain step "
+        f"({units.seconds(result.baseline_step_s)})"
     )
     page.fields(
         [
@@ -150,8 +154,8 @@ def memory_text(result: Recommendation) -> str:
         return f"{start}: {weights}, KV cache for {memory.kv_tokens:,} tokens"
     lost = 1 - memory.kv_tokens / memory.baseline_kv_tokens
     return (
-        f"{start}: {weights}, drafter {units.size(memory.drafter_bytes)}. Speculation costs {lost:.0%} of the "
-        f"KV cache: {memory.kv_tokens:,} tokens in place of {memory.baseline_kv_tokens:,}"
+        f"{start}: {weights}, drafter {units.size(memory.drafter_bytes)}. Speculation costs {lost:.0%} of "
+        f"the KV cache: {memory.kv_tokens:,} tokens in place of {memory.baseline_kv_tokens:,}"
     )
 
 
@@ -164,8 +168,8 @@ def _request_field(result: Recommendation) -> list[tuple[str, str]]:
 
 def request_text(request: EndToEnd) -> str:
     plain = (
-        f"{units.seconds(request.baseline_request_s)} plain, of which {units.seconds(request.prefill_s)} is prefill "
-        f"({request.prompt_tokens:,} tokens in, {request.output_tokens:,} out)"
+        f"{units.seconds(request.baseline_request_s)} plain, of which {units.seconds(request.prefill_s)} is "
+        f"prefill ({request.prompt_tokens:,} tokens in, {request.output_tokens:,} out)"
     )
     if request.speedup is None or request.request_s is None:
         return plain

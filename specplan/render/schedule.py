@@ -30,7 +30,10 @@ def print_schedule(result: Schedule) -> None:
 
 def subject(result: Schedule) -> str:
     engine = f", {result.scenario.engine}" if result.scenario.engine else ""
-    return f"{result.model} with {result.drafter} on {gpus(result.tp, result.gpu)}{engine}, context {result.context:,}"
+    return (
+        f"{result.model} with {result.drafter} on {gpus(result.tp, result.gpu)}{engine}, context "
+        f"{result.context:,}"
+    )
 
 
 def batches(one: Range) -> str:
@@ -96,7 +99,8 @@ def _show_dynamic(page: Page, result: Schedule) -> None:
         return
     first = result.dynamic[0]
     page.heading(
-        f"Dynamic depth, simulated on easy and hard prompts (alpha {first.easy_alpha:.2f}, {first.hard_alpha:.2f})"
+        f"Dynamic depth, simulated on easy and hard prompts (alpha {first.easy_alpha:.2f}, "
+        f"{first.hard_alpha:.2f})"
     )
     rows = [
         (

@@ -36,13 +36,13 @@ class Curve:
 
     def accept_lengths(self, depth: int) -> Array:
         """Tokens per round, bonus included, for chains of 0 to `depth` (Leviathan et al. 2023, eq. 1)."""
-        return 1 + self.drafting_share * np.concatenate([[0.0], np.cumsum(self.survival(depth))])
+        return np.cumsum(np.append(1.0, self.drafting_share * self.survival(depth)))
 
     def conditional(self, depth: int) -> Array:
         """The chance of each position, given that those before it were accepted."""
         survival = self.survival(depth)
         before = np.concatenate([[1.0], survival[:-1]])
-        return np.divide(survival, before, out=np.zeros(depth), where=before > 0)
+        return np.asarray(survival / np.where(before > 0, before, 1))
 
     def choices(self, depth: int, width: int) -> Array:
         """[depth, width]: the chance that each of the drafter's best choices is right, given its parent.

@@ -1,4 +1,4 @@
-"""A drafting method is the passes that it runs, the rows that it has verified and the memory that it holds."""
+"""A drafting method is the passes it runs, the rows it has verified and the memory it holds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ import numpy as np
 from specplan.cost.device import Array
 
 _MEMORY = 0.96  # of a sequence's record, kept each round: it follows about the last 25 rounds
+_UNEVEN = 2  # how far past the best common depth an easy sequence may go
 _POOL_MEMORY = 0.995
 _PRIOR_TOKENS = 6.0  # how many of its own tokens a sequence needs to outweigh what the others have shown
 
@@ -26,25 +27,41 @@ class CostTable:
     def round_s(self, batch: int, deepest: Array, mean: Array) -> Array:
         verify_s = self.verify_s[batch - 1]
         depth = deepest if self.padded else mean
-        return self.draft_s[batch - 1, deepest.astype(int)] + np.interp(depth, range(len(verify_s)), verify_s)
+        draft_s: Array = self.draft_s[batch - 1, deepest.astype(int)]
+        return draft_s + np.interp(depth, np.arange(len(verify_s)), verify_s)
 
 
 def choose_depths(alphas: Sequence[float], table: CostTable, fade: float = 1.0) -> list[int]:
-    """The depths that give the most tokens per second, for sequences that accept with these chances."""
+    """The best depths for sequences that accept with these chances.
+
+    It maximises the geometric mean of their speeds. Every reply must be finished, so the plain sum would
+    mislead: it starves the hard sequences, which then hold their places for longer.
+    """
     batch, limit = len(alphas), table.verify_s.shape[1] - 1
     depths = np.arange(1.0, limit + 1)
-    gains = np.asarray(alphas)[:, None] ** depths**fade  # [batch, depth]
-    if table.padded:
-        deepest = np.arange(limit + 1.0)
-        tokens = batch + np.concatenate([[0], gains.sum(axis=0).cumsum()])
-        return [int(np.argmax(tokens / table.round_s(batch, deepest, deepest)))] * batch
+    tokens = 1 + np.cumsum(np.asarray(alphas)[:, None] ** depths**fade, axis=1)
+    gains = np.diff(np.log(tokens), prepend=0) / batch  # [batch, depth]
 
-    # Spend rows on the likeliest positions first, and stop where the rate peaks.
-    order = np.argsort(-gains, axis=None, kind="stable")
-    tokens = batch + np.concatenate([[0], gains.ravel()[order].cumsum()])
-    deepest = np.concatenate([[0], np.maximum.accumulate(depths[order % limit])])
-    spent = int(np.argmax(tokens / table.round_s(batch, deepest, np.arange(len(tokens)) / batch)))
-    return np.bincount(order[:spent] // limit, minlength=batch).tolist()  # type: ignore[no-any-return]
+    def best(ordered_gains: Array, deepest: Array, mean: Array) -> int:
+        """How many of these gains to take."""
+        time_s = table.round_s(batch, np.append(0, deepest), np.append(0, mean))
+        return int(np.argmax(np.append(0, ordered_gains.cumsum()) - np.log(time_s)))
+
+    if table.padded:
+        return [best(gains.sum(axis=0), depths, depths)] * batch
+
+    # Rows go to the largest gains first. Each limit on depth is tried, since a draft pass serves everyone.
+    def rows_under(cap: int) -> tuple[float, list[int]]:
+        capped = gains[:, :cap].ravel()
+        order = np.argsort(-capped, kind="stable")
+        taken = order[: best(capped[order], np.full(order.size, cap), np.arange(1, order.size + 1) / batch)]
+        chosen = np.bincount(taken // cap, minlength=batch)
+        return capped[taken].sum() - np.log(
+            table.round_s(batch, chosen.max(), chosen.mean())
+        ), chosen.tolist()
+
+    even = max(best(gains.sum(axis=0), depths, depths), 1)
+    return max(rows_under(cap) for cap in range(even, min(even + _UNEVEN, limit) + 1))[1]
 
 
 class DynamicDepth:

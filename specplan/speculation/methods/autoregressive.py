@@ -42,7 +42,10 @@ def draft_model(request: Request) -> Drafter:
 def eagle(request: Request) -> Drafter:
     target, given = request.target, request.draft
     network = replace(given, vocab_size=target.vocab_size) if given else stack(target, (usual_layer(target),))
-    note = "The EAGLE head is assumed to be one dense layer of the target's width, with the target's output head."
+    note = (
+        "The EAGLE head is assumed to be one dense layer of the target's width, with the target's output "
+        "head."
+    )
     return _feature_head(Method.EAGLE, "an EAGLE head", network, () if given else (note,))
 
 

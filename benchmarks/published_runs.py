@@ -1,0 +1,95 @@
+"""Published serving runs as specplan scenarios: plain decode steps, and speculative speedups."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from benchmarks.public_data import read_rows
+from specplan.core.names import EngineName
+from specplan.core.settings import Scenario
+from specplan.engines.overheads import Overheads
+from specplan.hardware.catalogue import load_profile
+from specplan.models.reader import read_config, read_model
+from specplan.planning.setup import Setup, resolve
+
+_profile = cache(load_profile)
+_model = cache(read_model)
+_CASE_SETTINGS = ("method", "engine", "tp", "weight_dtype", "batch", "context", "draft_length", "tree_tokens")
+
+
+@dataclass(frozen=True)
+class Run:
+    row: dict[str, str]
+    setup: Setup
+    sweep: str
+    step_s: float | None = None
+    speedup: float | None = None
+
+    @property
+    def engine(self) -> EngineName:
+        return self.setup.scenario.engine
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Tells models apart, but not two names for one architecture."""
+        return len(self.setup.target.layers), self.setup.target.hidden_size
+
+    @property
+    def place(self) -> tuple[EngineName, str, tuple[int, int]]:
+        """The engine, the GPU and the model."""
+        return self.engine, self.setup.profile.name, self.shape
+
+    @property
+    def length(self) -> int:
+        return self.setup.scenario.draft_length or 0
+
+    def served_with(self, overheads: Overheads, routing_novelty: float) -> Setup:
+        deployment = self.setup.deployment
+        serving = replace(deployment.serving, overheads=overheads, routing_novelty=routing_novelty)
+        return replace(self.setup, deployment=replace(deployment, serving=serving))
+
+
+def decode_steps(data: Path) -> list[Run]:
+    """The decode-dominated rows, at their mean context. The KV type is not recorded: it stays 16-bit."""
+    configs = json.loads((data / "measured" / "models.json").read_text())
+    models = {name: read_config(config, name) for name, config in configs.items()}
+    runs = []
+    for row in read_rows(data / "measured" / "decode_step.csv"):
+        if row["decode_dominated"] != "1":
+            continue
+        model, engine = models[row["model"]], row["backend"].split("-")[0]
+        four_bits = "mxfp4" if model.model_type == "gpt_oss" else "nvfp4"  # the table says only fp4
+        scenario = Scenario(
+            model=model.name,
+            engine=engine,
+            tp=max(int(row["tp"]), int(row["ep"])),
+            ep=row["ep"],
+            weight_dtype=four_bits if row["precision"] == "fp4" else row["precision"],
+            batch=row["concurrency"],
+            context=int(row["input_tokens"]) + int(row["output_tokens"]) // 2,
+        )
+        setup = resolve(scenario, target=model, profile=_profile(row["gpu"]))
+        sweep = f"{model.name} {engine} {row['gpu']}"
+        runs.append(Run(row, setup, sweep, step_s=float(row["tpot_us"]) / 1e6))
+    return runs
+
+
+def speedup_cases(data: Path) -> list[Run]:
+    """Each case, given its true accept length."""
+    return [case_run(data, row) for row in read_rows(data / "published" / "cases.csv")]
+
+
+def case_run(data: Path, row: dict[str, str], **changes: object) -> Run:
+    target, draft = (
+        row[key] and _model(str(data / "published" / "models" / row[key])) for key in ("model", "draft")
+    )
+    settings = {key: row[key] or None for key in (*_CASE_SETTINGS, "accept_length")}
+    scenario = Scenario(model=target.name, **settings | changes)
+    return Run(
+        row,
+        resolve(scenario, target=target, draft=draft or None, profile=_profile(row["gpu"])),
+        sweep=row["sweep"],
+        step_s=float(row["baseline_step_ms"]) / 1e3 if row["baseline_step_ms"] else None,
+        speedup=float(row["speedup"]),
+    )
