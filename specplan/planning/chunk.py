@@ -1,0 +1,174 @@
+"""Action chunking: how many actions a robot policy must produce at once to keep up with its controller."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import EngineName
+from specplan.core.records import Record, Result
+from specplan.core.settings import MAX_TOKENS, Count, DtypeSetting, Location, Scenario, Settings, one_of
+from specplan.cost.device import Array
+from specplan.cost.forward import Load, forward
+from specplan.planning import advice, findings
+from specplan.planning.notes import Notes
+from specplan.planning.setup import Setup, resolve
+from specplan.speculation.round import verify_only
+
+CHANGES_OUTPUT = (
+    "Chunking, unlike speculation, changes the output: nothing verifies the later actions, and they are "
+    "chosen without a new observation. The policy must be trained for its chunk size and way of decoding."
+)
+_USUAL_OBSERVATION = 16 * 16 + 32  # one image's patches, and an instruction
+_PLACEMENT = {"model", "gpu", "engine", "tp", "weight_dtype", "kv_dtype", "memory_fraction"}
+
+
+def _as_in_scenario(name: str) -> Any:
+    """The default and the help. `Scenario` checks the value when it is handed on."""
+    field = Scenario.model_fields[name]
+    return Field(field.default, description=field.description)
+
+
+class ChunkSettings(Settings):
+    model: Location = Field(description="The policy's language model: a config file, a folder or a hub id.")
+    control_hz: float = Field(ge=1e-3, le=1e6, description="Actions that the controller takes each second.")
+    tokens_per_action: Count = Field(ge=1, le=256, description="Tokens in one action, such as 7 for an arm.")
+    observation_tokens: Count | None = Field(
+        None,
+        ge=1,
+        le=MAX_TOKENS,
+        description=f"New tokens read for each chunk: images, state, instruction. Default: {_USUAL_OBSERVATION}.",
+    )
+    context: Count = Field(
+        0, ge=0, le=MAX_TOKENS // 2, description="Tokens that stay cached between chunks. Default: none."
+    )
+    extra_latency_ms: float = Field(
+        0, ge=0, le=1e6, description="Add your time for the vision tower, cameras and network to each chunk."
+    )
+    max_chunk: Count = Field(128, ge=1, le=1024, description="The most actions in a chunk.")
+    batch: Count = Field(1, description="Robots served at once.")
+    gpu: Location | None = _as_in_scenario("gpu")
+    engine: Annotated[EngineName, one_of(EngineName)] | None = _as_in_scenario("engine")
+    tp: Count | None = _as_in_scenario("tp")
+    memory_fraction: float | None = _as_in_scenario("memory_fraction")
+    weight_dtype: DtypeSetting | None = _as_in_scenario("weight_dtype")
+    kv_dtype: DtypeSetting | None = _as_in_scenario("kv_dtype")
+
+
+class Chunk(Record):
+    actions: int
+    latency_s: float
+    """From the observation to the chunk's last token."""
+    actions_per_s: float
+    sustains: bool
+    """The next chunk is ready before this one has been played."""
+
+
+class Decoding(Record):
+    """One way to produce a chunk."""
+
+    smallest_chunk: int | None
+    """That sustains the control rate. None where no size in `chunks` does."""
+    chunks: list[Chunk]
+    """Every size from 1 up."""
+
+
+class Chunking(Result):
+    serial: Decoding
+    one_pass: Decoding
+    observation_s: float
+    """Reading the observation alone, which gives the first token of a serial chunk."""
+    step_s: float
+    """The next token of a serial chunk. Later ones take a little longer, as the cache grows."""
+    model: str
+    gpu: str
+    tp: int
+    settings: ChunkSettings
+    """As given, but with `observation_tokens` set."""
+    assumptions: list[str]
+    warnings: list[str]
+
+
+def chunk(**settings: Any) -> Chunking:
+    """The latency of each chunk size. The keywords are the flags of `specplan chunk`."""
+    given = ChunkSettings.parse(settings)
+    observed = given.observation_tokens or _USUAL_OBSERVATION
+    read = given.context + observed
+    placement = given.model_dump(include={*_PLACEMENT, "batch"})
+    setup = resolve(Scenario.parse({**placement, "context": read + given.tokens_per_action}))
+    if setup.target.encoder_layers:
+        raise SpecplanError(
+            f"{setup.target.name} has an encoder, and `chunk` costs a decoder that reads the observation "
+            "itself. Give the config of the policy's decoder-only language model."
+        )
+    notes = setup.notes.copy()
+    tokens = given.tokens_per_action * np.arange(1, _longest(given, setup, read, notes) + 1)
+
+    observation_s = float(_first_pass_s(setup, given.context, observed, np.zeros(1))[0])
+    # Step i reads the chunk's token i, and gives token i + 1.
+    cached = read + np.arange(tokens[-1], dtype=float)
+    steps_s = np.zeros_like(cached) + verify_only(setup.deployment, setup.target, given.batch, cached).total_s
+    serial = _decoding(observation_s + np.cumsum([0, *steps_s])[tokens - 1], given)
+    one_pass = _decoding(_first_pass_s(setup, given.context, observed, tokens.astype(float)), given)
+
+    advice.note_memory(setup, findings.memory(setup, 1), notes)
+    return Chunking(
+        serial=serial,
+        one_pass=one_pass,
+        observation_s=observation_s,
+        step_s=float(steps_s[0]),
+        model=setup.target.name,
+        gpu=setup.profile.name,
+        tp=setup.deployment.tp,
+        settings=given.model_copy(update={"observation_tokens": observed}),
+        assumptions=[*_assumptions(given), *notes.assumptions],
+        warnings=[CHANGES_OUTPUT, *notes.warnings],
+    )
+
+
+def _longest(given: ChunkSettings, setup: Setup, read: int, notes: Notes) -> int:
+    limit = setup.target.max_positions
+    room = max((limit - read) // given.tokens_per_action, 1) if limit else given.max_chunk
+    if room < given.max_chunk:
+        notes.assume(f"Chunk sizes stop at {room}, where the model's {limit:,} positions run out.")
+    return min(room, given.max_chunk)
+
+
+def _first_pass_s(setup: Setup, cached: int, observed: int, slots: Array) -> Array:
+    """A pass over the observation and `slots` empty action tokens, each of which gives one token."""
+    tokens, batch = observed + slots, setup.scenario.batch
+    # A causal pass has a slot see only the earlier slots. Here it sees the later ones too.
+    seen_later = slots * (slots - 1) / 2 / tokens
+    load = Load(batch, tokens, cached + seen_later, logits=np.maximum(slots, 1))
+    overheads = setup.deployment.serving.overheads
+    total_s = forward(setup.deployment, setup.target, load).total_s
+    return np.asarray(total_s + overheads.step_s + batch * overheads.sequence_s)
+
+
+def _decoding(model_s: Array, given: ChunkSettings) -> Decoding:
+    chunks = [
+        Chunk(
+            actions=actions,
+            latency_s=latency_s,
+            actions_per_s=actions / latency_s,
+            sustains=actions / latency_s >= given.control_hz,
+        )
+        for actions, latency_s in enumerate((model_s + given.extra_latency_ms / 1e3).tolist(), start=1)
+    ]
+    return Decoding(smallest_chunk=next((one.actions for one in chunks if one.sustains), None), chunks=chunks)
+
+
+def _assumptions(given: ChunkSettings) -> list[str]:
+    assumed = ["The next chunk is computed while this one plays, and every action in it is used."]
+    if given.observation_tokens is None:
+        assumed.append(
+            f"An observation is {_USUAL_OBSERVATION} tokens: one image of 16 × 16 patches and a short "
+            "instruction (--observation-tokens)."
+        )
+    if not given.extra_latency_ms:
+        assumed.append(
+            "Only the language model is costed. A vision tower, a diffusion or flow action head, cameras and "
+            "the network are not: add their time with --extra-latency-ms."
+        )
+    return assumed
