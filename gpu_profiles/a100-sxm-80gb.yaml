@@ -20,8 +20,8 @@ kernels:
       l2_sm_bytes_per_s: 1.31e+10, depth_s: 1.8e-10, padding_share: 0.642, tail_waves: 0.061, output_sm_s: 7.39e-11,
       quantise_sm_s: 3.5e-10, ragged_cost: 0.0351}
   attention:
-    bf16: {launch_s: 9.31e-06, bandwidth_share: 0.83, flops_share: 0.823, overlap: 3.34, l2_share: 1,
-      l2_sm_bytes_per_s: 1.46e+10, sm_bytes_per_s: 6.15e+10, block_s: 1.79e-06, chunk_tokens: 19.7, merge_s: 1.89e-06}
+    bf16: {launch_s: 1.23e-05, bandwidth_share: 0.872, flops_share: 0.825, overlap: 2.6, l2_share: 1,
+      l2_sm_bytes_per_s: 1.42e+10, sm_bytes_per_s: 6.54e+10, block_s: 1.79e-06, chunk_tokens: 117, merge_s: 1.9e-06}
   latent_attention:
     bf16: {launch_s: 6.93e-06, bandwidth_share: 0.873, flops_share: 0.794, overlap: 1.12, l2_share: 0.788,
       l2_sm_bytes_per_s: 3.32e+10, sm_bytes_per_s: 2.06e+10, block_s: 1.69e-06, chunk_tokens: 128, merge_s: 5.0e-07}

@@ -25,15 +25,15 @@ kernels:
       l2_sm_bytes_per_s: 5.75e+10, depth_s: 4.56e-10, padding_share: 1, tail_waves: 0.102, output_sm_s: 9.96e-11,
       quantise_sm_s: 3.55e-10, ragged_cost: 0.0391}
   attention:
-    bf16: {launch_s: 8.88e-06, bandwidth_share: 0.956, flops_share: 0.759, overlap: 2.76, l2_share: 0.743,
-      l2_sm_bytes_per_s: 1.25e+11, sm_bytes_per_s: 4.33e+11, block_s: 1.04e-06, chunk_tokens: 850, merge_s: 1.01e-06}
-    fp8: {launch_s: 9.48e-06, bandwidth_share: 0.945, flops_share: 0.781, overlap: 2.97, l2_share: 0.729,
-      l2_sm_bytes_per_s: 1.16e+11, sm_bytes_per_s: 3.7e+11, block_s: 9.51e-07, chunk_tokens: 1030, merge_s: 1.01e-06}
+    bf16: {launch_s: 8.89e-06, bandwidth_share: 0.956, flops_share: 0.759, overlap: 2.73, l2_share: 0.744,
+      l2_sm_bytes_per_s: 1.25e+11, sm_bytes_per_s: 4.42e+11, block_s: 1.04e-06, chunk_tokens: 871, merge_s: 1.01e-06}
+    fp8: {launch_s: 9.51e-06, bandwidth_share: 0.948, flops_share: 0.75, overlap: 3.02, l2_share: 0.758,
+      l2_sm_bytes_per_s: 1.16e+11, sm_bytes_per_s: 3.88e+11, block_s: 9.6e-07, chunk_tokens: 853, merge_s: 1.02e-06}
   latent_attention:
-    bf16: {launch_s: 8.63e-06, bandwidth_share: 0.748, flops_share: 0.947, overlap: 8, l2_share: 0.843,
-      l2_sm_bytes_per_s: 6.09e+10, sm_bytes_per_s: 3.72e+11, block_s: 1.47e-06, chunk_tokens: 191, merge_s: 1.62e-06}
-    fp8: {launch_s: 8.1e-06, bandwidth_share: 0.847, flops_share: 1.03, overlap: 8, l2_share: 0.833, l2_sm_bytes_per_s: 5.77e+10,
-      sm_bytes_per_s: 8.32e+11, block_s: 1.98e-06, chunk_tokens: 253, merge_s: 1.36e-06}
+    bf16: {launch_s: 8.96e-06, bandwidth_share: 0.745, flops_share: 0.961, overlap: 7.52, l2_share: 0.72,
+      l2_sm_bytes_per_s: 5.53e+10, sm_bytes_per_s: 3.29e+11, block_s: 1.27e-06, chunk_tokens: 265, merge_s: 1.61e-06}
+    fp8: {launch_s: 8.31e-06, bandwidth_share: 0.841, flops_share: 1.03, overlap: 8, l2_share: 0.836,
+      l2_sm_bytes_per_s: 5.25e+10, sm_bytes_per_s: 8.38e+11, block_s: 1.79e-06, chunk_tokens: 311, merge_s: 1.34e-06}
   experts:
     bf16: {launch_s: 1.51e-05, bandwidth_share: 0.968, flops_share: 0.315, overlap: 1.63, l2_share: 0.859,
       l2_sm_bytes_per_s: 7.55e+10, depth_s: 6.67e-10, padding_rows: 20.9, row_sm_s: 3.83e-11, activation_sm_s: 9.88e-11}

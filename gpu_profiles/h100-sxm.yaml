@@ -24,15 +24,15 @@ kernels:
       l2_sm_bytes_per_s: 3.37e+10, depth_s: 3.31e-10, padding_share: 1, tail_waves: 0.314, output_sm_s: 8.86e-11,
       quantise_sm_s: 2.95e-10, ragged_cost: 0.293}
   attention:
-    bf16: {launch_s: 1.03e-05, bandwidth_share: 0.937, flops_share: 0.874, overlap: 3.39, l2_share: 0.896,
-      l2_sm_bytes_per_s: 5.63e+10, sm_bytes_per_s: 1.57e+11, block_s: 2.5e-06, chunk_tokens: 126, merge_s: 7.28e-07}
-    fp8: {launch_s: 1.18e-05, bandwidth_share: 0.932, flops_share: 0.84, overlap: 2.82, l2_share: 0.816,
-      l2_sm_bytes_per_s: 3.27e+10, sm_bytes_per_s: 8.31e+10, block_s: 3.45e-06, chunk_tokens: 291, merge_s: 6.87e-07}
+    bf16: {launch_s: 1.04e-05, bandwidth_share: 0.931, flops_share: 0.885, overlap: 3.37, l2_share: 0.819,
+      l2_sm_bytes_per_s: 6.31e+10, sm_bytes_per_s: 1.73e+11, block_s: 2.46e-06, chunk_tokens: 159, merge_s: 7.3e-07}
+    fp8: {launch_s: 1.18e-05, bandwidth_share: 0.931, flops_share: 0.845, overlap: 2.65, l2_share: 0.819,
+      l2_sm_bytes_per_s: 3.22e+10, sm_bytes_per_s: 9.24e+10, block_s: 3.45e-06, chunk_tokens: 322, merge_s: 6.86e-07}
   latent_attention:
-    bf16: {launch_s: 9.29e-06, bandwidth_share: 0.941, flops_share: 0.955, overlap: 7.4, l2_share: 0.952,
-      l2_sm_bytes_per_s: 2.4e+10, sm_bytes_per_s: 2.23e+11, block_s: 6.29e-06, chunk_tokens: 62.2, merge_s: 1.21e-06}
-    fp8: {launch_s: 8.58e-06, bandwidth_share: 1, flops_share: 0.911, overlap: 6.45, l2_share: 0.943,
-      l2_sm_bytes_per_s: 2.8e+10, sm_bytes_per_s: 1.41e+11, block_s: 9.23e-06, chunk_tokens: 106, merge_s: 1.1e-06}
+    bf16: {launch_s: 9.05e-06, bandwidth_share: 0.934, flops_share: 0.968, overlap: 6.92, l2_share: 1,
+      l2_sm_bytes_per_s: 2.24e+10, sm_bytes_per_s: 2.28e+11, block_s: 6.03e-06, chunk_tokens: 88.8, merge_s: 1.32e-06}
+    fp8: {launch_s: 7.16e-06, bandwidth_share: 1, flops_share: 0.909, overlap: 6.18, l2_share: 0.965,
+      l2_sm_bytes_per_s: 2.3e+10, sm_bytes_per_s: 1.4e+11, block_s: 9.08e-06, chunk_tokens: 204, merge_s: 1.14e-06}
   experts:
     bf16: {launch_s: 2.82e-05, bandwidth_share: 0.938, flops_share: 0.819, overlap: 1.1, l2_share: 0.9,
       l2_sm_bytes_per_s: 4.22e+10, depth_s: 1.61e-09, padding_rows: 14.4, row_sm_s: 1.88e-10, activation_sm_s: 1.13e-09}

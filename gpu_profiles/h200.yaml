@@ -24,15 +24,15 @@ kernels:
       l2_sm_bytes_per_s: 3.79e+10, depth_s: 3.77e-10, padding_share: 1, tail_waves: 0.352, output_sm_s: 1.02e-10,
       quantise_sm_s: 3.19e-10, ragged_cost: 0.39}
   attention:
-    bf16: {launch_s: 1.01e-05, bandwidth_share: 0.942, flops_share: 0.87, overlap: 3.43, l2_share: 0.967,
-      l2_sm_bytes_per_s: 6.6e+10, sm_bytes_per_s: 1.5e+11, block_s: 2.68e-06, chunk_tokens: 112, merge_s: 7.45e-07}
-    fp8: {launch_s: 1.16e-05, bandwidth_share: 0.861, flops_share: 0.84, overlap: 2.36, l2_share: 0.848,
-      l2_sm_bytes_per_s: 4.51e+10, sm_bytes_per_s: 8.33e+10, block_s: 3.56e-06, chunk_tokens: 283, merge_s: 6.96e-07}
+    bf16: {launch_s: 1.02e-05, bandwidth_share: 0.933, flops_share: 0.886, overlap: 3.35, l2_share: 0.758,
+      l2_sm_bytes_per_s: 6.55e+10, sm_bytes_per_s: 1.8e+11, block_s: 2.62e-06, chunk_tokens: 176, merge_s: 7.45e-07}
+    fp8: {launch_s: 1.16e-05, bandwidth_share: 0.86, flops_share: 0.843, overlap: 2.23, l2_share: 0.853,
+      l2_sm_bytes_per_s: 4.5e+10, sm_bytes_per_s: 8.94e+10, block_s: 3.56e-06, chunk_tokens: 314, merge_s: 6.9e-07}
   latent_attention:
-    bf16: {launch_s: 9.03e-06, bandwidth_share: 1, flops_share: 0.902, overlap: 5.64, l2_share: 0.946,
-      l2_sm_bytes_per_s: 3.78e+10, sm_bytes_per_s: 1.65e+11, block_s: 8.17e-06, chunk_tokens: 75.1, merge_s: 1.15e-06}
-    fp8: {launch_s: 9.01e-06, bandwidth_share: 0.948, flops_share: 0.918, overlap: 6.27, l2_share: 0.949,
-      l2_sm_bytes_per_s: 3.17e+10, sm_bytes_per_s: 1.44e+11, block_s: 7.07e-06, chunk_tokens: 136, merge_s: 8.71e-07}
+    bf16: {launch_s: 8.13e-06, bandwidth_share: 1, flops_share: 0.903, overlap: 5.17, l2_share: 0.962,
+      l2_sm_bytes_per_s: 3.37e+10, sm_bytes_per_s: 1.66e+11, block_s: 8.19e-06, chunk_tokens: 138, merge_s: 1.24e-06}
+    fp8: {launch_s: 7.77e-06, bandwidth_share: 0.949, flops_share: 0.916, overlap: 6.19, l2_share: 0.95,
+      l2_sm_bytes_per_s: 3.01e+10, sm_bytes_per_s: 1.43e+11, block_s: 6.9e-06, chunk_tokens: 206, merge_s: 9.03e-07}
   experts:
     bf16: {launch_s: 2.79e-05, bandwidth_share: 0.975, flops_share: 0.979, overlap: 1, l2_share: 0.963,
       l2_sm_bytes_per_s: 4.79e+10, depth_s: 1.65e-09, padding_rows: 11.4, row_sm_s: 2.02e-10, activation_sm_s: 1.11e-09}

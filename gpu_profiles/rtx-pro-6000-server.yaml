@@ -25,10 +25,10 @@ kernels:
       l2_sm_bytes_per_s: 2.39e+10, depth_s: 6.01e-10, padding_share: 0.87, tail_waves: 0.0969, output_sm_s: 1.41e-10,
       quantise_sm_s: 4.89e-10, ragged_cost: 0.0278}
   attention:
-    bf16: {launch_s: 6.46e-06, bandwidth_share: 0.978, flops_share: 0.847, overlap: 3.14, l2_share: 1,
-      l2_sm_bytes_per_s: 2.39e+10, sm_bytes_per_s: 9.66e+10, block_s: 2.06e-06, chunk_tokens: 28.7, merge_s: 1.74e-06}
-    fp8: {launch_s: 1.02e-05, bandwidth_share: 0.957, flops_share: 0.629, overlap: 6.92, l2_share: 1,
-      l2_sm_bytes_per_s: 1.69e+11, sm_bytes_per_s: 4.41e+10, block_s: 1.59e-06, chunk_tokens: 200, merge_s: 1.42e-07}
+    bf16: {launch_s: 7.4e-06, bandwidth_share: 0.96, flops_share: 0.849, overlap: 5.64, l2_share: 1, l2_sm_bytes_per_s: 8.28e+10,
+      sm_bytes_per_s: 9.95e+10, block_s: 3.11e-06, chunk_tokens: 198, merge_s: 2.12e-06}
+    fp8: {launch_s: 1.02e-05, bandwidth_share: 0.958, flops_share: 0.628, overlap: 7.9, l2_share: 1, l2_sm_bytes_per_s: 1.31e+11,
+      sm_bytes_per_s: 4.38e+10, block_s: 1.58e-06, chunk_tokens: 199, merge_s: 1.41e-07}
   latent_attention:
     bf16: {launch_s: 5.96e-06, bandwidth_share: 1, flops_share: 0.797, overlap: 1.35, l2_share: 0.945,
       l2_sm_bytes_per_s: 9.45e+09, sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}

@@ -10,7 +10,7 @@ from specplan.core.errors import SpecplanError
 
 
 def command(
-    more_timings: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more_timings: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="[FILE]...")] = None,
     *,
     gpu: Annotated[
         str, typer.Option(metavar="GPU", help="The profile to fit: a name from `specplan gpus`, or a file.")

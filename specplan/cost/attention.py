@@ -9,7 +9,7 @@ from specplan.engines.kernels import AttentionKernel
 from specplan.hardware.kernel_fit import AttentionFit
 
 _REREAD_SHARE = 0.25
-"""Assumed: the part of the cache that further blocks of a KV head fetch again from memory, and not from L2."""
+"""Assumed: the part of the cache that a KV head's further blocks fetch again from memory, not from L2."""
 
 
 def attention_time(
@@ -33,7 +33,7 @@ def attention_time(
     # The entries that the busiest SM walks. Without split-KV a block takes a whole context, in whole waves.
     waves = batch * blocks * (heads.kv_heads / gpu.sm_count)
     walked = waves * context + np.minimum(context, fit.chunk_tokens)
-    pieces = np.minimum(context / fit.chunk_tokens, gpu.sm_count / waves)
+    pieces = np.minimum(context / fit.chunk_tokens, gpu.sm_count)
     merge_s = fit.merge_s * np.log2(np.maximum(pieces, 1))
     if kernel.split_kv_tokens is not None:
         splits = (query_tokens <= kernel.split_kv_tokens) & (kernel.packs | (group_size > 1))

@@ -13,7 +13,7 @@ _BENCHMARK_COPIES = 6
 """The public GEMM tables rotate this many copies of a weight."""
 _RAGGED_FROM_ROWS = 256
 _DEQUANTISE_SM_S = 1e-11
-"""Assumed: one SM's time to widen one weight, at about two instructions on 128 lanes."""
+"""Assumed: one SM's time to widen one weight for one tile of rows, at about two instructions on 128 lanes."""
 
 
 def linear_time(
@@ -30,7 +30,8 @@ def linear_time(
     memory_s = gpu.memory_s(moved_bytes, _BENCHMARK_COPIES * weight_bytes)
 
     tile = _ROW_TILES[_ROW_TILES[:-1].searchsorted(rows)]
-    paid_rows = rows + fit.padding_share * (np.ceil(rows / tile) * tile - rows)
+    tiles = np.ceil(rows / tile)
+    paid_rows = rows + fit.padding_share * (tiles * tile - rows)
     paid_outputs = paid_rows * outputs + np.minimum(paid_rows, _TILE) * (
         fit.tail_waves * gpu.sm_count * _TILE
     )
@@ -40,7 +41,7 @@ def linear_time(
 
     serial_s = fit.launch_s + fit.depth_s * inputs
     if kind == "weight_only":
-        compute_s = compute_s + inputs * outputs * _DEQUANTISE_SM_S / gpu.sm_count
+        compute_s = compute_s + tiles * (inputs * outputs * _DEQUANTISE_SM_S / gpu.sm_count)
     elif kind != "bf16":
         serial_s = serial_s + rows * (inputs * fit.quantise_sm_s / gpu.sm_count)
     return OpTime(serial_s + gpu.overlapped(memory_s, compute_s), memory_s, compute_s)

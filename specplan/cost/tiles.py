@@ -17,6 +17,8 @@ class Tiling(NamedTuple):
 
 def tiling(kernel: AttentionKernel, group_size: float, query_tokens: Numbers) -> Tiling:
     """The smallest tile that holds the rows, or as many of the largest as they need."""
+    rows: Numbers
+    separate: Numbers
     if kernel.packs:
         rows, separate = group_size * query_tokens, 1.0
     elif kernel.token_per_block:

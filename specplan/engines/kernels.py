@@ -105,7 +105,7 @@ def attention_kernel(
 ) -> AttentionKernel:
     """The kernel behind `backend`, or else the engine's own choice on this GPU generation.
 
-    `tile_rows` is the profile's tile. Only our runner, and the well-tuned engine that None stands for, use it.
+    None is a well-tuned engine. Only it and our own runner use `tile_rows`, the profile's tile.
     """
     if engine is None or engine is EngineName.SPECPLAN:
         if backend is not None:

@@ -98,8 +98,8 @@ def _doubts(profile: Profile, errors: Sequence[SectionErrors]) -> Iterator[str]:
         fit = profile.kernels.get(section.section)
         assert fit
         if any(value > _ABOVE_PEAK for key, value in fit if key.endswith("_share")):
-            yield f"{name}: the timings beat the profile's peak rates. Check the GPU, and that they are in µs."
+            yield f"{name}: the timings beat the profile's peak rates. Check the GPU and the unit (µs)."
         elif median > _POOR_MEDIAN_ERROR:
-            yield f"{name}: the fit misses by {median:.0%} at the median. Check the sizes, and the units (µs)."
+            yield f"{name}: the fit misses by {median:.0%} at the median. Check the sizes and the unit (µs)."
         elif len(section.after) < _FEW_ROWS:
             yield f"{name}: under {_FEW_ROWS} rows say little, so most parameters stay near where they were."

@@ -15,7 +15,7 @@ Gpu = Profile | str | os.PathLike[str]
 
 
 def predict_timings(path: str | os.PathLike[str], gpu: Gpu | None = None) -> list[float]:
-    """Seconds for each row of a kernel table, on `gpu` (a name, a file or a profile) or else the row's own."""
+    """Seconds for each row of a kernel table, on `gpu` (a name, file or profile) or else the row's own."""
     table = open_table(Path(path))
     layout_of(table)
     if gpu is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from specplan.cost.device import Array
 from specplan.cost.ops import FittedDevice
 from specplan.hardware.carry_over import parameters
-from specplan.hardware.kernel_fit import KernelFit, OpFit, Section
+from specplan.hardware.kernel_fit import FIT_TYPES, KernelFit, OpFit, Section
 from specplan.hardware.profile import Profile
 from specplan.planning.timings.layouts import LATENCY, layout_of
 from specplan.planning.timings.op import Op
@@ -29,7 +29,7 @@ class SectionErrors:
 
 
 def measured_s(table: Table) -> Array:
-    return table.numbers(LATENCY, least=0.01) * 1e-6
+    return table.numbers(LATENCY, least=0.01, whole=False) * 1e-6
 
 
 def predicted_s(table: Table, profile: Profile, donors: Donors = None) -> Array:
@@ -51,8 +51,8 @@ def fit_profile(
             timed.setdefault(op.section, []).append((op, times_s[rows]))
 
     errors = []
-    # Linear layers come first, since other ops take the memory rate from them.
-    for section in sorted(timed, key=lambda section: (section.op != "linear", section)):
+    # In the profile's order: later ops and types start from the linear layers and from bf16.
+    for section in sorted(timed, key=lambda section: (list(FIT_TYPES).index(section.op), section.kind)):
         ops, times = zip(*timed[section], strict=True)
         times_s = np.concatenate(times)
         start = parameters(profile, section, donors)

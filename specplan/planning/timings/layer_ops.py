@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype
 from specplan.core.files import read_mapping
 from specplan.core.records import Record
+from specplan.cost.device import Numbers
 from specplan.cost.ops import SMALL_OPS
 from specplan.cost.roofline import ACTIVATION_BYTES
 from specplan.hardware.kernel_fit import Section
@@ -52,7 +53,7 @@ def layer_op(rows: Table, profile: Profile) -> Op:
     queries = model.num_attention_heads / tp * head_dim
     keys = np.maximum(model.num_key_value_heads / tp, 1) * head_dim
 
-    matrices = {
+    matrices: dict[str, tuple[Numbers, Numbers]] = {
         "qkv_proj": (hidden, queries + 2 * keys),
         "o_proj": (queries, hidden),
         "gate_up_proj": (hidden, 2 * inner),
@@ -65,7 +66,7 @@ def layer_op(rows: Table, profile: Profile) -> Op:
         return Op(section, lambda device: device.linear(tokens, inputs, outputs, weight).total_s, warm=False)
 
     # Values read and written for each token. A layer's norm also adds to the residual stream.
-    values = {
+    values: dict[str, Numbers] = {
         "embedding": 2 * hidden,
         "layernorm": 4 * hidden,
         "final_layernorm": 4 * hidden,

@@ -55,8 +55,8 @@ def _format(rows: Table, column: str) -> WeightFormat:
 
 
 def _gemm(rows: Table, profile: Profile) -> Op:
-    weight, sizes = _format(rows, "dtype"), [rows.numbers(name) for name in ("m", "k", "n")]
-    tokens, inputs, outputs = sizes
+    weight = _format(rows, "dtype")
+    tokens, inputs, outputs = (rows.numbers(name) for name in ("m", "k", "n"))
     section = Section("linear", weight_kind(profile, weight))
     return Op(section, lambda device: device.linear(tokens, inputs, outputs, weight).total_s)
 
@@ -114,7 +114,7 @@ def _moe(rows: Table, profile: Profile) -> Op:
     exponent = float(routing[1]) if routing[1] else None
     shapes = np.stack([tokens, experts, top_k, ranks], axis=1).astype(int).tolist()
     pairs, routed_to = np.array([busiest_gpu(*shape, exponent) for shape in shapes]).T
-    stated = rows.numbers("active_experts", default=0)
+    stated = rows.numbers("active_experts", default=0, whole=False)
     active = np.where(stated > 0, stated, routed_to)
     return Op(
         Section("experts", weight_kind(profile, weight)),

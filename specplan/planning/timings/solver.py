@@ -10,7 +10,7 @@ from specplan.hardware.kernel_fit import OpFit, Spread
 _NOISE = 0.08
 """The usual error of one row. Beyond it a row's pull stops growing, so that stray spikes count for little."""
 _MOST_ROWS = 200
-"""Rows of one table share their errors, so that no number of them counts as more independent rows than this."""
+"""A table's rows share their errors, so that together they count as at most this many independent rows."""
 _CEILING_SPREAD = 0.015
 _STEPS = 40
 _NUDGE = 1e-4

@@ -19,6 +19,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 20
 _LARGEST = 1e13
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:([, '\xa0\u202f])\d{3})(?:\1\d{3})*(?:\.\d+)?")
+_SEPARATED = re.compile(r"[\d '\xa0\u202f]*[.,][\d.,]+")
+_DECIMAL_MARK = re.compile(r"([.,])(?:\d\d?|\d{4,})$")
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,18 @@ class Table:
             return [default] * len(self)
         return [cell or default for cell in self.columns[name].tolist()]
 
-    def numbers(self, name: str, *, default: float | None = None, least: float = 1) -> Array:
-        """A column of sizes, none below `least`. Without a `default`, no cell may be blank."""
+    def numbers(
+        self, name: str, *, default: float | None = None, least: float = 1, whole: bool = True
+    ) -> Array:
+        """A column of numbers, none below `least`. Without a `default`, no cell may be blank."""
         cells = self.text(name)
         values = {cell: self._number(cell) if cell else default for cell in dict.fromkeys(cells)}
         for cell, value in values.items():
-            if value is None or (cell and not least <= value <= _LARGEST):
-                raise self.error(cells.index(cell), name, f"it should be a number from {least:g} up")
+            if value is None or (cell and (not least <= value <= _LARGEST or (whole and value % 1))):
+                kind = "a whole number" if whole else "a number"
+                raise self.error(
+                    cells.index(cell), name, f"it should be {kind} from {least:g} to {_LARGEST:g}"
+                )
         return np.array([values[cell] for cell in cells], dtype=float)
 
     def groups(self, *names: str) -> Iterator[tuple[tuple[str, ...], NDArray[np.int_]]]:
@@ -59,16 +66,14 @@ class Table:
             rows.setdefault(key, []).append(row)
         return ((key, np.array(numbers)) for key, numbers in rows.items())
 
-    def error(self, row: int, name: str, problem: str) -> SpecplanError:
+    def error(self, row: int, name: str, problem: str, hint: str = "") -> SpecplanError:
         cell = self.text(name)[row]
         shown = repr(cell[:60]) if cell else "blank"
-        return SpecplanError(
-            f"{self.path}, line {self.lines[row]}: {name} is {shown}: {problem.rstrip('.')}."
-        )
+        return SpecplanError(f"{self.path}, line {self.lines[row]}: {name} is {shown}: {problem}.{hint}")
 
     def unknown(self, row: int, name: str, choices: Collection[str]) -> SpecplanError:
         hint = did_you_mean(self.text(name)[row].lower(), choices)
-        return self.error(row, name, f"it should be one of {', '.join(choices)}.{hint}".rstrip("?"))
+        return self.error(row, name, f"it should be one of {', '.join(choices)}", hint)
 
     def _number(self, cell: str) -> float | None:
         if self.decimal_comma:
@@ -83,24 +88,20 @@ class Table:
 
 
 def read_table(path: Path, known_columns: Collection[str]) -> Table:
-    """The table whose header is the early line with the most `known_columns`, in any usual delimiter."""
     text = read_text(path)
-    early = text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES]
-    start, delimiter = max(
-        ((number, delimiter) for number in range(len(early)) for delimiter in _DELIMITERS),
-        key=lambda at: len({_name(cell) for cell in early[at[0]].split(at[1])} & set(known_columns)),
-    )
+    start, delimiter = _find_header(text, known_columns)
     reader = csv.reader(io.StringIO(text.split("\n", start)[-1]), delimiter=delimiter, skipinitialspace=True)
     try:
-        header = [_name(cell) for cell in next(reader)]
-        rows = {start + reader.line_num: cells for row in reader if _is_data(cells := _cells(row), header)}
+        header = [_name(cell) for cell in next(reader, [])]
+        numbered = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise SpecplanError(
             f"{path} is not a CSV table ({error}). Check that it is the right file."
         ) from None
-
-    if twice := sorted({name for name in header if name in known_columns and header.count(name) > 1}):
+    if twice := [name for name in header if name in known_columns and header.count(name) > 1]:
         raise SpecplanError(f"{path} has two columns named {twice[0]}. Remove one.")
+
+    rows = {line: cells for line, cells in numbered if _is_data(cells, header)}
     for line, cells in rows.items():
         if any(cells[len(header) :]):
             raise SpecplanError(
@@ -111,22 +112,33 @@ def read_table(path: Path, known_columns: Collection[str]) -> Table:
         name: np.array([cells[index] for cells in rows.values()], dtype=object)
         for index, name in enumerate(header)
     }
-    decimal_comma = delimiter != "," and any(
-        re.search(r"\d,(\d\d?|\d{4,})\b", c) for r in rows.values() for c in r
-    )
+    decimal_comma = _has_decimal_commas({cell for cells in rows.values() for cell in cells}, delimiter)
     return Table(path, columns, np.array(list(rows), dtype=int), decimal_comma)
+
+
+def _find_header(text: str, known_columns: Collection[str]) -> tuple[int, str]:
+    """The early line, and the delimiter, that give the most known columns. A title may stand above."""
+    lines = text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES]
+    return max(
+        ((number, delimiter) for number in range(len(lines)) for delimiter in _DELIMITERS),
+        key=lambda at: len({_name(cell) for cell in lines[at[0]].split(at[1])} & set(known_columns)),
+    )
+
+
+def _has_decimal_commas(cells: set[str], delimiter: str) -> bool:
+    """1,234 alone could be either, and is taken as spreadsheets that write semicolons mean it."""
+    numbers = [cell for cell in cells if _SEPARATED.fullmatch(cell)]
+    if marks := {match[1] for cell in numbers if (match := _DECIMAL_MARK.search(cell))}:
+        return marks == {","}
+    return delimiter == ";" and any("," in cell for cell in numbers)
 
 
 def _name(cell: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", cell.lower().replace("µ", "u")).strip("_")
 
 
-def _cells(row: list[str]) -> list[str]:
-    return [cell.strip() for cell in row]
-
-
 def _is_data(cells: list[str], header: list[str]) -> bool:
     """Not a blank line, a comment, or the header again where two files were joined."""
-    if not any(cells) or cells[0].startswith("#"):
+    if not header or not any(cells) or cells[0].startswith("#"):
         return False
     return _name(cells[-1]) != header[-1] or [_name(cell) for cell in cells] != header
