@@ -151,6 +151,12 @@ class FusedModel(Model):
         self.head = joined(kernel, source.lm_head)
         self.cache_shapes = [layer.attention.shape for layer in layers]
 
+    def _transform(self, states: Tensor, positions: Tensor, layout: Layout, cache: Cache) -> Tensor:
+        rotate = self.rotary(positions)
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            states = layer(states, rotate, layout, layer_cache)
+        return self.norm(states)
+
     def _run(
         self,
         ids: Tensor,

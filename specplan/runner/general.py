@@ -67,6 +67,16 @@ class GeneralModel(Model):
             self._call(zero, zero, discovery)
         self.cache_shapes = discovery.shapes
 
+    def _transform(self, states: Tensor, positions: Tensor, layout: Layout, cache: Cache) -> Tensor:
+        output = self._source.base_model(
+            inputs_embeds=states[None],
+            attention_mask=torch.ones_like(positions[None]),
+            position_ids=positions[None],
+            use_cache=False,
+            specplan_pass=_Pass(self, layout, iter(cache)),
+        )
+        return output.last_hidden_state[0]  # type: ignore[no-any-return]
+
     def _run(
         self,
         ids: Tensor,

@@ -1,5 +1,6 @@
 """A causal language model as the loop and the drafters see it."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ class Model(ABC):
         transformers' `hidden_states`: 0 is the embedding, and the layer count is the final norm's output.
         """
         # Drafts may run past the last position, or hold ids from the padding of another model's vocabulary.
-        positions = layout.pack(layout.positions).clamp(max=self.max_positions - 1)
+        positions = self._positions(layout)
         ids = layout.pack(tokens).clamp(max=self.vocab_size - 1)
         wanted = (
             None if only is None else only + layout.width * torch.arange(layout.count, device=self.device)
@@ -87,6 +88,16 @@ class Model(ABC):
             layout.unpack(logits) if only is None else logits[:, None],
             None if features is None else layout.unpack(features),
         )
+
+    def transform(self, states: Tensor, layout: Layout, cache: Cache) -> Tensor:
+        """The layers and the final norm alone, on packed `states` [tokens, hidden] in place of embeddings."""
+        return self._transform(states, self._positions(layout), layout, cache)
+
+    def _positions(self, layout: Layout) -> Tensor:
+        return layout.pack(layout.positions).clamp(max=self.max_positions - 1)
+
+    def _transform(self, states: Tensor, positions: Tensor, layout: Layout, cache: Cache) -> Tensor:
+        raise NotImplementedError
 
     @abstractmethod
     def _run(
@@ -110,6 +121,9 @@ def _position_limit(config: Any) -> int:
 
 
 def _windows(config: Any) -> list[int | None]:
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    """A config keeps any key that its file has, but the model heeds only those that its class declares."""
+    declared = inspect.signature(type(config).__init__).parameters
+    window = (config.sliding_window or None) if "sliding_window" in declared else None
+    kinds = "layer_types" in declared and config.layer_types
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -1,6 +1,8 @@
 """A target and its drafter, from what the user named."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,8 +12,11 @@ from specplan.core.names import Method
 from specplan.runner.checkpoints import check_tokenizers, read_config
 from specplan.runner.drafter import Drafter
 from specplan.runner.drafters import DraftModel, Ngram, expert_skip, layer_skip
+from specplan.runner.heads import HEADS, build_head
+from specplan.runner.heads.source import find_head
 from specplan.runner.kernels import choose_kernel
 from specplan.runner.loading import check_runnable, load_model, stored_dtype
+from specplan.runner.lookahead import Lookahead
 from specplan.runner.model import Model
 
 
@@ -32,8 +37,12 @@ def load_pair(
     random_weights: bool = False,
     exit_layer: int | None = None,
     draft_experts: int | None = None,
+    head_config: Mapping[str, Any] | None = None,
 ) -> Pair:
-    """Both run on one kernel, for `dtype` or else the target's own. What can be refused early, is."""
+    """Both run on one kernel, for `dtype` or else the target's own. What can be refused early, is.
+
+    `head_config` stands in for the config.json of a head that has random weights and no `draft`.
+    """
     configs = [read_config(model)]
     kernel = choose_kernel(device, dtype or stored_dtype(configs[0]), kernel_name)
     if method == Method.DRAFT_MODEL:
@@ -43,12 +52,19 @@ def load_pair(
         check_tokenizers(model, draft)
         drafter = DraftModel(load_model(draft, kernel, random_weights=random_weights))
         return Pair(load_model(model, kernel, random_weights=random_weights), drafter)
+    if method in HEADS:
+        check_runnable(configs, kernel)
+        head = find_head(method, model, configs[0], draft, random_weights=random_weights, assumed=head_config)
+        target = load_model(model, kernel, random_weights=random_weights)
+        return Pair(target, build_head(head, target))
     target = load_model(model, kernel, random_weights=random_weights)
     match method:
         case None:
             return Pair(target, None)
         case Method.NGRAM:
             return Pair(target, Ngram())
+        case Method.LOOKAHEAD:
+            return Pair(target, Lookahead())
         case Method.LAYER_SKIP:
             return Pair(target, layer_skip(target, exit_layer))
         case Method.EXPERT_SKIP:
