@@ -1,0 +1,41 @@
+"""`specplan design`."""
+
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
+from specplan.cli.output import deliver
+from specplan.core.files import check_writable
+from specplan.planning.design import design
+from specplan.planning.design.settings import LISTED, DesignSettings
+from specplan.render.design import print_design
+
+
+@with_settings(
+    DesignSettings, without=("output_tokens", "prompt_tokens"), repeatable=(*LISTED, "vary", "fix")
+)
+def command(
+    *,
+    show_all: Annotated[bool, typer.Option("--all", help="List the whole Pareto set.")] = False,
+    output_format: Annotated[PageFormat, FORMAT] = PageFormat.TERMINAL,
+    output: Output = None,
+    **settings: Any,
+) -> None:
+    """Search nearby architectures for those that speculate well.
+
+    Variants keep about the same parameter count. Repeat --gpu, --batch or --context to score them under
+    several loads. Model quality is not predicted: the table shows what each variant gives up.
+
+    \b
+    Examples:
+      specplan design --model examples/qwen3-32b.json
+      specplan design --model examples/new-model.yaml --method dflash \\
+          --draft-length 15 --vary kv_heads,query_heads,intermediate_size
+      specplan design --model examples/llama-3.1-8b.json --batch 1 --batch 64 \\
+          --context 8k --min-kv-heads 4 --emit variants
+    """
+    if output:
+        check_writable(output)
+    deliver(design(**settings), output_format, output, partial(print_design, show_all=show_all))

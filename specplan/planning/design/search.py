@@ -1,0 +1,179 @@
+"""The architectures near a given one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import Method
+from specplan.cost.deployment import divides
+from specplan.models.architecture import Architecture
+from specplan.planning.design.result import Shape
+from specplan.planning.design.settings import Axis, DesignSettings
+from specplan.planning.design.template import Sizes, Template, shape_of
+from specplan.speculation.methods import WEIGHTLESS
+
+_HEAD_DIMS = (64, 128, 256)  # those that attention kernels are built for
+_WINDOW_PERIODS = (1, 2, 4)  # no windowed layers, half of them, three quarters
+_WIDEST_MLP = 1.5
+"""Past this factor, either way, a rebalanced MLP makes a different model and not a nearby one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    sizes: Sizes
+    model: Architecture
+    shape: Shape
+
+
+def choose_axes(
+    template: Template, settings: DesignSettings, method: Method, context: int
+) -> dict[Axis, str]:
+    """Each axis that was asked for, with the reason why it does not apply, or else ""."""
+    reasons = dict(template.rigid)
+    if settings.draft and method is not Method.DRAFT_MODEL and method not in WEIGHTLESS:
+        reasons.setdefault(Axis.HIDDEN_SIZE, "the given drafter reads hidden states of this size")
+    if settings.draft or settings.method not in (None, Method.MTP):
+        reasons[Axis.MTP_LAYERS] = f"the drafter is {'a given one' if settings.draft else method}"
+    if context <= template.window and not settings.vary:
+        reasons.setdefault(Axis.SLIDING_LAYERS, f"no context is longer than a window of {template.window:,}")
+    return {
+        axis: reasons.get(axis, "")
+        for axis in Axis
+        if axis in (settings.vary or Axis) and axis not in settings.fix
+    }
+
+
+@dataclass(slots=True)
+class Search:
+    template: Template
+    settings: DesignSettings
+    axes: list[Axis]
+    tp: int
+    groups: list[int]
+    """Group sizes that fill the tile, to be tried beside the powers of two."""
+    too_far: int = field(default=0, init=False)
+    """Variants that were dropped for their parameter count."""
+
+    def __post_init__(self) -> None:
+        now, floor = self.template.shape.kv_heads, self.settings.min_kv_heads
+        if now < floor and Axis.KV_HEADS not in self.axes and now and not self.template.latent:
+            raise SpecplanError(
+                f"min_kv_heads is {floor}, but the model has {now} and kv_heads is not searched: "
+                "lower --min-kv-heads, or let kv_heads vary."
+            )
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Distinct variants, those with the fewest and smallest changes first. The original is not one."""
+        seen = {self.template.shape}
+        for sizes in sorted(self._combinations(), key=self._distance):
+            found = self._balanced(sizes) if self.template.allows(sizes) else None
+            if found is None or found.shape in seen or not self._acceptable(found):
+                continue
+            seen.add(found.shape)
+            if (
+                abs(found.model.parameters / self.template.model.parameters - 1)
+                <= self.settings.parameter_tolerance
+            ):
+                yield found
+            else:
+                self.too_far += 1
+
+    def keeps_floor(self, shape: Shape) -> bool:
+        return shape.kv_heads >= self.settings.min_kv_heads or not shape.kv_heads or self.template.latent
+
+    def _combinations(self) -> Iterator[Sizes]:
+        # Beside other axes, the MLP's width is not free: it holds the parameter count.
+        free = [axis for axis in self.axes if axis is not Axis.INTERMEDIATE_SIZE] or self.axes
+        for sizes in product(*([None, *self._options(axis)] for axis in free)):
+            yield {axis: size for axis, size in zip(free, sizes, strict=True) if size is not None}
+
+    def _options(self, axis: Axis) -> list[int]:
+        now: int = getattr(self.template.shape, axis)
+        match axis:
+            case Axis.KV_HEADS:
+                options = self._kv_heads()
+            case Axis.QUERY_HEADS:
+                options = self._query_heads()
+            case Axis.HEAD_DIM:
+                options = {size for size in _HEAD_DIMS if now / 2 <= size <= now * 2}
+            case Axis.HIDDEN_SIZE:
+                options = self._hidden_sizes()
+            case Axis.INTERMEDIATE_SIZE:
+                options = {(now // self._width_step + steps) * self._width_step for steps in range(-4, 5)}
+            case Axis.LAYERS:
+                options = {round(now * share) for share in (3 / 4, 7 / 8, 9 / 8)}
+            case Axis.SLIDING_LAYERS:
+                layers = self.template.shape.layers
+                return [period for period in _WINDOW_PERIODS if layers - layers // period != now]
+            case Axis.MTP_LAYERS:
+                options = {1, 2, 3} if now or self.settings.method else {1}
+        return sorted(size for size in options if size > 0 and size != now)
+
+    def _kv_heads(self) -> set[int]:
+        now, floor = self.template.shape, self.settings.min_kv_heads
+        least, most = max(min(now.kv_heads // 4, 4), floor, 1), max(2 * now.kv_heads, 2 * floor, 8)
+        counts = range(least, min(most, 2 * now.query_heads) + 1)
+        return {count for count in counts if now.query_heads % count == 0 or count.bit_count() == 1}
+
+    def _query_heads(self) -> set[int]:
+        now = self.template.shape
+        counts = {now.query_heads * quarters // 4 for quarters in (2, 3, 5, 6, 8)}
+        counts |= {2**power for power in range(10)} | {now.kv_heads * group for group in self.groups}
+        if Axis.HIDDEN_SIZE in self.axes:  # heads that keep step with the width
+            counts |= {now.query_heads * hidden // now.hidden_size for hidden in self._hidden_sizes()}
+        return {count for count in counts if now.query_heads / 2 <= count <= now.query_heads * 2}
+
+    def _hidden_sizes(self) -> set[int]:
+        now = self.template.shape.hidden_size
+        step = min(_power_of_two(now // 8), 1024)
+        return {round(now * share / step) * step for share in (7 / 8, 9 / 8)}
+
+    @property
+    def _width_step(self) -> int:
+        """Whole GEMM tiles on each GPU, unless the MLP is too narrow for so coarse a step."""
+        return min(_power_of_two(self.template.shape.intermediate_size // 12), 128 * max(self.tp, 2))
+
+    def _distance(self, sizes: Sizes) -> tuple[int, float]:
+        now = self.template.shape
+        scaled = (axis for axis in sizes if axis not in (Axis.SLIDING_LAYERS, Axis.MTP_LAYERS))
+        return len(sizes), sum(abs(math.log(sizes[axis] / getattr(now, axis))) for axis in scaled)
+
+    def _balanced(self, sizes: Sizes) -> Candidate | None:
+        """The variant, with the MLP width that brings its parameter count nearest to the original's."""
+        template, axis, step = self.template, Axis.INTERMEDIATE_SIZE, self._width_step
+        model = template.build(sizes)
+        missing = template.model.parameters - model.parameters if model else 0
+        if model and missing and axis in self.axes and axis not in sizes:
+            now = template.shape.intermediate_size
+            wider = template.build({**sizes, axis: now + step})
+            if wider is None:
+                return None
+            exact = now + missing * step / (wider.parameters - model.parameters)
+            width = min(now, round(exact / step) * step, key=lambda width: abs(width - exact))
+            if not now / _WIDEST_MLP <= width <= now * _WIDEST_MLP:
+                return None
+            if width != now:
+                sizes = {**sizes, axis: width}
+                model = template.build(sizes)
+        return model and Candidate(sizes, model, shape_of(model))
+
+    def _acceptable(self, one: Candidate) -> bool:
+        now, new = self.template.shape, one.shape
+        # A size that the config derives follows the others. So does the count of windowed layers.
+        held = (axis for axis in self.settings.fix if axis is not Axis.SLIDING_LAYERS)
+        head_dims = () if self.template.rope_fixes_head_dim else _HEAD_DIMS
+        return (
+            all(getattr(new, axis) == getattr(now, axis) for axis in held)
+            and (new.head_dim == now.head_dim or new.head_dim in head_dims)
+            and 2 * new.query_heads * new.head_dim >= now.query_heads * now.head_dim
+            and new.query_heads * new.head_dim <= 2 * now.query_heads * now.head_dim
+            and self.keeps_floor(new)
+            and divides(one.model, self.tp)
+        )
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest that is at most `limit`, and at least 1."""
+    return 1 << max(limit.bit_length() - 1, 0)

@@ -1,0 +1,92 @@
+"""The settings of a search: a scenario under several loads, and the freedom that the search has."""
+
+import re
+from enum import StrEnum
+from itertools import product
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from specplan.core.settings import Count, Location, Scenario, one_of
+from specplan.core.share import Share
+from specplan.models.keys import MEANINGS
+
+LISTED = ("gpu", "batch", "context")
+
+
+class Axis(StrEnum):
+    KV_HEADS = "kv_heads"
+    QUERY_HEADS = "query_heads"
+    HEAD_DIM = "head_dim"
+    HIDDEN_SIZE = "hidden_size"
+    INTERMEDIATE_SIZE = "intermediate_size"
+    LAYERS = "layers"
+    SLIDING_LAYERS = "sliding_layers"
+    MTP_LAYERS = "mtp_layers"
+
+
+KEYS = {
+    Axis.KV_HEADS: "num_key_value_heads",
+    Axis.QUERY_HEADS: "num_attention_heads",
+    Axis.HEAD_DIM: "head_dim",
+    Axis.HIDDEN_SIZE: "hidden_size",
+    Axis.INTERMEDIATE_SIZE: "intermediate_size",
+    Axis.LAYERS: "num_hidden_layers",
+    Axis.SLIDING_LAYERS: "sliding_window_layers",
+    Axis.MTP_LAYERS: "num_nextn_predict_layers",
+}
+"""Transformers' name for each size. It has none for the windowed layers, which `layer_types` lists."""
+
+_ALIASES = {key: axis for axis, key in KEYS.items()} | {
+    "head_size": Axis.HEAD_DIM,
+    "hidden": Axis.HIDDEN_SIZE,
+    "width": Axis.HIDDEN_SIZE,
+    "intermediate": Axis.INTERMEDIATE_SIZE,
+    "moe_intermediate_size": Axis.INTERMEDIATE_SIZE,
+    "depth": Axis.LAYERS,
+    "sliding_window": Axis.SLIDING_LAYERS,
+    "layer_types": Axis.SLIDING_LAYERS,
+    "mtp": Axis.MTP_LAYERS,
+}
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _axis_names(value: Any) -> list[Any]:
+    """Names may be joined by commas, and any config's key for a size names its axis."""
+    words = [word for item in _items(value) for word in re.findall(r"[^,\s]+", str(item))]
+    spelled = (word.lower().replace("-", "_") for word in words)
+    return [_ALIASES.get(MEANINGS.get(word, [word])[0], word) for word in spelled]
+
+
+Axes = Annotated[list[Annotated[Axis, one_of(Axis)]], BeforeValidator(_axis_names)]
+
+
+class DesignSettings(Scenario):
+    vary: Axes = Field([], description=f"Search only these axes: {', '.join(Axis)}. Default: all.")
+    fix: Axes = Field([], description="Keep these axes as they are.")
+    parameter_tolerance: Share = Field(
+        0.03, ge=0, description="How far the parameter count may move, as 0.03 or 3%."
+    )
+    min_kv_heads: Count = Field(1, ge=1, description="The fewest KV heads that a variant may have.")
+    max_variants: Count = Field(1000, ge=1, le=100_000, description="Score this many, the nearest first.")
+    emit: Location | None = Field(None, description="Write the Pareto set's configs in this folder.")
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if both := [axis for axis in self.vary if axis in self.fix]:
+            raise ValueError(f"{both[0]} is in both vary and fix: take it out of one")
+        if self.parameter_tolerance >= 1:
+            raise ValueError(
+                f"parameter_tolerance is a share below 1: write {self.parameter_tolerance:g}% "
+                f"or {self.parameter_tolerance / 100:g}"
+            )
+        return self
+
+    @classmethod
+    def for_each_load(cls, settings: dict[str, Any]) -> list[Self]:
+        """One for each combination of the LISTED settings."""
+        values = (_items(settings.get(key)) or [None] for key in LISTED)
+        return [cls.parse(settings | dict(zip(LISTED, load, strict=True))) for load in product(*values)]

@@ -1,0 +1,168 @@
+"""An architecture search as a terminal page."""
+
+import shlex
+from pathlib import Path
+
+from specplan.core import units
+from specplan.planning.design import QUALITY
+from specplan.planning.design.pareto import net_gain
+from specplan.planning.design.result import Design, Load, Variant
+from specplan.render.terminal import Page
+
+_MOST_ROWS = 8
+_SMALL_TRADES: tuple[set[str], ...] = (set(), {"cache"}, {"depth"}, {"query width"})
+
+
+def print_design(result: Design, show_all: bool = False) -> None:
+    page = Page()
+    rows = [one for one in result.pareto_set if one.changes] if show_all else highlights(result)
+    page.text(headline(result), "bold")
+    page.text(subject(result))
+    page.text(QUALITY)
+    show_variants(page, result, rows)
+    show_loads(page, result, rows)
+    show_reasons(page, rows)
+    show_tile_fills(page, result)
+    show_files(page, result)
+    page.bullets("Axes that do not apply", [f"{axis}: {why}." for axis, why in result.skipped_axes.items()])
+    page.notes(result.warnings, [text for text in result.assumptions if text != QUALITY])
+
+
+def headline(result: Design) -> str:
+    best = next(iter(result.pareto_set), result.original)
+    if len(result.variants) == 1:
+        return "No variant was found on these axes"
+    if best.gain <= 1:
+        return "No variant is faster than the original"
+    whole = next((one for one in result.pareto_set if not _given_up(one)), result.original)
+    if whole is best:
+        return f"Up to {_gain(best)} tokens/s, with no less cache, depth or query width"
+    if whole.gain <= 1:
+        return f"Up to {_gain(best)} tokens/s, but only with less cache, depth or query width"
+    return f"Up to {_gain(best)} tokens/s; {_gain(whole)} with no less cache, depth or query width"
+
+
+def subject(result: Design) -> str:
+    first, loads = result.loads[0], len(result.loads)
+    where = _load(first, result.tp) if loads == 1 else f"{loads} loads, at tp {result.tp}"
+    return (
+        f"{result.model} with {result.method} on {where}. Scored {len(result.variants):,} architectures within "
+        f"{result.parameter_tolerance * 100:g}% of {units.count(result.original.parameters)} parameters."
+    )
+
+
+def highlights(result: Design) -> list[Variant]:
+    """A few of the Pareto set that span the trade, from the fastest.
+
+    They are the best of all, the simplest that fills the tile better, the best that gives up nothing or only one
+    thing, and then the simplest of the rest.
+    """
+    front = sorted((one for one in result.pareto_set if one.changes), key=lambda one: -net_gain(one))
+    simplest = sorted(front, key=lambda one: (len(_given_up(one)) > 1, len(one.changes)))
+    now = result.original.tile_utilization or 0
+    groups = [
+        front,
+        [one for one in simplest if (one.tile_utilization or 0) > now and not _given_up(one)],
+        *([one for one in front if _given_up(one) == parts and one.gain > 1] for parts in _SMALL_TRADES),
+        *([one] for one in simplest if one.gain > 1),
+        *([one] for one in simplest),
+    ]
+    chosen = {group[0].name: group[0] for group in groups if group}
+    return sorted(list(chosen.values())[:_MOST_ROWS], key=lambda one: -one.gain)
+
+
+def show_variants(page: Page, result: Design, rows: list[Variant]) -> None:
+    others = sum(1 for one in result.pareto_set if one.changes)
+    part = f"{len(rows)} of its {others} variants (--all lists them)" if len(rows) < others else "all of it"
+    page.heading(f"The Pareto set: {part}" if rows else "The original")
+    numbered = [("now", result.original), *((str(number), one) for number, one in enumerate(rows, 1))]
+    page.table(
+        ("", "gain", "tok/s", "G", "D", "tile", "KV room", "params", "cache", "depth", "query"),
+        (
+            (
+                label + "*" * (not all(score.fits for score in one.scores)),
+                _gain(one) if one.changes else "",
+                f"{one.tokens_per_s:,.0f}",
+                str(one.group_size or "-"),
+                str(one.draft_length),
+                _percent(one.tile_utilization),
+                units.count(one.kv_tokens),
+                units.count(one.parameters),
+                *map(_percent, (one.capacity.cache, one.capacity.depth, one.capacity.query_width)),
+            )
+            for label, one in numbered
+        ),
+    )
+    several = " Gain is the mean over the loads, and the rest is for the first." * (len(result.loads) > 1)
+    page.text(
+        "D: draft length. tile: rows used. KV room: tokens that fit. cache, depth, query: what is kept of the "
+        f"original's cache for a sequence, layers and query width.{several}",
+        "dim",
+        prefix="  ",
+    )
+    if not all(score.fits for _, one in numbered for score in one.scores):
+        page.text("* The weights and the batch's cache do not fit in memory.", "dim", prefix="  ")
+
+
+def show_loads(page: Page, result: Design, rows: list[Variant]) -> None:
+    if len(result.loads) == 1:
+        return
+    page.heading("Under each load: tokens/s now, and each variant's gain")
+    for index, load in enumerate(result.loads):
+        now = result.original.scores[index].tokens_per_s
+        gains = (f"{n}:{one.scores[index].tokens_per_s / now - 1:+.0%}" for n, one in enumerate(rows, 1))
+        page.text(f"{_load(load, 1)}: {now:,.0f}", prefix="  ")
+        if rows:
+            page.text("  ".join(gains), prefix="    ")
+
+
+def show_reasons(page: Page, rows: list[Variant]) -> None:
+    if rows:
+        page.heading("What changes, and why")
+    for number, one in enumerate(rows, 1):
+        for place, reason in enumerate(one.reasons):
+            page.text(reason, prefix=f"{'' if place else number:>3}  ")
+
+
+def show_tile_fills(page: Page, result: Design) -> None:
+    if (fills := result.tile_fills) is None:
+        return
+    page.heading(f"Group sizes that fill a tile at D = {fills.draft_length} (--draft-length)")
+    if not fills.groups:
+        page.text(
+            "This engine's kernel does not pack a group's heads, so G does not matter to it.", prefix="  "
+        )
+    for fill in fills.groups:
+        page.text(
+            f"G = {fill.group_size} fills {fill.rows} of {fill.padded_rows} rows ({fill.utilization:.0%})",
+            prefix="  ",
+        )
+
+
+def show_files(page: Page, result: Design) -> None:
+    if result.original.config:
+        written = sum(1 for one in result.variants if one.config)
+        folder = Path(result.original.config).parent.parent
+        page.heading(f"Wrote {written} configs under {folder}. To time one:")
+        fastest = next(iter(result.pareto_set), result.original)
+        page.verbatim(
+            f"  specplan validate --random-weights --model {shlex.quote(fastest.config or '')} --method {result.method}"
+        )
+
+
+def _given_up(variant: Variant) -> set[str]:
+    kept = variant.capacity
+    shares = {"cache": kept.cache, "depth": kept.depth, "query width": kept.query_width}
+    return {part for part, share in shares.items() if share < 0.995}
+
+
+def _load(load: Load, tp: int) -> str:
+    return f"{f'{tp} × ' * (tp > 1)}{load.gpu}, batch {load.batch}, context {load.context:,}"
+
+
+def _gain(variant: Variant) -> str:
+    return f"{variant.gain - 1:+.1%}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
