@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from specplan.cli.options import PlanFormat
+from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
-from specplan.core.files import write_text
 from specplan.render.engine import print_engine_settings
-from specplan.render.terminal import print_json
 
 if TYPE_CHECKING:
     from specplan.planning.recommendation import Recommendation
@@ -18,13 +17,11 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
-    if output:
-        write_text(output, plan.model_dump_json(indent=2) + "\n")
-    if output_format is PlanFormat.JSON:
-        print_json(plan)
-    elif output_format is not PlanFormat.ENGINE:
-        show(plan)
-    elif plan.engine_settings:
+    deliver(plan, output_format, output, _print_for_engine if output_format is PlanFormat.ENGINE else show)
+
+
+def _print_for_engine(plan: Plan) -> None:
+    if plan.engine_settings:
         print_engine_settings(plan.engine_settings)
     elif plan.scenario.engine is None:
         raise SpecplanError("--format engine needs to know which: add --engine, such as --engine vllm.")

@@ -142,12 +142,12 @@ def _experts(deployment: Deployment, model: Architecture, block: Moe, load: Load
     rows = load.batch * load.tokens * block.top_k
     novelty = deployment.serving.routing_novelty
     active = active_experts(block.experts, block.top_k, load.batch, load.tokens, novelty)
-    if deployment.ep > 1:
-        share = busiest_share(active, deployment.ep)
-        rows, active = rows * share, np.minimum(active * share, block.experts / deployment.ep)
+    share = busiest_share(active, deployment.ep, block.experts) if deployment.ep > 1 else 1.0
     width = block.expert_width * deployment.ep / deployment.tp
     weight = model.precision.format_of(Role.EXPERT)
-    return deployment.device.experts(rows, active, block.expert_inputs, width, block.gated, weight)
+    return deployment.device.experts(
+        rows * share, active * share, block.expert_inputs, width, block.gated, weight
+    )
 
 
 def _head(deployment: Deployment, model: Architecture, rows: Numbers) -> _Ops:

@@ -15,11 +15,11 @@ def active_experts(experts: int, top_k: int, batch: Numbers, tokens: Numbers, no
     return experts * (1 - (1 - top_k / experts) ** independent)
 
 
-def busiest_share(active: Numbers, ranks: int) -> Numbers:
+def busiest_share(active: Numbers, ranks: int, experts: int) -> Numbers:
     """The share of `active` experts on the busiest of `ranks` GPUs, for which the others wait.
 
-    Each GPU's count is binomial; the largest of n lies about sqrt(ln n) deviations above the mean.
+    Each GPU's count is hypergeometric, and the largest of n lies about sqrt(ln n) deviations above the mean.
     """
     mean = 1 / ranks
-    deviation = np.sqrt(mean * (1 - mean) / np.maximum(active, 1))
-    return np.asarray(np.minimum(mean + np.sqrt(np.log(ranks)) * deviation, 1))
+    variance = mean * (1 - mean) / active * np.maximum(experts - active, 0) / (experts - 1)
+    return np.asarray(np.minimum(mean + np.sqrt(np.log(ranks) * variance), 1))

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from specplan.core.names import EngineName
 from specplan.engines.export import DraftRange, EnginePlan, EngineSettings, export
+from specplan.engines.kernels import backend_name
 from specplan.planning.setup import Setup
 from specplan.speculation.methods import WEIGHTLESS
 
@@ -30,7 +32,14 @@ def engine_settings(
         depth_limit=drafter.max_draft_length,
         weight_dtype=scenario.weight_dtype,
         kv_dtype=scenario.kv_dtype,
-        attention_backend=scenario.attention_backend,
+        attention_backend=_backend(setup, scenario.engine),
         memory_fraction=scenario.memory_fraction,
     )
     return export(scenario.engine, plan)
+
+
+def _backend(setup: Setup, engine: EngineName) -> str | None:
+    """The given attention backend, as the engine's flag spells it."""
+    given, main = setup.scenario.attention_backend, setup.target.main_attention
+    latent = main is not None and main.value_in_key
+    return given and backend_name(engine, given, setup.profile.compute_capability, latent=latent)

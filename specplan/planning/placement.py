@@ -15,6 +15,7 @@ from specplan.engines.kernels import AttentionKernel, attention_kernel
 from specplan.engines.serving import SERVING, Serving
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture, Moe
+from specplan.planning.engine_fit import with_stored_fit
 from specplan.planning.notes import Notes
 
 _NODE_SIZES = (1, 2, 4, 8)
@@ -41,6 +42,7 @@ def place(
         ep=_expert_parallelism(scenario, target, notes),
         kv_dtype=kv_dtype,
     )
+    one = with_stored_fit(one, profile, scenario.engine, target, notes)
     if scenario.tp is not None:
         _check_tp(scenario.tp, one.ep, target)
         return replace(one, tp=scenario.tp)
