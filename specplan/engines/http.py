@@ -31,8 +31,8 @@ def split_url(url: str) -> SplitResult:
     """The parts of a server's address. A bad one is not repeated, since it may hold a password."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        valid = parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", parts.hostname or "")
-        valid = valid and parts.port != 0
+        host = re.fullmatch(r"[\w.:%-]+", parts.hostname or "")
+        valid = parts.scheme in ("http", "https") and host is not None and parts.port != 0
     except ValueError:
         valid = False
     if not valid:

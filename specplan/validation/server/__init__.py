@@ -1,0 +1,1 @@
+"""Confirm a plan on a serving engine, through its OpenAI-compatible API."""

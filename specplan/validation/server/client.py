@@ -1,0 +1,154 @@
+"""An OpenAI-compatible server: which engine and model it has, and requests to it."""
+
+import json
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specplan.core.errors import SpecplanError, did_you_mean
+from specplan.core.names import EngineName
+from specplan.engines.http import StatusError, endpoint, fetch_lines, shown, without_key
+from specplan.engines.metrics.prometheus import Scrape
+from specplan.validation.prompts import Prompt
+from specplan.validation.server.reply import Event, read_events
+from specplan.validation.settings import ValidationSettings
+
+_OWNERS = {
+    "vllm": EngineName.VLLM,
+    "sglang": EngineName.SGLANG,
+    "llamacpp": EngineName.LLAMA_CPP,
+    "tensorrt_llm": EngineName.TRTLLM,
+}
+# What each engine adds to a stream when asked. A strict server refuses the keys of another.
+_EXTRAS: dict[EngineName | None, dict[str, Any]] = {
+    EngineName.VLLM: {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
+    EngineName.SGLANG: {
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "return_spec_tokens_details": True,
+    },
+    # Its samplers are on by default, and would differ from the other engines' under sampling.
+    EngineName.LLAMA_CPP: {"timings_per_token": True, "top_k": 0, "top_p": 1, "min_p": 0},
+}
+_NOT_THERE = (404, 405, 501)
+_ALTERNATIVES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str
+    model: str
+    engine: EngineName | None
+    settings: ValidationSettings
+    chat: bool = True
+    """False for a model with no chat template, which gets plain completions."""
+
+    @property
+    def name(self) -> str:
+        return shown(self.url)
+
+    def stream(self, prompt: Prompt, max_tokens: int | None = None) -> tuple[float, list[Event]]:
+        """When the request was sent, and the reply's events."""
+        settings = self.settings
+        sampling = {"top_k": settings.top_k, "top_p": settings.top_p, "seed": settings.seed}
+        body = {
+            **self._body(prompt, max_tokens or settings.max_new_tokens),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **_EXTRAS.get(self.engine, {}),
+            **{key: value for key, value in sampling.items() if settings.temperature and value is not None},
+        }
+        sent_s = time.perf_counter()
+        return sent_s, read_events(fetch_lines(self._completions, settings.timeout_s, body), self.name)
+
+    def choices(self, prompt: Prompt) -> list[tuple[str, dict[str, float]]]:
+        """Each token of the reply, with the likeliest tokens' log-probabilities, or nothing."""
+        asked = (
+            {"logprobs": True, "top_logprobs": _ALTERNATIVES} if self.chat else {"logprobs": _ALTERNATIVES}
+        )
+        body = self._body(prompt, self.settings.max_new_tokens) | asked
+        try:
+            found = _json(self._completions, self.settings.timeout_s, body)["choices"][0]["logprobs"]
+            if "content" not in found:
+                return list(zip(found["tokens"], found["top_logprobs"], strict=True))
+            return [
+                (step["token"], {other["token"]: float(other["logprob"]) for other in step["top_logprobs"]})
+                for step in found["content"]
+            ]
+        except (SpecplanError, LookupError, TypeError, ValueError):
+            return []
+
+    def scrape(self) -> Scrape:
+        """Empty where the server has no /metrics."""
+        scrape = Scrape()
+        try:
+            for line in fetch_lines(endpoint(self.url, "/metrics"), self.settings.timeout_s):
+                scrape.read(line)
+        except SpecplanError:
+            return Scrape()
+        return scrape
+
+    @property
+    def _completions(self) -> str:
+        return endpoint(self.url, "/v1/chat/completions" if self.chat else "/v1/completions")
+
+    def _body(self, prompt: Prompt, max_tokens: int) -> dict[str, Any]:
+        request = {"messages": prompt.messages} if self.chat else {"prompt": prompt.text}
+        return request | {
+            "model": self.model,
+            "max_tokens": max_tokens,
+            "temperature": self.settings.temperature,
+        }
+
+
+def connect(url: str, settings: ValidationSettings) -> Server:
+    """Ask the server what it serves, and try one tiny request, so that a fault shows before the long run."""
+    owners = _listed_models(url, settings.timeout_s)
+    model = _choose_model(list(owners), settings, shown(url))
+    server = Server(url, model, _OWNERS.get(owners.get(model, ""), settings.engine), settings)
+    greeting = Prompt([{"role": "user", "content": "Hello"}])
+    refusals: list[StatusError] = []
+    for attempt in (server, replace(server, chat=False)):
+        try:
+            attempt.stream(greeting, max_tokens=2)
+        except StatusError as error:
+            if error.status not in (400, 429, *_NOT_THERE):
+                raise
+            if error.status != 429:  # which the timed requests wait out
+                refusals.append(error)
+                continue
+        return attempt
+    hint = "" if owners else f" If it does not call its model {model!r}, give the name as --served-model."
+    raise SpecplanError(f"{refusals[0]}{hint}")
+
+
+def _json(url: str, timeout_s: float, body: dict[str, Any] | None = None) -> Any:
+    try:
+        return json.loads("\n".join(fetch_lines(url, timeout_s, body)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _listed_models(url: str, timeout_s: float) -> dict[str, str]:
+    """Each model's name and owner, which names the engine. Empty where the server has no list."""
+    try:
+        listing = _json(endpoint(url, "/v1/models"), timeout_s)
+        return {without_key(str(item["id"])): str(item.get("owned_by")) for item in listing["data"]}
+    except StatusError as error:
+        if error.status in (429, *_NOT_THERE):
+            return {}
+        raise
+    except (LookupError, TypeError):
+        return {}
+
+
+def _choose_model(names: list[str], settings: ValidationSettings, place: str) -> str:
+    wanted = settings.served_model or settings.model
+    if wanted in names or not names:
+        return wanted
+    if settings.served_model is None and len(names) == 1:
+        return names[0]
+    fault = f"has no model named {wanted!r}" if settings.served_model else "has several models"
+    raise SpecplanError(
+        f"{place} {fault}. It serves {', '.join(names[:20])}: give one as --served-model."
+        f"{did_you_mean(wanted, names)}"
+    )

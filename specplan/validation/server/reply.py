@@ -1,0 +1,170 @@
+"""One streamed reply: its text, when its tokens arrived, and what the server said of its drafts."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from specplan.core.errors import SpecplanError
+from specplan.core.settings import MAX_DRAFT_LENGTH
+from specplan.engines.http import error_text
+from specplan.engines.metrics.documents import Documents
+from specplan.engines.metrics.tally import Tally
+
+_BURST = 0.1
+"""Chunks that are closer than this share of the mean gap came from one step."""
+_LLAMA_CPP_TOTALS = ("predicted_n", "draft_n", "draft_n_accepted")
+
+Event = tuple[float, dict[str, Any]]
+
+
+class Mark(NamedTuple):
+    time_s: float
+    tokens: float
+    """Received by then."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    prompt_tokens: int
+    tokens: int
+    sent_s: float
+    marks: list[Mark]
+    """One for each step that sent something. The first ends prefill."""
+    tally: Tally
+    """Empty where the reply says nothing of drafts."""
+
+
+def read_events(lines: Iterable[str], place: str) -> list[Event]:
+    """The JSON of each server-sent event, with when it arrived. Parsing waits until all have."""
+    received = [(time.perf_counter(), line) for line in lines]
+    events, ended = [], False
+    for time_s, line in received:
+        field, _, data = line.partition(":")
+        if field not in ("data", "error") or not data.strip():
+            continue
+        if data.strip() == "[DONE]":
+            ended = True
+            continue
+        event = _parsed(data, place)
+        if field == "error" or event.get("error") or event.get("object") == "error":
+            raise SpecplanError(
+                f"{place} failed in the middle of a reply ({error_text(event)}). Check its log."
+            )
+        ended = ended or bool(_choice(event).get("finish_reason"))
+        events.append((time_s, event))
+    if not events and received and not received[0][1].startswith(("data", ":")):
+        raise SpecplanError(
+            f"{place} did not stream its reply. Check that it is an OpenAI-compatible server."
+        )
+    if not ended:
+        raise SpecplanError(f"{place} dropped the stream before the reply was complete. Check its log.")
+    return events
+
+
+def reply_of(events: list[Event], sent_s: float, place: str) -> Reply:
+    """Tokens are counted from `usage`: a chunk may hold several, or none."""
+    usage = next((e["usage"] for _, e in reversed(events) if _count(e, "usage", "completion_tokens")), None)
+    if usage is None:
+        raise SpecplanError(
+            f"{place} does not report token usage in its stream, so its tokens cannot be counted. "
+            "It needs to support stream_options.include_usage."
+        )
+    tokens = _count(usage, "completion_tokens")
+    return Reply(
+        text="".join(_text(event) for _, event in events),
+        prompt_tokens=_count(usage, "prompt_tokens"),
+        tokens=tokens,
+        sent_s=sent_s,
+        marks=_marks(events, tokens),
+        tally=_tally([event for _, event in events], place),
+    )
+
+
+def _parsed(data: str, place: str) -> dict[str, Any]:
+    try:
+        event = json.loads(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise SpecplanError(f"{place} dropped or garbled the stream: an event is not JSON. Check its log.")
+    return event
+
+
+def _count(item: Any, *keys: str) -> int:
+    """The whole number under `keys`, or 0."""
+    for key in keys:
+        item = item.get(key) if isinstance(item, dict) else None
+    return item if isinstance(item, int) and item > 0 else 0
+
+
+def _choice(event: dict[str, Any]) -> dict[str, Any]:
+    choices = event.get("choices")
+    return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+
+
+def _text(event: dict[str, Any]) -> str:
+    """A model's reasoning is decoded like the rest, whichever field it comes in."""
+    choice = _choice(event)
+    delta = choice["delta"] if isinstance(choice.get("delta"), dict) else {}
+    parts = (
+        delta.get("reasoning_content") or delta.get("reasoning"),
+        delta.get("content"),
+        choice.get("text"),
+    )
+    return "".join(part for part in parts if isinstance(part, str))
+
+
+def _marks(events: list[Event], tokens: int) -> list[Mark]:
+    """By the running count where the server sends one, else by each chunk's share of the text."""
+    chunks = [(time_s, event) for time_s, event in events if _text(event)]
+    counts = [
+        _count(e, "usage", "completion_tokens") or _count(e, "timings", "predicted_n") for _, e in chunks
+    ]
+    times_s = [time_s for time_s, _ in chunks]
+    if len(chunks) < 2:
+        return [Mark(time_s, tokens) for time_s in times_s]
+    if all(counts):
+        marks = _steps(list(map(Mark, times_s, counts)))
+        return marks[:-1] if len(marks) > 3 else marks  # the limit on tokens cuts the last round short
+    ends = list(accumulate(len(_text(event)) for _, event in chunks))
+    first = max(round(tokens * ends[0] / ends[-1]), 1)
+    shares = ((end - ends[0]) / (ends[-1] - ends[0]) for end in ends)
+    return _steps(list(map(Mark, times_s, (first + (tokens - first) * share for share in shares))))
+
+
+def _steps(marks: list[Mark]) -> list[Mark]:
+    """Some servers send each token of a round as its own chunk. Keep the last of each such burst."""
+    least_s = _BURST * (marks[-1].time_s - marks[0].time_s) / (len(marks) - 1)
+    return [*(mark for mark, later in pairwise(marks) if later.time_s - mark.time_s > least_s), marks[-1]]
+
+
+def _tally(events: list[dict[str, Any]], place: str) -> Tally:
+    if steps := list(_llama_cpp_steps(events))[:-1]:  # the last is cut short, and is not timed
+        return sum(steps, Tally())
+    for event in reversed(events[-3:]):  # a summary comes at the end
+        documents = Documents(place)
+        documents.read(event)
+        if (tally := documents.tally()).drafted:
+            return tally
+    return Tally()
+
+
+def _llama_cpp_steps(events: list[dict[str, Any]]) -> Iterator[Tally]:
+    """llama.cpp's running totals give each step's draft and what became of it, even in older builds.
+
+    A step yields one token more than it accepts, and the totals show that only with its last chunk.
+    """
+    states = [(0, 0, 0)]
+    for event in filter(_text, events):
+        tokens, drafted, accepted = (_count(event, "timings", key) for key in _LLAMA_CPP_TOTALS)
+        if tokens - accepted > states[-1][0]:
+            states.append((tokens - accepted, drafted, accepted))
+    for before, after in pairwise(states[1:]):
+        steps, drafted, accepted = (new - old for new, old in zip(after, before, strict=True))
+        if steps == 1 and 0 <= accepted <= drafted <= MAX_DRAFT_LENGTH:  # half a character sends no chunk
+            step = Tally.of_histogram([0] * accepted + [1], drafted) if drafted else Tally()
+            yield replace(step, steps=1)
