@@ -1,12 +1,14 @@
 """The profile of a device: a few named numbers, each with its origin."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import Origin
 from specplan.core.records import Record, Result
+from specplan.hardware.engine_fit import EngineFit
 from specplan.hardware.kernel_fit import KernelFit
 from specplan.hardware.measurements import Measurements
 
@@ -15,29 +17,61 @@ class Quantity(Record):
     value: Annotated[float, Field(gt=0)]
     origin: Origin
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, data: Any) -> Any:
+        """`sm_count: 132` does not say where it came from."""
+        is_number = isinstance(data, int | float | str) and not isinstance(data, bool)
+        return {"value": data, "origin": Origin.ASSUMED} if is_number else data
+
+
+def _within(low: float, high: float, unit: str) -> AfterValidator:
+    """Catches a figure that was copied from a datasheet in GB or TFLOP/s."""
+
+    def check(quantity: Quantity) -> Quantity:
+        if not low <= quantity.value <= high:
+            raise ValueError(f"it should be in {unit}, from {low:g} to {high:g}")
+        return quantity
+
+    return AfterValidator(check)
+
+
+def _capability(value: Any) -> Any:
+    """9.0, "9.0" and "sm_90" all mean [9, 0]."""
+    match = re.fullmatch(r"(\d{1,2})(?:\.(\d))?|sm_?(\d{1,2})(\d)", str(value).lower())
+    return (match[1] or match[3], match[2] or match[4] or 0) if match else value
+
+
+_Count = Annotated[Quantity, _within(1, 2**20, "plain units")]
+_Bytes = Annotated[Quantity, _within(2**14, 1e16, "bytes (80 GiB is 85899345920)")]
+_BytesPerS = Annotated[Quantity, _within(1e6, 1e18, "bytes a second (3,350 GB/s is 3.35e+12)")]
+_FlopsPerS = Annotated[Quantity, _within(1e6, 1e21, "FLOPs a second (989 TFLOP/s is 9.89e+14)")]
+
 
 class Profile(Result):
     """A datasheet rate is a peak, of which kernels reach a part. A measured rate is what was reached."""
 
-    name: str
+    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
     kind: Literal["gpu", "cpu"] = "gpu"
     source: str = ""
     nvml_name: str | None = None
     """A regular expression for the name that NVML reports."""
-    compute_capability: tuple[int, int] | None = None
-    sm_count: Quantity
+    compute_capability: Annotated[tuple[int, int], BeforeValidator(_capability)] | None = None
+    sm_count: _Count
     """Streaming multiprocessors, compute units, or a CPU's threads."""
-    memory_bytes: Quantity
-    bandwidth_bytes_per_s: Quantity
+    memory_bytes: _Bytes
+    bandwidth_bytes_per_s: _BytesPerS
     inline_ecc: bool = False
     """Check bits share the memory bus, as on data-centre cards with GDDR6."""
-    flops_per_s: Annotated[dict[Dtype, Quantity], Field(min_length=1)]
+    flops_per_s: Annotated[dict[Dtype, _FlopsPerS], Field(min_length=1)]
     """Dense matrix rates."""
-    l2_bytes: Quantity | None = None
-    nvlink_bytes_per_s: Quantity | None = None
+    l2_bytes: _Bytes | None = None
+    nvlink_bytes_per_s: _BytesPerS | None = None
     nvlink_gpus: Annotated[int, Field(ge=2, le=1024)] = 8
     """The most GPUs that NVLink joins: 2 where it needs a bridge."""
-    pcie_bytes_per_s: Quantity | None = None
-    tile_rows: Quantity = Field(default_factory=lambda: Quantity(value=128, origin=Origin.ASSUMED))
+    pcie_bytes_per_s: _BytesPerS | None = None
+    tile_rows: _Count = Field(default_factory=lambda: Quantity(value=128, origin=Origin.ASSUMED))
     kernels: KernelFit | None = None
     measurements: Measurements | None = None
+    engine_fits: list[EngineFit] | None = None
+    """At most one for each engine."""
