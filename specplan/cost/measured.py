@@ -64,6 +64,7 @@ class MeasuredDevice:
             # The same arithmetic, with other bytes to read.
             reading_s = surface.time_s(1.0, weights * weight.bits / WEIGHT_FORMATS[dtype].bits)
             total_s = np.maximum(total_s - surface.time_s(1.0, weights) + reading_s, compute_s)
+        total_s = np.maximum(total_s - self._measured.runner.saved_call_s, total_s / 2)
         return OpTime(total_s, memory_s, compute_s)
 
     def attention(
@@ -75,7 +76,8 @@ class MeasuredDevice:
         count = batch * heads.kv_heads
         # A head runs on one SM or thread, so that fewer heads than those take no less time.
         share = np.maximum(count, self.profile.sm_count.value) / measured.heads
-        total_s = share * self._attention.time_s(rows, context * width / (2 * measured.head_dim))
+        sampled_s = self._attention.time_s(rows, context * width / (2 * measured.head_dim))
+        total_s = measured.call_s + share * np.maximum(sampled_s - measured.call_s, 0)
         memory_s = count * context * heads.entry_bytes / self._bandwidth
         return OpTime(total_s, memory_s, 2 * count * context * rows * width / self._rate(Dtype.BF16))
 
@@ -83,11 +85,11 @@ class MeasuredDevice:
         self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
     ) -> OpTime:
         """Each expert in use is two linear layers over its share of the rows."""
-        each = rows / active
+        each, costs = rows / active, self._measured.runner
         up = self.linear(each, inputs, (2 if gated else 1) * width, weight)
         down = self.linear(each, width, inputs, weight)
         return OpTime(
-            active * (up.total_s + down.total_s),
+            costs.routing_s + active * (up.total_s + down.total_s + costs.expert_s),
             active * (up.memory_s + down.memory_s),
             active * (up.compute_s + down.compute_s),
         )
@@ -102,9 +104,11 @@ class MeasuredDevice:
         return self._rate(self._nearest(weight)) * weight.bytes_per_weight / (2 * self._bandwidth)
 
 
-def runner_overheads(profile: Profile) -> Overheads:
-    """The runner's time outside its kernels, on the device of a measured profile."""
-    return Overheads(**_measurements(profile).runner.model_dump(include=set(Overheads.model_fields)))
+def runner_overheads(profile: Profile, *, fused: bool = True) -> Overheads:
+    """The runner's time outside its kernels. It has `fused` layers for the Llama family."""
+    costs = _measurements(profile).runner
+    shared = costs.model_dump(include=set(Overheads.model_fields))
+    return Overheads(**shared | {"layer_s": costs.layer_s + (0 if fused else costs.unfused_layer_s)})
 
 
 def _measurements(profile: Profile) -> Measurements:

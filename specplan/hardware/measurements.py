@@ -40,11 +40,20 @@ class LinearTimes(Record):
 class AttentionTimes(Record):
     """The runner's attention over `heads` KV heads, each with a group's rows folded into its query."""
 
-    kernel: str
-    tile_rows: PositiveInt | None = None
     heads: PositiveInt
     head_dim: PositiveInt
+    call_s: PositiveFloat
+    """With one head and next to no context."""
     by_context: Annotated[dict[PositiveInt, Curve], Field(min_length=2)]
+
+
+class TileTimes(Record):
+    """One of PyTorch's fused attention kernels, with enough heads to keep every SM busy."""
+
+    kernel: str
+    tile_rows: PositiveInt | None = None
+    """The rows after which its time steps up. None: no clear step."""
+    curve: Curve
 
 
 class RunnerCosts(Record):
@@ -59,6 +68,16 @@ class RunnerCosts(Record):
     """These six are as in `engines.overheads.Overheads`."""
     activation_s_per_byte: NonNegativeFloat = 0
     """For norms, RoPE, activations and choosing a token, whose operands are mostly in cache."""
+    saved_call_s: NonNegativeFloat = 0
+    """The part of a linear kernel's measured call that it does not pay inside a fused layer."""
+    unfused_layer_s: NonNegativeFloat = 0
+    """More in each layer of a model outside the Llama family, which runs in transformers' own modules."""
+    routing_s: NonNegativeFloat = 0
+    """In each layer of experts."""
+    expert_s: NonNegativeFloat = 0
+    """For each expert in use."""
+    fit_error: NonNegativeFloat = 0
+    """The root mean square of what the fit leaves, as a share of each synthetic round's time."""
 
 
 class Measurements(Record):
@@ -75,5 +94,7 @@ class Measurements(Record):
     """The interquartile range of the read bandwidth, as a share of it."""
     linear: Annotated[dict[Dtype, LinearTimes], Field(min_length=1)]
     attention: AttentionTimes
+    tile: TileTimes | None = None
+    """None where PyTorch has no fused attention for the device."""
     runner: RunnerCosts = Field(default_factory=RunnerCosts)
     warnings: list[str] = []

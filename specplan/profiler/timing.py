@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ Trial = Callable[[], float]
 """Runs some work once and gives its seconds."""
 
 _LEAST_SWEEPS = 3
-_MOST_SWEEPS = 40
+MOST_SWEEPS = 100
 
 
 class Timer(Protocol):
@@ -65,13 +66,40 @@ def timer_for(device: torch.device) -> Timer:
     return GraphTimer() if device.type == "cuda" else WallTimer()
 
 
-def sweep(trials: Sequence[Trial], budget_s: float) -> NDArray[np.float64]:
-    """Seconds as [sweep, trial]. Trials take turns, so that a slow spell touches all of them alike."""
-    deadline = time.perf_counter() + budget_s
-    sweeps: list[list[float]] = []
-    while len(sweeps) < _LEAST_SWEEPS or (len(sweeps) < _MOST_SWEEPS and time.perf_counter() < deadline):
-        sweeps.append([trial() for trial in trials])
-    return np.array(sweeps)
+@dataclass
+class Series:
+    """Trials that are run in turn, again and again."""
+
+    trials: Sequence[Trial]
+    weight: float
+    """Its claim on the time, against the other series'."""
+    spent_s: float = 0.0
+    sweeps: list[list[float]] = field(default_factory=list)
+
+    @property
+    def samples_s(self) -> NDArray[np.float64]:
+        """[sweep, trial]"""
+        return np.array(self.sweeps)
+
+    @property
+    def medians_s(self) -> list[float]:
+        return [rounded(value) for value in np.median(self.samples_s, axis=0)]
+
+
+def sample(series: Sequence[Series], budget_s: float, reached: Callable[[float], None]) -> None:
+    """Share the time among the series in short turns, so that a slow spell touches all of them alike."""
+    start = time.perf_counter()
+    while True:
+        elapsed_s = time.perf_counter() - start
+        enough = MOST_SWEEPS if elapsed_s < budget_s else _LEAST_SWEEPS
+        wanting = [one for one in series if len(one.sweeps) < enough]
+        if not wanting:
+            return
+        reached(elapsed_s / max(budget_s, elapsed_s))
+        one = min(wanting, key=lambda one: one.spent_s / one.weight)
+        began = time.perf_counter()
+        one.sweeps.append([trial() for trial in one.trials])
+        one.spent_s += time.perf_counter() - began
 
 
 def summarize(rows: Sequence[int], samples_s: NDArray[np.float64]) -> Curve:

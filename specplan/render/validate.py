@@ -17,11 +17,15 @@ _MAX_DIVERGENCES = 8
 def print_validation(report: Validation) -> None:
     page = Page()
     page.text(f"{report.verdict.capitalize()}. {report.reason}", _STYLES[report.verdict])
-    for sentence in (_headline(report), _losslessness(report)):
+    for sentence in (headline(report), losslessness(report)):
         if sentence:
             page.text(sentence)
     for baseline in report.baselines:
-        _batch(page, baseline, [run for run in report.runs if run.batch == baseline.batch])
+        show_batch(page, baseline, [run for run in report.runs if run.batch == baseline.batch])
+    show_details(page, report)
+
+
+def show_details(page: Page, report: Validation) -> None:
     if report.runs:
         _misses(page, report)
     page.bullets("Where outputs differ", _divergences(report))
@@ -31,7 +35,7 @@ def print_validation(report: Validation) -> None:
     page.notes(report.warnings, report.assumptions)
 
 
-def _headline(report: Validation) -> str:
+def headline(report: Validation) -> str:
     runs = [run for run in report.runs if run.batch == report.baselines[0].batch and not run.dynamic]
     if not runs:
         return ""
@@ -49,7 +53,7 @@ def _headline(report: Validation) -> str:
     return text if chosen is best else f"{text} {fastest}"
 
 
-def _losslessness(report: Validation) -> str:
+def losslessness(report: Validation) -> str:
     if report.acceptance_origin == "forced":
         return "Acceptance was forced, so this checks the costs and says nothing of the drafter's quality."
     if report.lossless is None:
@@ -65,11 +69,11 @@ def _or_dash(value: float | None, show: Callable[[float], str]) -> str:
     return "-" if value is None else show(value)
 
 
-def _length(run: Run) -> str:
+def length_name(run: Run) -> str:
     return "dynamic" if run.dynamic else str(run.draft_length)
 
 
-def _batch(page: Page, baseline: Baseline, runs: list[Run]) -> None:
+def show_batch(page: Page, baseline: Baseline, runs: list[Run]) -> None:
     page.heading(f"Batch {baseline.batch}, about {baseline.context:,} tokens of context")
     predicted = f" (predicted {seconds(baseline.predicted_step_s)})" if baseline.predicted_step_s else ""
     step = f"{seconds(baseline.step_s)} a step{predicted}"
@@ -77,7 +81,7 @@ def _batch(page: Page, baseline: Baseline, runs: list[Run]) -> None:
     if runs:
         rows = [
             (
-                _length(run),
+                length_name(run),
                 times(run.predicted_speedup),
                 times(run.measured_speedup),
                 "{:.2f} to {:.2f}".format(*run.measured_range) if run.measured_range else "-",
@@ -99,10 +103,12 @@ def _misses(page: Page, report: Validation) -> None:
     rows = [
         (
             str(run.batch),
-            _length(run),
-            f"{run.predicted_accept_length:.2f} → {_or_dash(run.accept_length, '{:.2f}'.format)}",
+            length_name(run),
+            " → ".join(
+                _or_dash(one, "{:.2f}".format) for one in (run.predicted_accept_length, run.accept_length)
+            ),
             _or_dash(run.acceptance_factor, share),
-            f"{seconds(run.predicted_round_s)} → {_or_dash(run.round_s, seconds)}",
+            " → ".join(_or_dash(one, seconds) for one in (run.predicted_round_s, run.round_s)),
             _or_dash(run.cost_factor, share),
         )
         for run in report.runs
@@ -116,7 +122,7 @@ def _divergences(report: Validation) -> list[str]:
     for run, divergence in sorted(found, key=lambda pair: bool(pair[1].near_tie)):
         unit = "character" if run.texts and not run.outputs else "new token"
         line = (
-            f"Batch {run.batch}, length {_length(run)}, prompt {divergence.prompt + 1}, "
+            f"Batch {run.batch}, length {length_name(run)}, prompt {divergence.prompt + 1}, "
             f"{unit} {divergence.position + 1}"
         )
         if divergence.logit_gap is not None:

@@ -86,7 +86,9 @@ def _single_turn(item: dict[str, Any]) -> list[dict[str, str]]:
 
 def _chat(item: dict[str, Any]) -> list[dict[str, str]]:
     """OpenAI's or ShareGPT's turns, up to the last one that asks for a reply."""
-    turns = next((item[key] for key in (*_CHAT_KEYS, "prompt") if isinstance(item.get(key), list)), [])
+    turns: list[Any] = next(
+        (item[key] for key in (*_CHAT_KEYS, "prompt") if isinstance(item.get(key), list)), []
+    )
     messages = []
     for turn in turns:
         if not isinstance(turn, dict):

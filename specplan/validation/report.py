@@ -8,6 +8,8 @@ from specplan.core.names import Method
 from specplan.core.records import Record, Result
 from specplan.core.settings import Scenario
 
+AcceptanceOrigin = Literal["measured", "given", "typical", "forced"]
+
 
 class Verdict(StrEnum):
     CONFIRMED = "confirmed"
@@ -56,10 +58,11 @@ class Run(Record):
     measured_speedup: float
     measured_range: tuple[float, float] | None
     """A 95% interval for these prompts. None where one sample cannot show the noise."""
-    predicted_accept_length: float
+    predicted_accept_length: float | None
+    """None at dynamic depth, as is `predicted_round_s`."""
     accept_length: float | None
     """Tokens per round and sequence. None where a server does not say."""
-    predicted_round_s: float
+    predicted_round_s: float | None
     round_s: float | None
     acceptance_factor: float | None
     cost_factor: float | None
@@ -90,7 +93,7 @@ class Validation(Result):
     baseline_tokens_per_s: float
     tolerance: float
     method: Method | None
-    acceptance_origin: Literal["measured", "given", "typical", "forced"]
+    acceptance_origin: AcceptanceOrigin
     """Of the prediction's acceptance. Measured means on other prompts than the timed ones."""
     acceptance: MeasuredAcceptance | None = None
     """What the timed runs showed, at their longest fixed draft length."""

@@ -1,19 +1,24 @@
 """The settings of a validation: a scenario, and how to run it."""
 
 import re
+from copy import copy
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from specplan.core.names import Method
 from specplan.core.settings import (
     MAX_BATCH,
     MAX_DRAFT_LENGTH,
     MAX_TOKENS,
     Count,
+    DtypeSetting,
     Location,
     Scenario,
     Settings,
+    one_of,
 )
+from specplan.core.share import Share
 
 
 def _listed(value: Any) -> Any:
@@ -25,13 +30,6 @@ def _listed(value: Any) -> Any:
 
 def _paths(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
-
-
-def _share(value: Any) -> Any:
-    """15% is 0.15."""
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?\s*%", value.strip()):
-        return float(value.strip().removesuffix("%")) / 100
-    return value
 
 
 Batches = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_BATCH)]], BeforeValidator(_listed)]
@@ -52,6 +50,23 @@ class DecodingSettings(Settings):
     device: str | None = Field(None, description="cpu, cuda or cuda:N. Default: the GPU, if there is one.")
 
 
+def _as_in_scenario(name: str) -> Any:
+    return copy(Scenario.model_fields[name])
+
+
+class _Pair(Settings):
+    model: str = _as_in_scenario("model")
+    draft: Location | None = _as_in_scenario("draft")
+    method: Annotated[Method, one_of(Method)] | None = _as_in_scenario("method")
+    weight_dtype: DtypeSetting | None = _as_in_scenario("weight_dtype")
+    exit_layer: Count | None = _as_in_scenario("exit_layer")
+    draft_experts: Count | None = _as_in_scenario("draft_experts")
+
+
+class AcceptanceSettings(DecodingSettings, _Pair):
+    max_prompts: Count = Field(100, ge=1, description="Use at most this many, spread over the categories.")
+
+
 class ValidationSettings(DecodingSettings, Scenario):
     batch: Batches = Field(  # type: ignore[assignment]
         default_factory=lambda: [1], min_length=1, description="Batch sizes to run, as 1,8. Default: 1."
@@ -62,9 +77,10 @@ class ValidationSettings(DecodingSettings, Scenario):
         description="Lengths to run, as 3,5,15. Default: the recommended and its neighbours.",
     )
     repeats: Count = Field(1, ge=1, le=1000, description="Times to run each prompt.")
-    tolerance: Annotated[float, BeforeValidator(_share)] = Field(
-        0.15, gt=0, lt=1, description="How far a prediction may miss, as 0.15 or 15%."
+    timed_prompts: Count | None = Field(
+        None, ge=1, le=MAX_BATCH, description="How many prompts to time. Default: 8, or all of a short file."
     )
+    tolerance: Share = Field(0.15, gt=0, lt=1, description="How far a prediction may miss, as 0.15 or 15%.")
     plan: Location | None = Field(None, description="Check a recommendation saved with --format json.")
     random_weights: bool = Field(
         False, description="Build the models from their configs alone, and force the acceptance."
@@ -94,6 +110,11 @@ class ValidationSettings(DecodingSettings, Scenario):
     @property
     def batches(self) -> list[int]:
         return list(dict.fromkeys(self.batch))
+
+    @property
+    def lengths(self) -> list[int]:
+        """The draft lengths that the user asked to run."""
+        return self.draft_lengths or ([self.draft_length] if self.draft_length else [])
 
     def scenario(self, batch: int, **changes: Any) -> Scenario:
         """The planner's share of these settings, at one batch size."""

@@ -19,8 +19,8 @@ class Prediction:
 
     draft_length: int
     speedup: float
-    accept_length: float
-    round_s: float
+    accept_length: float | None = None
+    round_s: float | None = None
 
 
 def interval(value: float, samples: Sequence[float]) -> tuple[float, float] | None:
@@ -61,7 +61,9 @@ def judged_run(
     """One run beside its prediction. `evidence` is any further field of `Run`, such as `outputs`."""
     measured = tokens_per_s / baseline.tokens_per_s
     bounds = interval(measured, speedup_samples)
-    acceptance_factor = accept_length / predicted.accept_length if accept_length else None
+    acceptance_factor = (
+        accept_length / predicted.accept_length if accept_length and predicted.accept_length else None
+    )
     return Run(
         batch=baseline.batch,
         draft_length=predicted.draft_length,

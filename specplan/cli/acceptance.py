@@ -1,0 +1,38 @@
+"""`specplan acceptance`."""
+
+from typing import Annotated, Any
+
+from specplan.cli.options import FORMAT, Format, Output, with_settings
+from specplan.cli.output import deliver, takes_page
+from specplan.core.errors import SpecplanError
+from specplan.core.files import check_writable
+from specplan.validation.settings import AcceptanceSettings
+
+
+@with_settings(AcceptanceSettings)
+def command(
+    *, output_format: Annotated[Format, FORMAT] = Format.TERMINAL, output: Output = None, **settings: Any
+) -> None:
+    """Measure a drafter's acceptance on your prompts, at every draft length.
+
+    Nothing is timed, so any machine that holds the models will do. Prompts with a "category" are also
+    reported by category.
+
+    \b
+    Examples:
+      specplan acceptance --model Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B \\
+          --prompts mine.jsonl --output acceptance.json
+      specplan recommend --model Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B \\
+          --acceptance-from acceptance.json
+    """
+    from specplan.render.acceptance import print_acceptance
+    from specplan.render.progress import showing_progress
+    from specplan.validation.acceptance import acceptance
+
+    if takes_page(output, output_format):
+        raise SpecplanError("specplan acceptance has no HTML page. Give --output a .json file.")
+    if output:
+        check_writable(output)
+    with showing_progress():
+        report = acceptance(**settings)
+    deliver(report, output_format, output, print_acceptance)

@@ -1,0 +1,39 @@
+"""`specplan profile-gpu`."""
+
+from typing import Annotated
+
+import typer
+
+from specplan.cli.options import FORMAT, Output, PageFormat
+from specplan.cli.output import deliver
+from specplan.core.files import check_writable
+
+DEVICE = typer.Option("--device", help="cpu, cuda or cuda:N. Default: the GPU, if there is one.")
+
+
+def command(
+    *,
+    device: Annotated[str | None, DEVICE] = None,
+    output_format: Annotated[PageFormat, FORMAT] = PageFormat.TERMINAL,
+    output: Output = None,
+) -> None:
+    """Measure this machine's GPU, or its CPU if it has none. Takes about a minute.
+
+    The profile is kept in your data folder, where the other commands find it. --output also writes it to a
+    file that --gpu takes on any machine.
+
+    \b
+    Examples:
+      specplan profile-gpu
+      specplan profile-gpu --device cuda:1 --output my-gpu.yaml
+    """
+    from specplan.hardware.catalogue import save_profile
+    from specplan.render.profile import print_profile
+    from specplan.render.progress import showing_progress
+    from specplan.validation.profile_gpu import profile_gpu
+
+    if output:
+        check_writable(output)
+    with showing_progress():
+        profile = profile_gpu(device)
+    deliver(profile, output_format, output, print_profile, save_profile)

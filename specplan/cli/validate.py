@@ -1,0 +1,53 @@
+"""`specplan validate`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
+from specplan.cli.output import deliver
+from specplan.core.errors import SpecplanError
+from specplan.core.files import check_writable
+from specplan.validation.report import Verdict
+from specplan.validation.settings import ValidationSettings
+
+
+@with_settings(ValidationSettings, without=("prompt_tokens", "output_tokens"), repeatable=("audio",))
+def command(
+    more_audio: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    *,
+    output_format: Annotated[PageFormat, FORMAT] = PageFormat.TERMINAL,
+    output: Output = None,
+    **settings: Any,
+) -> None:
+    """Predict, then run plain and speculative decoding and compare.
+
+    It runs on this machine, or against two OpenAI-compatible servers. With no --model it downloads and runs
+    SmolLM2-1.7B-Instruct drafted by SmolLM2-135M-Instruct. Exits with 1 if the run refutes the prediction or
+    changes the output.
+
+    \b
+    Examples:
+      specplan validate
+      specplan validate --model Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B \\
+          --prompts mine.jsonl --batch 1,8 --output report.json
+      specplan validate --model config.json --method eagle3 --random-weights
+      specplan validate --model Qwen/Qwen3-32B --method eagle3 --batch 1,8,32 \\
+          --baseline-url http://a:8000 --speculative-url http://b:8000
+    """
+    from specplan.render.progress import showing_progress
+    from specplan.render.validate import print_validation
+    from specplan.validation.validate import validate
+
+    if more_audio and not settings["audio"]:
+        raise SpecplanError(f"{more_audio[0]!r} has no flag before it. For a model, write --model first.")
+    if more_audio:  # --audio a.wav b.wav
+        settings["audio"] += more_audio
+    if output:
+        check_writable(output)
+    with showing_progress():
+        report = validate(**settings)
+    deliver(report, output_format, output, print_validation)
+    if report.interrupted:
+        raise SpecplanError(report.interrupted)
+    raise typer.Exit(1 if report.verdict is Verdict.REFUTED else 0)

@@ -1,0 +1,73 @@
+"""What a device is, as far as can be told without timing it."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from specplan.hardware.local import CPU, profile_key
+from specplan.hardware.nvml import NvmlGpu, gpu_with_uuid
+from specplan.runner.memory import free_bytes
+
+_USUAL_CACHE_BYTES = 32 * 2**20
+_USUAL_MEMORY_BYTES = 16 * 2**30
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    name: str
+    key: str
+    """Under which its profile is saved."""
+    workers: int
+    """SMs, or torch's threads."""
+    memory_bytes: float
+    cache_bytes: int
+    compute_capability: tuple[int, int] | None = None
+
+
+def identify(device: torch.device) -> Identity:
+    if device.type == "cpu":
+        return Identity(_cpu_name(), CPU, torch.get_num_threads(), _host_memory_bytes(), _cpu_cache_bytes())
+    properties, nvml = torch.cuda.get_device_properties(device), read_nvml(device)
+    return Identity(
+        name=properties.name,
+        key=profile_key(nvml) if nvml else properties.name,
+        workers=properties.multi_processor_count,
+        memory_bytes=properties.total_memory,  # NVML has none where memory is shared with the CPU
+        cache_bytes=properties.L2_cache_size or _USUAL_CACHE_BYTES,
+        compute_capability=None if torch.version.hip else (properties.major, properties.minor),
+    )
+
+
+def read_nvml(device: torch.device) -> NvmlGpu | None:
+    if device.type != "cuda":
+        return None
+    return gpu_with_uuid(str(torch.cuda.get_device_properties(device).uuid))
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return " ".join(match[1].split())
+    return platform.processor() or platform.machine() or "CPU"
+
+
+def _host_memory_bytes() -> float:
+    with suppress(AttributeError, OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(free_bytes(torch.device("cpu")), _USUAL_MEMORY_BYTES)
+
+
+def _cpu_cache_bytes() -> int:
+    """The distinct last-level caches together."""
+    with suppress(OSError, ValueError):
+        caches = {
+            (index / "shared_cpu_list").read_text(): int((index / "size").read_text().strip("K\n")) * 1024
+            for index in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+        }
+        return sum(caches.values()) or _USUAL_CACHE_BYTES
+    return _USUAL_CACHE_BYTES

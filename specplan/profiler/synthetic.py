@@ -1,0 +1,164 @@
+"""The runner's own costs, from whole rounds of small models with random weights.
+
+What a round takes beyond its measured kernels is linear in those costs, so least squares finds them. The
+models are made here, and have nothing to do with any that a prediction is later checked on.
+"""
+
+import statistics
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specplan.core.names import EngineName, Method
+from specplan.cost.deployment import Deployment
+from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.engines.kernels import FOLDED_SDPA
+from specplan.engines.serving import SERVING
+from specplan.hardware.measurements import RunnerCosts
+from specplan.hardware.profile import Profile
+from specplan.models.reader import read_config
+from specplan.profiler.sizes import Sizes
+from specplan.profiler.timing import MOST_SWEEPS, Series, Trial, rounded
+from specplan.runner.checkpoints import config_from
+from specplan.runner.decoder import Decoder
+from specplan.runner.drafters import DraftModel
+from specplan.runner.kernels import Kernel
+from specplan.runner.loading import random_model
+from specplan.runner.records import Forced, Options
+from specplan.speculation.drafter import Draft, Request
+from specplan.speculation.methods import METHODS
+from specplan.speculation.round import speculative_round
+
+_PROMPT_TOKENS = 48
+_HEAD_DIM = 64
+_FITTED = [name for name in RunnerCosts.model_fields if name != "fit_error"]
+
+
+@dataclass(frozen=True, slots=True)
+class _Case:
+    target: str
+    batch: int
+    drafter: str | None = None
+    draft_length: int = 0
+
+
+_CASES = (
+    *(_Case(target, batch) for target in ("deep", "shallow", "experts") for batch in (1, 8)),
+    _Case("unfused", 1),
+    _Case("shallow", 1, "deep", 1),
+    _Case("shallow", 1, "deep", 3),
+    _Case("deep", 1, "shallow", 1),
+    _Case("deep", 1, "shallow", 6),
+    _Case("deep", 8, "shallow", 1),
+    _Case("deep", 8, "shallow", 5),
+    _Case("shallow", 8, "deep", 3),
+)
+
+
+def _configs(sizes: Sizes, dtype: str) -> dict[str, dict[str, Any]]:
+    hidden, heads = sizes.hidden, sizes.hidden // _HEAD_DIM
+    vocabulary = max(sizes.cache_bytes // hidden, 256)  # the head alone overfills the cache
+    llama = {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": 3 * hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(heads // 3, 1),
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        "dtype": dtype,
+    }
+    routed = {
+        "model_type": "mixtral",
+        "intermediate_size": hidden,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+    gpt2 = {
+        "model_type": "gpt2",
+        "n_embd": hidden,
+        "n_head": heads,
+        "n_positions": 1024,
+        "vocab_size": vocabulary,
+    }
+    return {
+        "deep": {**llama, "num_hidden_layers": 12},
+        "shallow": {**llama, "num_hidden_layers": 2},
+        "experts": {**llama, **routed, "num_hidden_layers": 4},
+        "unfused": {**gpt2, "n_layer": 6, "dtype": dtype},
+    }
+
+
+class SyntheticRounds:
+    def __init__(self, kernel: Kernel, sizes: Sizes, weight: float) -> None:
+        self._configs = _configs(sizes, {"fp16": "float16", "bf16": "bfloat16"}[kernel.weight_dtype])
+        models = {
+            name: random_model(config_from(config, name), kernel) for name, config in self._configs.items()
+        }
+        prompts = np.random.default_rng(0).integers(256, size=(8, _PROMPT_TOKENS)).tolist()
+        self._decoders = [
+            Decoder(
+                models[case.target],
+                DraftModel(models[case.drafter]) if case.drafter else None,
+                prompts[: case.batch],
+                Options(2 * MOST_SWEEPS, case.draft_length, batch=case.batch, forced=Forced(survival=())),
+            )
+            for case in _CASES
+        ]
+        self.series = Series([second_round(decoder) for decoder in self._decoders], weight)
+
+    def fit(self, profile: Profile) -> RunnerCosts:
+        """`profile` holds the kernels' curves."""
+        measured_s = np.array(self.series.medians_s)
+        kernels_s = self._predict(profile, RunnerCosts())
+        unit = 1e-6
+        columns = [
+            (self._predict(profile, RunnerCosts(**{name: unit})) - kernels_s) / unit for name in _FITTED
+        ]
+        design, excess = np.stack(columns, axis=1) / measured_s[:, None], 1 - kernels_s / measured_s
+        costs = non_negative_fit(design, excess)
+        error = np.sqrt(np.mean((design @ costs - excess) ** 2))
+        return RunnerCosts(**dict(zip(_FITTED, map(rounded, costs), strict=True)), fit_error=rounded(error))
+
+    def _predict(self, profile: Profile, costs: RunnerCosts) -> NDArray[np.float64]:
+        assert profile.measurements
+        measurements = profile.measurements.model_copy(update={"runner": costs})
+        profile = profile.model_copy(update={"measurements": measurements})
+        models = {name: read_config(config, name) for name, config in self._configs.items()}
+        times_s = []
+        for case, decoder in zip(_CASES, self._decoders, strict=True):
+            overheads = runner_overheads(profile, fused=case.target != "unfused")
+            serving = replace(SERVING[EngineName.SPECPLAN], overheads=overheads)
+            deployment = Deployment(MeasuredDevice(profile), FOLDED_SDPA, serving, profile.memory_bytes.value)
+            target = models[case.target]
+            request = Request(target, models[case.drafter or case.target], redrafts_verified=False)
+            drafter, draft = (
+                METHODS[Method.DRAFT_MODEL](request),
+                Draft(case.draft_length, 1 + case.draft_length),
+            )
+            context = statistics.median(one.contexts[0] for one in decoder.generation.rounds)
+            times_s.append(speculative_round(deployment, target, drafter, draft, case.batch, context).total_s)
+        return np.array(times_s, dtype=float)
+
+
+def second_round(decoder: Decoder) -> Trial:
+    """Times the second of two rounds: the first brings the runner's code back into the caches."""
+
+    def trial() -> float:
+        decoder.step()
+        return decoder.step().time_s
+
+    return trial
+
+
+def non_negative_fit(design: NDArray[np.float64], wanted: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Least squares with no coefficient below 0, by improving one coefficient at a time."""
+    gram, pull = design.T @ design, design.T @ wanted
+    solution = np.zeros(len(pull))
+    for _ in range(2000):
+        for index in np.flatnonzero(gram.diagonal()):
+            step = (pull[index] - gram[index] @ solution) / gram[index, index]
+            solution[index] = max(solution[index] + step, 0)
+    return solution

@@ -1,0 +1,94 @@
+"""The page of `specplan profile-gpu`."""
+
+from specplan.core import units
+from specplan.core.names import Origin
+from specplan.hardware.measurements import LinearTimes, Measurements
+from specplan.hardware.nvml import NvmlGpu
+from specplan.hardware.profile import Profile
+from specplan.render.terminal import Page
+
+_BAR_WIDTH = 36
+_SHOWN_ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+
+
+def print_profile(profile: Profile) -> None:
+    measured, page = profile.measurements, Page()
+    assert measured is not None
+    page.text(headline(profile), "bold")
+    show_rates(page, profile, measured)
+    _linear_chart(page, next(iter(measured.linear.values())))
+    page.notes(measured.warnings)
+    page.verbatim()
+    page.text("Plan with it, or check a plan with a real run:")
+    page.verbatim(f"  specplan recommend --model MODEL{' --gpu cpu' * (profile.kind == 'cpu')}")
+    page.verbatim("  specplan validate")
+
+
+def headline(profile: Profile) -> str:
+    workers = f"{profile.sm_count.value:.0f} {'threads' if profile.kind == 'cpu' else 'SMs'}"
+    return f"{profile.name}: {workers}, {units.size(profile.memory_bytes.value)}"
+
+
+def show_rates(page: Page, profile: Profile, measured: Measurements) -> None:
+    page.fields([*_rates(profile, measured), *(_health(measured.nvml) if measured.nvml else [])])
+
+
+def _rates(profile: Profile, measured: Measurements) -> list[tuple[str, str]]:
+    flops = ", ".join(
+        f"{dtype} {rate.value / 1e12:,.3g}" if rate.value < 1e15 else f"{dtype} {rate.value / 1e12:,.0f}"
+        for dtype, rate in profile.flops_per_s.items()
+        if rate.origin is Origin.MEASURED
+    )
+    if measured.tile and measured.tile.tile_rows:
+        tile = f"{measured.tile.tile_rows} rows, measured on {measured.tile.kernel}"
+    else:
+        why = (
+            f"no clear step in {measured.tile.kernel}"
+            if measured.tile
+            else "there is no fused kernel to time"
+        )
+        tile = f"{profile.tile_rows.value:.0f} rows, assumed: {why}"
+    bandwidth = (
+        f"{profile.bandwidth_bytes_per_s.value / 1e9:,.1f} GB/s reading "
+        f"(±{measured.bandwidth_spread / 2:.0%}), {measured.copy_bytes_per_s / 1e9:,.1f} copying"
+    )
+    runner = measured.runner
+    return [
+        ("Bandwidth", bandwidth),
+        ("TFLOP/s", flops),
+        ("Launch", units.seconds(measured.launch_s)),
+        ("Attention tile", tile),
+        ("Linear kernels", ", ".join(dict.fromkeys(times.kernel for times in measured.linear.values()))),
+        (
+            "Runner",
+            f"{units.seconds(runner.layer_s)} a layer; synthetic rounds fit within {runner.fit_error:.0%}",
+        ),
+    ]
+
+
+def _health(gpu: NvmlGpu) -> list[tuple[str, str]]:
+    def known(value: float | None, scale: float, unit: str) -> str:
+        return "unknown" if value is None else f"{value / scale:,.0f} {unit}"
+
+    return [
+        ("Driver", gpu.driver or "unknown"),
+        ("Memory's peak", known(gpu.peak_bandwidth_bytes_per_s, 1e9, "GB/s")),
+        (
+            "SM clock",
+            f"{known(gpu.sm_clock_hz, 1e6, 'MHz')}, at most {known(gpu.max_sm_clock_hz, 1e6, 'MHz')}",
+        ),
+        ("Power limit", known(gpu.power_limit_w, 1, "W")),
+        ("Throttling", "unknown" if gpu.throttling is None else ", ".join(gpu.throttling) or "none"),
+    ]
+
+
+def _linear_chart(page: Page, times: LinearTimes) -> None:
+    curve = times.by_weights[max(times.by_weights)]
+    wanted = {*_SHOWN_ROWS, *([times.tile_rows, times.tile_rows + 1] if times.tile_rows else [])}
+    points = zip(curve.rows, curve.time_s, strict=True)
+    shown = {rows: time_s / curve.time_s[0] for rows, time_s in points if rows in wanted}
+    step = f"a step every {times.tile_rows} rows" if times.tile_rows else "no clear step"
+    page.heading(f"A large linear layer against one row ({times.kernel}): {step}")
+    scale = _BAR_WIDTH / max(shown.values())
+    rows = [(str(rows), units.times(ratio), "█" * round(ratio * scale)) for rows, ratio in shown.items()]
+    page.table(("Rows", "Time", ""), rows, ">><")

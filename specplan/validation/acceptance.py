@@ -1,0 +1,85 @@
+"""How often a drafter is accepted on the user's own prompts, at every draft length."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.errors import require_extra
+from specplan.core.names import Method
+from specplan.core.records import Record, Result
+from specplan.core.settings import Scenario
+from specplan.validation.prompts import read_prompts, split_prompts
+from specplan.validation.settings import AcceptanceSettings
+
+_FEW_TOKENS = 500
+
+
+class Task(Record):
+    category: str | None
+    """None for all the prompts together."""
+    prompts: int
+    tokens: int
+    accept_lengths: list[float]
+    """Tokens per round, the bonus included, at draft lengths 1, 2, ..."""
+    acceptance: MeasuredAcceptance
+
+
+class AcceptanceReport(Result):
+    model: str
+    draft: str | None
+    method: Method
+    sampling: str
+    acceptance: MeasuredAcceptance
+    """Of all the prompts. `--acceptance-from` reads this."""
+    tasks: list[Task]
+    """All the prompts, then each category."""
+    warnings: list[str]
+
+
+def acceptance(**settings: Any) -> AcceptanceReport:
+    """Measure acceptance without timing anything. The keywords are the flags of `specplan acceptance`."""
+    parsed = AcceptanceSettings.parse(settings)
+    require_extra("run", "Measuring acceptance")
+    from specplan.validation.profile_gpu import choose_device
+    from specplan.validation.session import describe_sampling, open_session, outline, tokenize
+    from specplan.validation.survey import survey
+
+    everything = read_prompts(parsed.prompts)
+    prompts = split_prompts(everything, parsed.max_prompts)[0]
+    setup = outline(Scenario.parse(parsed.model_dump(include=set(Scenario.model_fields))))
+    tokens = tokenize(parsed.model, prompts)
+    session = open_session(setup, parsed, choose_device(parsed.device), None)
+    surveyed = survey(session, tokens)
+
+    def task(category: str | None, indices: Sequence[int]) -> Task:
+        curve = surveyed.acceptance(indices)
+        depths = range(1, len(curve.per_position) + 1)
+        return Task(
+            category=category,
+            prompts=len(indices),
+            tokens=sum(surveyed.tokens[index] for index in indices),
+            accept_lengths=[1 + curve.drafting_share * sum(curve.per_position[:depth]) for depth in depths],
+            acceptance=curve,
+        )
+
+    tasks = [task(None, range(len(prompts)))]
+    for category in dict.fromkeys(prompt.category for prompt in prompts if prompt.category is not None):
+        tasks.append(task(category, [index for index, one in enumerate(prompts) if one.category == category]))
+    warnings = []
+    if len(prompts) < len(everything):
+        warnings.append(
+            f"Only {len(prompts):,} of the {len(everything):,} prompts were used (--max-prompts)."
+        )
+    if tasks[0].tokens < _FEW_TOKENS:
+        warnings.append(
+            f"{tasks[0].tokens} tokens give only a rough curve. Add prompts, or raise --max-new-tokens."
+        )
+    return AcceptanceReport(
+        model=parsed.model,
+        draft=parsed.draft,
+        method=session.method,
+        sampling=describe_sampling(session.sampling),
+        acceptance=tasks[0].acceptance,
+        tasks=tasks,
+        warnings=warnings,
+    )

@@ -1,0 +1,211 @@
+"""Validate with our own runner, on this machine: predict first, then time."""
+
+import statistics
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.dtypes import Dtype
+from specplan.core.errors import SpecplanError
+from specplan.core.names import EngineName
+from specplan.cost.measured import runner_overheads
+from specplan.engines.metrics import read_acceptance
+from specplan.hardware.catalogue import load_profile
+from specplan.hardware.local import CPU
+from specplan.hardware.profile import Profile
+from specplan.planning.evaluate import require_length
+from specplan.planning.setup import Setup, resolve
+from specplan.profiler.identity import identify
+from specplan.profiler.sampling import sampling_costs
+from specplan.runner.fused import FusedModel
+from specplan.runner.records import Options
+from specplan.validation.confirm import confirm
+from specplan.validation.corpus import LEAST_TO_SPLIT, Corpus, gather
+from specplan.validation.forecast import forecast
+from specplan.validation.profile_gpu import choose_device, current_profile, measure_and_save
+from specplan.validation.report import AcceptanceOrigin, Baseline, Run, Validation, Verdict
+from specplan.validation.session import Session, describe_sampling, open_session, outline
+from specplan.validation.settings import ValidationSettings
+from specplan.validation.survey import survey
+from specplan.validation.verdict import conclude
+
+_FORCED_ALPHA = 0.7
+
+
+def validate_locally(settings: ValidationSettings, planned: int | None = None) -> Validation:
+    """`planned` is a saved plan's draft length, for the first batch size."""
+    _refuse_what_cannot_run(settings)
+    device, profile = _device_and_profile(settings)
+    given = None
+    if settings.acceptance_from:
+        given = read_acceptance(settings.acceptance_from, settings.accept_length_at or settings.draft_length)
+    models = outline(settings.scenario(1), given)
+    for length in settings.lengths:
+        require_length(models, length)
+    origin = _origin(settings)
+    corpus = gather(settings, models.target.vocab_size, measures_acceptance=origin == "measured")
+    session = open_session(models, settings, device, profile, random_weights=settings.random_weights)
+    profile = profile or measure_and_save(device)
+    if origin == "measured":
+        given = survey(session, corpus.held_out).acceptance(range(len(corpus.held_out)))
+
+    setup = _predictor(settings, models, session, profile, corpus, given)
+    plain = Options(settings.max_new_tokens, sampling=session.sampling)
+    forecasts = [
+        forecast(
+            _at_batch(setup, session, batch),
+            replace(plain, batch=batch),
+            planned=planned if batch == settings.batches[0] else None,
+            lengths=settings.lengths,
+            forced=settings.random_weights,
+            dynamic=settings.dynamic,
+        )
+        for batch in settings.batches
+    ]
+    results = [confirm(session, corpus.timed, one, settings.repeats, settings.tolerance) for one in forecasts]
+    recommended = {one.plain.batch: one.recommended for one in forecasts}
+    return _report(settings, session, setup, corpus, recommended, results)
+
+
+def _refuse_what_cannot_run(settings: ValidationSettings) -> None:
+    elsewhere = "To confirm it on your servers, give --baseline-url and --speculative-url."
+    if settings.engine not in (None, EngineName.SPECPLAN):
+        raise SpecplanError(f"specplan does not start {settings.engine}. {elsewhere} Or leave out --engine.")
+    if (settings.tp or 1) > 1 or settings.ep > 1:
+        raise SpecplanError(f"The runner uses one device, so tp and ep must be 1. {elsewhere}")
+    if settings.context and not (settings.random_weights and settings.prompts is None):
+        raise SpecplanError(
+            "The prompts set the context here. Give --prompts of that length and leave out --context, "
+            "or use --random-weights without --prompts."
+        )
+    for key in ("kv_dtype", "workload"):
+        if getattr(settings, key):
+            raise SpecplanError(f"The runner has no choice of {key}: leave out --{key.replace('_', '-')}.")
+
+
+def _device_and_profile(settings: ValidationSettings) -> tuple[Any, Profile | None]:
+    """No profile where the device has yet to be measured."""
+    wants_cpu = (settings.gpu or "").strip().lower() == CPU
+    named = load_profile(settings.gpu) if settings.gpu and not wants_cpu else None
+    wants_cpu = wants_cpu or (named is not None and named.kind == "cpu")
+    device = choose_device(settings.device or (CPU if wants_cpu else None))
+    if settings.gpu and wants_cpu != (device.type == "cpu"):
+        raise SpecplanError(
+            f"--gpu {settings.gpu} does not describe the {identify(device).name} that would run. Leave out "
+            "--gpu to predict for this device, or confirm on that GPU's servers with --baseline-url."
+        )
+    return device, named or current_profile(device)
+
+
+def _origin(settings: ValidationSettings) -> AcceptanceOrigin:
+    if settings.random_weights:
+        return "forced"
+    given = (settings.alpha, settings.accept_length, settings.acceptance_from)
+    return "measured" if all(value is None for value in given) else "given"
+
+
+def _predictor(
+    settings: ValidationSettings,
+    models: Setup,
+    session: Session,
+    profile: Profile,
+    corpus: Corpus,
+    acceptance: MeasuredAcceptance | None,
+) -> Setup:
+    """The setup as the runner will really run it."""
+    changes: dict[str, Any] = {
+        "engine": EngineName.SPECPLAN,
+        "method": session.method,
+        "weight_dtype": session.dtype,
+        "kv_dtype": Dtype.FP32 if profile.kind == "cpu" else None,
+        "context": round(statistics.fmean(map(len, corpus.timed)) + settings.max_new_tokens / 2),
+        "draft_length": None,
+        "accept_length_at": settings.accept_length_at or settings.draft_length or None,
+    }
+    if models.expectation is None and acceptance is None:
+        changes["alpha"] = _FORCED_ALPHA  # nothing is published for this method
+    return resolve(settings.scenario(settings.batches[0], **changes), profile=profile, acceptance=acceptance)
+
+
+def _at_batch(setup: Setup, session: Session, batch: int) -> Setup:
+    """With the costs that only the loaded model and the sampling settings can tell."""
+    target, serving = session.target, setup.deployment.serving
+    overheads = serving.overheads
+    if setup.profile.measurements:
+        overheads = runner_overheads(setup.profile, fused=isinstance(target, FusedModel))
+    if not session.sampling.greedy:
+        samples = session.drafter.has_logits and not setup.scenario.tree_tokens
+        sequence_s, token_s = sampling_costs(
+            target.kernel, target.vocab_size, session.sampling, batch, drafter_samples=samples
+        )
+        extra = {"sequence_s": overheads.sequence_s + sequence_s, "token_s": overheads.token_s + token_s}
+        overheads = overheads.model_copy(update=extra)
+    deployment = replace(setup.deployment, serving=replace(serving, overheads=overheads))
+    return replace(setup, deployment=deployment).with_scenario(batch=batch)
+
+
+def _report(
+    settings: ValidationSettings,
+    session: Session,
+    setup: Setup,
+    corpus: Corpus,
+    recommended: dict[int, int],
+    results: list[tuple[Baseline, list[Run]]],
+) -> Validation:
+    runs = [run for _, batch_runs in results for run in batch_runs]
+    comparable = session.sampling.greedy and not settings.random_weights
+    lossless = all(one.near_tie for run in runs for one in run.divergences) if comparable else None
+    verdict, reason = conclude(runs, recommended, lossless, settings.tolerance)
+    costs_held = all(abs(1 / (run.cost_factor or 1) - 1) <= settings.tolerance for run in runs)
+    if verdict is Verdict.REFUTED and corpus.borrowed and costs_held and lossless is not False:
+        verdict = Verdict.INCONCLUSIVE
+        reason = (
+            f"{reason} That was measured on the built-in prompts, which are unlike yours. Give "
+            f"{LEAST_TO_SPLIT} or more, or pass this report as --acceptance-from."
+        )
+    longest = max((run for run in runs if not run.dynamic), key=lambda run: run.draft_length)
+    measured = setup.profile.measurements
+    return Validation(
+        verdict=verdict,
+        reason=reason,
+        lossless=lossless,
+        recommended_draft_length=recommended[settings.batches[0]],
+        baseline_tokens_per_s=results[0][0].tokens_per_s,
+        tolerance=settings.tolerance,
+        method=session.method,
+        acceptance_origin=_origin(settings),
+        acceptance=longest.acceptance,
+        scenario=setup.scenario,
+        conditions=_conditions(settings, session, setup, corpus),
+        baselines=[baseline for baseline, _ in results],
+        runs=runs,
+        assumptions=[text for text in setup.notes.assumptions if "--memory-fraction" not in text],
+        warnings=[
+            *setup.notes.warnings,
+            *(f"The profile: {text}" for text in (measured.warnings if measured else ())),
+        ],
+    )
+
+
+def _conditions(
+    settings: ValidationSettings, session: Session, setup: Setup, corpus: Corpus
+) -> dict[str, str]:
+    assert setup.drafter is not None
+    assert setup.expectation is not None
+    kernel, identity = session.target.kernel, identify(session.target.device)
+    workers = f"{identity.workers} {'threads' if setup.profile.kind == 'cpu' else 'SMs'}"
+    source = setup.expectation.source
+    if corpus.held_out:
+        source = f"{source} {'of the built-in set' if corpus.borrowed else 'that were not timed'}"
+    tree = f", in a tree of {settings.tree_tokens} tokens" if settings.tree_tokens else ""
+    named = f" ({settings.draft})" if settings.draft else ""
+    return {
+        "Target": f"{settings.model}{', random weights' * settings.random_weights}",
+        "Drafter": f"{setup.drafter.description}{named}{tree}",
+        "Device": f"{identity.name}, {workers}; {kernel.weight_dtype} weights on the {kernel.name} kernel",
+        "Prompts": f"{corpus.description}; up to {settings.max_new_tokens:,} new tokens, "
+        f"{describe_sampling(session.sampling)}",
+        "Acceptance": f"{'forced to' if settings.random_weights else 'predicted from'} {source}",
+        "Software": f"torch {version('torch')}, transformers {version('transformers')}",
+    }
