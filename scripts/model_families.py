@@ -19,7 +19,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from specplan.models.doubts import UNMODELLED
 from specplan.models.families import DATA_PATH
-from specplan.models.keys import SPELLINGS, flatten, respell
+from specplan.models.keys import DECODER_SECTIONS, SPELLINGS, flatten, respell
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,9 +47,7 @@ _FILLERS = {
     "num_experts_per_tok": 2,
     "n_shared_experts": 1,
 }
-_OTHER_TOWERS = re.compile(
-    r"vis(ion|ual)|audio|image|projector|(^|\.)encoder\.(layers?|block)|vq|talker|token2wav|mtp"
-)
+_OTHER_TOWERS = re.compile(r"vis(ion|ual)|audio|image|projector|vq|talker|token2wav|mtp")
 
 
 def quiet() -> None:
@@ -58,7 +56,14 @@ def quiet() -> None:
 
 
 def shapes_of(model: torch.nn.Module) -> Shapes:
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    """The weights of the text decoder."""
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    has_decoder = any(re.search(r"decoder\.(layers|block)", name) for name in shapes)
+    return {
+        name: shape
+        for name, shape in shapes.items()
+        if not _OTHER_TOWERS.search(name) and not (has_decoder and "encoder." in name)
+    }
 
 
 def _build(model_type: str, config: PreTrainedConfig, text: PreTrainedConfig) -> Shapes:
@@ -69,12 +74,11 @@ def _build(model_type: str, config: PreTrainedConfig, text: PreTrainedConfig) ->
                 setattr(text, key, value)
     name = next(classes[model_type] for classes in _GENERATIVE if model_type in classes)
     with suppress(Exception), torch.device("meta"):
-        shapes = shapes_of(getattr(transformers, name)(config))
-        return {name: shape for name, shape in shapes.items() if not _OTHER_TOWERS.search(name)}
+        return shapes_of(getattr(transformers, name)(config))
     return {}
 
 
-def _declared(config: PreTrainedConfig) -> dict[str, Any]:
+def declared_defaults(config: PreTrainedConfig) -> dict[str, Any]:
     """Defaults as the class declares them, before it derives some from others."""
     declared = {field.name: field.default for field in dataclasses.fields(config)}
     declared |= {
@@ -97,14 +101,15 @@ def _traits(config: PreTrainedConfig, shapes: Shapes) -> dict[str, Any]:
         return [shape for name, shape in shapes.items() if len(shape) > 1 and re.search(pattern, name)]
 
     hidden, width = saved.get("hidden_size"), saved.get("intermediate_size")
-    queries, outputs = find(r"self_attn\.q_proj"), find(r"self_attn\.o_proj\.(linear\.)?weight")
+    queries, outputs = find(r"self_attn\.q_(gate_)?proj"), find(r"self_attn\.o_proj\.(linear\.)?weight")
     gates = find(r"self_attn\.(gate_proj|g_proj|o_proj\.gate\w*)\.")
     downs = find(r"(mlp|mlp_block)\.(down_proj|fc2|Wo)\.")
     mlp = r"(mlp|feed_forward|ffn|moe|experts|DenseReluDense)\w*\..*"
     halved = bool(downs) and 2 * downs[0][-1] == width and not find("experts")
     fused = bool(downs) and any(shape[0] == 2 * downs[0][-1] for shape in find(r"mlp\.(fc1|Wi)\."))
     traits = {
-        "gated_mlp": fused or bool(find(mlp + r"(gate_proj|gate_up|up_gate|w3|wi_1|input_linear|v1|gating)")),
+        "gated_mlp": fused
+        or bool(find(mlp + r"(gate_proj|gate_up|up_gate|w3|wi_1|w_1|input_linear|v1|gating)")),
         "width_counts_gate": halved,
         "attn_output_gate": "linear_num_heads" not in saved
         and (
@@ -151,12 +156,11 @@ def _layer_pattern(config: PreTrainedConfig) -> dict[str, list[str]]:
     return {}
 
 
-def _entry(model_type: str, config: PreTrainedConfig, text: PreTrainedConfig) -> dict[str, Any]:
+def family_entry(text: PreTrainedConfig, shapes: Shapes) -> dict[str, Any]:
     own = text
     with suppress(Exception):
         own = type(text)()  # a wrapper may give its decoder other sizes than the class's
-    declared, pattern = _declared(own), _layer_pattern(own)
-    shapes = _build(model_type, config, text)
+    declared, pattern = declared_defaults(own), _layer_pattern(own)
     defaults = _traits(text, shapes) | _layer_defaults(own, shapes) | declared
     if getattr(own, "is_encoder_decoder", False):
         defaults["is_encoder_decoder"] = True
@@ -165,7 +169,7 @@ def _entry(model_type: str, config: PreTrainedConfig, text: PreTrainedConfig) ->
     if shapes and all(re.search(r"mixer\.(?!up)|embed|norm|lm_head", name) for name in shapes):
         entry["has_mlp"] = False
     if (
-        own.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or "bert-" in own.model_type[:5]
+        own.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or own.model_type.startswith("bert-")
     ) and not getattr(own, "is_encoder_decoder", False):
         entry["encoder"] = True
     return entry
@@ -189,7 +193,7 @@ def families() -> dict[str, Any]:
         if name != model_type:
             wrappers[model_type] = name
         if name not in decoders:
-            decoders[name] = _entry(model_type, config, text)
+            decoders[name] = family_entry(text, _build(model_type, config, text))
     parts = {sub.model_type for name in generative for sub in _text_classes(CONFIG_MAPPING[name])}
     return {
         "transformers": transformers.__version__,
@@ -201,7 +205,7 @@ def families() -> dict[str, Any]:
 
 
 def _text_classes(config_class: type[PreTrainedConfig]) -> list[type[PreTrainedConfig]]:
-    subs = [sub for key, sub in config_class.sub_configs.items() if key in ("text_config", "decoder")]
+    subs = [sub for key, sub in config_class.sub_configs.items() if key in DECODER_SECTIONS]
     return [sub for sub in subs if hasattr(sub, "model_type")]
 
 

@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 64 * 2**20
 MAX_LINE_CHARACTERS = 32 * 2**20
 
 _HEAD_BYTES = 4096
+_DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"))  # /dev/stdout may lead to a file that the shell holds open
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -38,6 +39,11 @@ _NOT_TEXT = (
     (rb"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (rb"\{\\rtf", "rich text. Save it as plain text"),
 )
+
+
+def at_home(path: Path | str) -> Path:
+    """`path` with a leading ~ expanded. `Path.expanduser` would raise for a name such as ~notes.txt."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -85,7 +91,7 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     if "\0" in str(path):
         raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
     try:
-        with path.expanduser().open("rb") as stream:
+        with at_home(path).open("rb") as stream:
             yield stream
     except IsADirectoryError:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
@@ -137,7 +143,7 @@ def _empty(path: Path) -> SpecplanError:
 def check_writable(path: Path) -> None:
     """Refuse now a path that `write_text` would refuse after a long run. Nothing is created."""
     try:
-        target = path.expanduser()
+        target = at_home(path)
         nearest = next(place for place in (target, *target.absolute().parents) if place.exists())
     except OSError as error:
         raise _unwritable(path, error.strerror) from None
@@ -157,9 +163,9 @@ def write_text(path: Path, text: str) -> None:
     """
     check_writable(path)
     data = text.encode(errors="replace")
-    target = path.expanduser()
+    target = at_home(path)
     try:
-        if target.exists() and not target.is_file():
+        if target.exists() and (not target.is_file() or target.parent in _DEVICE_FOLDERS):
             target.write_bytes(data)
         else:
             _replace(target.resolve(), data)

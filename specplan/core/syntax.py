@@ -13,7 +13,7 @@ MAX_YAML_CHARACTERS = 2**20
 MAX_YAML_VALUES = 200_000
 """With aliases expanded."""
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r"""(?:"(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+')"""
 _COMMENT = r"//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -31,8 +31,10 @@ def parse_value(text: str, source: str) -> Any:
         return _parse_yaml(text, source)
     except RecursionError:
         raise _too_deep(source) from None
-    except ValueError as error:  # an integer of thousands of digits, or an impossible date
-        raise SpecplanError(f"{source} has a value that cannot be read ({error}). Correct it.") from None
+    except (ValueError, LookupError, TypeError) as error:  # thousands of digits, or a YAML tag that misleads
+        raise SpecplanError(
+            f"{source} has a value that cannot be read ({str(error)[:60]}). Correct it."
+        ) from None
 
 
 def _parse_json(text: str, source: str) -> Any:
@@ -57,7 +59,7 @@ def _strict_json(text: str) -> str:
         token = match[0]
         return token if token[0] in "\"'" else _WORDS.get(token) or re.sub(r"[^\n]", " ", token)
 
-    text = re.sub(rf"{_STRING}|'[^'\n]*+'|{_COMMENT}|\b(?:True|False|None)\b|\xa0", respell, text)
+    text = re.sub(rf"{_STRING}|{_COMMENT}|\b(?:True|False|None)\b|\xa0", respell, text)
     return re.sub(rf"{_STRING}|,(?=\s*+[\]}}])", respell, text)
 
 

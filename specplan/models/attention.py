@@ -12,10 +12,14 @@ _SLIDING_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_h
 
 
 def self_attention(fields: Fields, plan: LayerPlan) -> Attention:
+    if fields.peek("num_attention_heads") is None:
+        raise fields.missing(
+            "num_attention_heads", "Add it. Of models with no attention, specplan reads only Mamba."
+        )
     fields = _sizes_for(fields, plan)
     if fields.peek("o_lora_rank"):
         block = _compressed(fields, plan.mixer)
-    elif fields.optional("kv_lora_rank"):
+    elif _low_rank(fields, "kv_lora_rank"):
         block = _latent(fields)
     else:
         block = _grouped(fields, plan.borrows_cache)
@@ -47,7 +51,7 @@ def head_size(fields: Fields) -> int:
 
 
 def shares_one_kv_head(fields: Fields) -> bool:
-    """Falcon's `multi_query` overrides its `num_kv_heads`, unless `new_decoder_architecture` overrides that."""
+    """Falcon's `multi_query` overrides `num_kv_heads`, and `new_decoder_architecture` overrides it."""
     if fields.has("num_key_value_heads") and fields.path("num_key_value_heads").endswith("key_value_heads"):
         return False
     switched = fields.flag("multi_query") and not fields.flag("new_decoder_architecture")
@@ -101,7 +105,7 @@ def _grouped(fields: Fields, borrows_cache: bool) -> Attention:
     kv_outputs = kv_heads * (key_dim if fields.flag("attention_k_eq_v") else key_dim + value_dim)
     kv_outputs = 0 if borrows_cache else kv_outputs
     queries = heads * key_dim + _gate(fields, heads * value_dim)
-    if rank := fields.optional("q_lora_rank"):
+    if rank := _low_rank(fields, "q_lora_rank"):
         inputs = [Matrix(_ROLE, hidden, rank + kv_outputs, "none"), Matrix(_ROLE, rank, queries, "outputs")]
     else:
         inputs = [Matrix(_ROLE, hidden, queries + kv_outputs, "outputs", kv_outputs)]
@@ -116,8 +120,13 @@ def _grouped(fields: Fields, borrows_cache: bool) -> Attention:
     )
 
 
+def _low_rank(fields: Fields, name: str) -> int | None:
+    return fields.optional(name) if fields.flag("use_mla", fallback=True) else None
+
+
 def _gate(fields: Fields, width: int) -> int:
-    return width if fields.flag("attn_output_gate") else 0
+    """The outputs of a gate on every value. One that has a single output for each head is left out."""
+    return width if fields.flag("attn_output_gate") or fields.given("gating") == "per-element" else 0
 
 
 def _latent(fields: Fields) -> Attention:

@@ -4,9 +4,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from specplan.core.errors import did_you_mean
 from specplan.models.fields import Fields, as_flag, as_number
-from specplan.models.keys import MEANINGS
+from specplan.models.keys import MEANINGS, intended
 
 UNMODELLED = {
     "attention_hidden_size": "attention at another width, or shared between layers",
@@ -20,6 +19,9 @@ UNMODELLED = {
     "ple_layer_ids": "n-gram embedding tables",
     "attention_experts": "experts inside attention",
     "cca_time0": "convolutions inside attention",
+    "ngram": "extra streams that predict later tokens",
+    "mem_len": "memory of earlier segments, with relative attention",
+    "qk_dim_factor": "xLSTM cells in place of attention",
     "dspark_block_size": "a bundled DSpark drafter (plan it with --method dspark)",
 }
 """Keys that switch on a mechanism that we know of and do not cost."""
@@ -31,20 +33,23 @@ _STRUCTURAL = re.compile(
 # Settings for training, numerics, positions, tokens, routing and other towers: none changes a size.
 _HARMLESS = re.compile(
     r"^_|drop|eps|bias|norm|_ln|init|scal|softcap|clip|clamp|limit|multiplier|rope|rotary|alibi|loss|jitter|"
-    r"_id$|_ids$|token|^output_|impl|kernel|flash|fp32|dtype|chunk|_act$|activation|softmax|factor$|temperature|"
+    r"token|^output_|impl|kernel|flash|fp32|dtype|chunk_size|_act$|activation|softmax|temperature|"
     r"vis(ion|ual)|image|video|audio|speech|^mm_|projector|^vit|encoder|classifier|summary|mtp|"
     r"sink|parallel|pruned|group$|_fn$|scoring|rout(er|ing)|capacity|overlap|strategy|sandwich|hash|"
     r"relative|bidirectional|mask|head_?wise|use_attention_gate|qk_head_dim|qkv|cross_attention_hidden_size|"
     r"unpadded|ori_|use_weighted|attn_config.(attn|prefix)|linear_(a_log|dt|allow)|index_(num_)?local|"
     r"kda_|index_layers|index_pool|indexer_kv|conv_states|attn_res|attention_types|prefix_dense|_beta|_alpha|"
-    r"expert_weights|moe_dtype|block_(dim|use)|conv_(dim|use)|layer_index|moe_every_n|mixed_mlp|share_encoder"
+    r"expert_weights|moe_dtype|block_(dim|use)|conv_(dim|use)|layer_index|moe_every_n|mixed_mlp|share_encoder|"
+    r"embd_layer|order_of_interleaved|use_sparse_attention|type_vocab|additional_vocab|ffn_config.hidden_size"
 )
 
 
 @lru_cache(maxsize=4096)
 def bears_structure(key: str) -> bool:
     """Whether a key that the reader does not know sounds as if it changes the model's shape."""
-    return key not in MEANINGS and bool(_STRUCTURAL.search(key)) and not _HARMLESS.search(key)
+    return (
+        key not in MEANINGS and bool(_STRUCTURAL.search(key.rpartition(".")[2])) and not _HARMLESS.search(key)
+    )
 
 
 def note_doubts(fields: Fields, is_drafter: bool) -> None:
@@ -63,7 +68,7 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
     unread = [key for key in fields.flat if bears_structure(str(key)[:80]) and key not in UNMODELLED]
     unread = [str(key)[:80] for key in unread if _is_set(fields.flat[key])]
     if unread and not is_drafter:
-        hint = did_you_mean(unread[0], MEANINGS) if len(unread) == 1 else ""
+        hint = "".join(f" Is {key} meant to be {meant}?" for key in unread[:8] if (meant := intended(key)))
         fields.warn(
             f"These keys may change the model's shape and were not read: {', '.join(unread[:8])}"
             f"{' and more' if unread[8:] else ''}.{hint}"
@@ -81,4 +86,4 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
 
 
 def _is_set(value: Any) -> bool:
-    return bool(value) and as_flag(value) is not False and as_number(value) != 0
+    return bool(value) and as_flag(value) is not False and as_number(value) not in (0, -1)

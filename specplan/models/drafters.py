@@ -1,4 +1,4 @@
-"""Recognise the config of a trained drafter. Its `model_type` names only the backbone, so other keys decide."""
+"""Recognise a trained drafter's config. Its `model_type` names only the backbone, so other keys decide."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _SIGNS = (
     (Method.DSPARK, "dspark", ("markov_rank",)),
     (Method.DFLASH, "dflash|domino|lilicorr|dspine|xpress|dfly|peagle", ("dflash_config",)),
     (Method.EAGLE3, "eagle3", ("eagle_aux_hidden_state_layer_ids", "draft_vocab_size")),
-    (Method.EAGLE, r"eagle(?!2_5|.*(vl|conditional))", ()),
+    (Method.EAGLE, "eagle", ()),
     (Method.MEDUSA, "medusa|mlp_?speculator", ("medusa_num_heads",)),
     (Method.MTP, r"mtp(model)?\b|nextn|assistant", ()),
 )
@@ -62,6 +62,8 @@ def drafter_spec(config: Mapping[str, Any], fields: Fields) -> DrafterSpec | Non
 
 
 def _method(values: Mapping[str, Any], fields: Fields) -> Method | None:
+    if values.get("vision_config"):  # some vision models are also called Eagle
+        return None
     declared = values.get("speculators_model_type")
     labels = (
         [declared]

@@ -43,7 +43,7 @@ def class_names(section: Mapping[str, Any]) -> list[str]:
 
 
 def family_of(config: Mapping[str, Any], section: Mapping[str, Any]) -> Family:
-    """The family of the decoder in `section`, by its type, else its wrapper's, else the class that it names."""
+    """The family of the decoder in `section`: by its type, else its wrapper's, else by its class."""
     data = shipped()
     own, outer = (str(part.get("model_type") or "").strip()[:80] for part in (section, config))
     stated = own or outer

@@ -77,7 +77,7 @@ def _gated(fields: Fields) -> bool:
     if fields.peek("gated_mlp") is not None:
         return fields.flag("gated_mlp")
     activation = str(fields.peek("hidden_act") or "").lower()
-    if "glu" in activation or activation in ("silu", "swish"):
+    if "glu" in activation or activation in ("silu", "swish", "gegelu"):
         gated = True
     elif activation:  # GELU is gated in the models that came with RMS norm
         gated = "gelu" in activation and fields.has("rms_norm_eps")

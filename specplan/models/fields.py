@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from specplan.core.errors import SpecplanError
 from specplan.models.families import Family, family_of
-from specplan.models.keys import decoder_section, flatten, spellings_used
+from specplan.models.keys import MEANINGS, decoder_section, flatten, intended, spellings_used
 
 MAX_LAYERS = 4096
 MAX_HEADS = 2**16
@@ -89,14 +89,21 @@ class Fields:
         self._given = {
             name: (self.dotted(key), self.flat[key]) for name, key in spellings_used(self.flat).items()
         }
-        if self.section_path:
-            outer = flatten(config)
-            for name, key in spellings_used(outer).items():
-                if name in _INHERITED and not self.has(name):
-                    self._given[name] = (key, outer[key])
         self.family: Family = family_of(config, section)
         self.defaults: dict[str, str] = {}
         self.warnings: dict[str, None] = {}
+        if self.section_path:
+            self._inherit(flatten(config))
+
+    def _inherit(self, outer: Mapping[str, Any]) -> None:
+        for name, key in spellings_used(outer).items():
+            if name in _INHERITED and not self.has(name):
+                self._given[name] = (key, outer[key])
+        name = "tie_word_embeddings"
+        if as_flag(outer.get(name)) not in (None, self.flag(name)):
+            self.warn(
+                f"{name} and {self.path(name)} disagree. The second is used: check the parameter count."
+            )
 
     def dotted(self, key: str) -> str:
         return ".".join((*self.section_path, key))
@@ -132,6 +139,11 @@ class Fields:
     def fault(self, name: str, remedy: str) -> SpecplanError:
         return SpecplanError(f"{self.source}: {self.path(name)} is {brief(self.peek(name))}: {remedy}.")
 
+    def missing(self, name: str, remedy: str = "Add it.") -> SpecplanError:
+        misspelt = [key for key in list(self.flat)[:500] if name in MEANINGS.get(intended(key) or "", ())]
+        remedy = f"Is {misspelt[0]} a misspelling of it?" if misspelt else remedy
+        return SpecplanError(f"{self.source}: {self.path(name)} is missing, and has no default. {remedy}")
+
     def optional(self, name: str, least: int = 0) -> int | None:
         """A whole number, or None where neither the config nor its family has one."""
         value = self.peek(name)
@@ -142,12 +154,12 @@ class Fields:
         return self.whole(name, value, least)
 
     def size(self, name: str, fallback: int | None = None, reason: str = "") -> int:
-        """A positive whole number. It is required unless there is a fallback, which is noted given a reason."""
+        """A positive whole number, required unless it has a fallback. One with a reason is noted."""
         value = self.optional(name, least=1)
         if value is not None:
             return value
         if fallback is None:
-            raise SpecplanError(f"{self.source}: {self.path(name)} is missing, and has no default. Add it.")
+            raise self.missing(name)
         if reason:
             self.assume(name, fallback, reason)
         return fallback
@@ -184,7 +196,7 @@ class Fields:
         """A list with at most one entry for each layer. Text is split at commas, or else into letters."""
         value = self.given(name)
         if isinstance(value, str):
-            value = value.split(",") if "," in value else list(value)
+            value = value.split(",") if "," in value or value.isdecimal() else list(value)
         if value is not None and (not isinstance(value, list | tuple) or len(value) > 2 * MAX_LAYERS):
             raise self.fault(name, "it should be a list with at most one entry for each layer. Correct it")
         return value or ()

@@ -38,7 +38,7 @@ class Tensor(NamedTuple):
 
 
 class Header:
-    """Parses a stream that stands after the magic bytes. A long array is skipped, and stands for its length."""
+    """Parses a stream from after the magic bytes. A long array is skipped, and read as its length."""
 
     def __init__(self, stream: BufferedReader, source: str) -> None:
         self._stream, self._source, self._order = stream, source, "<"

@@ -2,32 +2,31 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specplan.core.errors import SpecplanError
 
-_CONFIG_FILES = ("config.json", "params.json", "adapter_config.json")
 
-
-def download_config(repository: str, revision: str | None) -> Path:
-    """The config's path in the cache. A cached copy is used without asking the hub."""
+def download_config(repository: str, revision: str | None, names: Sequence[str]) -> Path:
+    """The cached path of the first of `names` that the repository has. A cached copy needs no request."""
     try:
-        for name in _CONFIG_FILES:
+        for name in names:
             if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
                 return Path(cached)
-        return _download(repository, revision)
+        return _download(repository, revision, names)
     except (OSError, ValueError, errors.HfHubHTTPError) as error:
         raise SpecplanError(_explain(repository, revision, error)) from None
 
 
-def _download(repository: str, revision: str | None) -> Path:
+def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with disable_progress_bars():
-        for name in _CONFIG_FILES:
+        for name in names:
             with suppress(errors.RemoteEntryNotFoundError):
                 path = Path(hf_hub_download(repository, name, revision=revision))
                 # ModelOpt checkpoints state their format in a file of its own.
@@ -57,8 +56,8 @@ def _explain(repository: str, revision: str | None, error: BaseException) -> str
         404,
     ):
         return (
-            f"{repository} is not a file or folder here, and the hub has no such model or does not let you read "
-            f"it. Check the spelling. For a private or gated model, run hf auth login, {own_copy}."
+            f"{repository} is not a file or folder here, and the hub has no such model that you may read. "
+            f"Check the spelling. For a private or gated model, run hf auth login, {own_copy}."
         )
     if constants.HF_HUB_OFFLINE:
         return (

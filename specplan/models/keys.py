@@ -1,6 +1,7 @@
 """The names that configs give to each value. The reader asks only for the names on the left."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 # Spellings in order of precedence. A name spells itself, and comes first unless it is listed.
@@ -12,13 +13,14 @@ _SPELLINGS = {
     "name": "",
     "num_hidden_layers": """decoder_layers num_decoder_layers decoder_num_hidden_layers num_hidden_layers
         n_layer n_layers num_layers num_transformer_layers num_blocks layers""",
-    "hidden_size": "d_model n_embd n_embed dim model_dim emb_dim",
+    "hidden_size": "d_model n_embd n_embed dim model_dim emb_dim embed_dim embedding_dim",
     "vocab_size": "padded_vocab_size vocab_size",
     "embedding_size": "word_embed_proj_dim",
     "tie_word_embeddings": """tie_embedding tie_word_embeddings tied_embeddings tie_embeddings weight_tying
         share_input_output_layers""",
     "max_position_embeddings": """max_target_positions max_position_embeddings n_positions max_seq_len
-        max_sequence_length seq_length model_max_length max_context_length context_length n_ctx max_positions""",
+        max_sequence_length seq_length model_max_length max_context_length context_length n_ctx
+        max_positions""",
     "learned_positions": "",
     "hidden_size_per_layer_input": "",
     "vocab_size_per_layer_input": "",
@@ -32,9 +34,9 @@ _SPELLINGS = {
     "weight_dtype": "",
     "kv_dtype": "",
     # Attention
-    "num_attention_heads": """num_attention_heads_per_layer decoder_attention_heads num_decoder_attention_heads
-        decoder_num_attention_heads num_attention_heads n_head n_heads num_heads attention_heads num_query_heads
-        query_heads heads""",
+    "num_attention_heads": """num_attention_heads_per_layer decoder_attention_heads
+        num_decoder_attention_heads decoder_num_attention_heads num_attention_heads n_head n_heads num_heads
+        attention_heads num_query_heads query_heads heads""",
     "num_key_value_heads": """num_key_value_heads_per_layer decoder_num_key_value_heads num_key_value_heads
         num_kv_heads n_kv_heads n_head_kv multi_query_group_num num_query_groups num_attention_groups
         attn_config.kv_n_heads kv_heads""",
@@ -45,21 +47,24 @@ _SPELLINGS = {
     "head_dim": "attention_head_dim kv_channels d_kv d_head dim_head attention_head_size",
     "v_head_dim": "",
     "attn_output_gate": "attention_output_gate elementwise_attn_output_gate",
+    "gating": "",
     "attention_k_eq_v": "",
     "global_head_dim": "",
     "num_global_key_value_heads": "",
-    "swa_num_attention_heads": "attention_other_setting.num_attention_heads",
+    "swa_num_attention_heads": "num_sliding_attention_heads attention_other_setting.num_attention_heads",
     "swa_num_key_value_heads": "attention_other_setting.num_attention_groups",
     "swa_head_dim": "attention_other_setting.head_dim",
     "swa_v_head_dim": "",
     "swa_kv_factor": "",
+    "use_mla": "",
     "kv_lora_rank": "",
     "q_lora_rank": "share_q_dim",
     "qk_nope_head_dim": "",
     "qk_rope_head_dim": "",
     "o_lora_rank": "",
     "o_groups": "",
-    "sliding_window": "sliding_window_size attention_window_size window_size interleaved_sliding_window window",
+    "sliding_window": """sliding_window_size attention_window_size window_size interleaved_sliding_window
+        window""",
     "use_sliding_window": "",
     "attention_chunk_size": "",
     "index_topk": "indexer_budget",
@@ -69,6 +74,8 @@ _SPELLINGS = {
     "index_head_dim": "indexer_head_dim sparse_attention_config.sparse_index_dim",
     "index_compression": "indexer_compress_ratio",
     "indexer_types": "index_topk_pattern",
+    "index_topk_freq": "",
+    "index_skip_topk_offset": "",
     "compress_rate_csa": "compress_rates.compressed_sparse_attention",
     "compress_rate_hca": "compress_rates.heavily_compressed_attention",
     "num_kv_shared_layers": "",
@@ -116,9 +123,10 @@ _SPELLINGS = {
     "lru_width": "",
     # MLPs and experts
     "intermediate_size": """decoder_ffn_dim block_ff_dim intermediate_size ffn_dim ffn_hidden_size
-        ffn_config.ffn_hidden_size n_inner d_ff dff dim_ff d_inner hidden_dim mlp_width""",
-    "dense_intermediate_size": """intermediate_size_mlp mlp_only_intermediate_size first_dense_intermediate_size
-        prefix_dense_intermediate_size""",
+        ffn_config.ffn_hidden_size ff_intermediate_size n_inner d_ff dff dim_ff d_inner hidden_dim
+        mlp_width""",
+    "dense_intermediate_size": """intermediate_size_mlp mlp_only_intermediate_size
+        first_dense_intermediate_size prefix_dense_intermediate_size""",
     "expansion_ratio": "intermediate_multiple_size ffn_multipliers",
     "ffn_dim_multiplier": "block_ffn_dim_multiplier",
     "multiple_of": "block_multiple_of",
@@ -129,8 +137,8 @@ _SPELLINGS = {
     "feed_forward_proj": "",
     "hidden_act": "mlp_hidden_act hidden_activation activation_function activation activation_type",
     "rms_norm_eps": "",
-    "num_experts": """n_routed_experts num_local_experts num_experts moe_num_experts num_routed_experts n_experts
-        ffn_config.moe_num_experts moe.num_experts experts""",
+    "num_experts": """n_routed_experts num_local_experts num_experts moe_num_experts num_routed_experts
+        n_experts ffn_config.moe_num_experts moe.num_experts experts""",
     "num_experts_per_tok": """num_experts_per_token experts_per_token moe_top_k moe_topk moe_k top_k_experts
         num_selected_experts ffn_config.moe_top_k moe.num_experts_per_tok""",
     "moe_intermediate_size": """expert_intermediate_size expert_ffn_hidden_size moe_ffn_hidden_size
@@ -138,8 +146,8 @@ _SPELLINGS = {
     "n_shared_experts": """num_shared_experts num_shared_expert moe_num_shared_experts moe.num_shared_experts
         shared_experts""",
     "shared_expert_intermediate_size": """shared_intermediate_size moe_shared_expert_intermediate_size
-        share_expert_dim share_expert_dims""",
-    "moe_latent_size": "",
+        shared_experts_intermediate_size share_expert_dim share_expert_dims""",
+    "moe_latent_size": "moe_hidden_size",
     "enable_moe_block": "",
     "is_moe": "use_moe",
     "zero_expert_num": "",
@@ -223,3 +231,12 @@ def respell(section: Mapping[str, Any]) -> dict[str, Any]:
     unknown = {key: value for key, value in flat.items() if key not in MEANINGS}
     known = {name: flat[key] for name, key in spellings_used(flat).items() if MEANINGS[key][0] == name}
     return known | unknown
+
+
+@lru_cache(maxsize=1024)
+def intended(key: str) -> str | None:
+    """The spelling that an unknown key is a letter or two away from."""
+    from difflib import get_close_matches
+
+    near = get_close_matches(str(key)[:80].lower(), MEANINGS, n=1, cutoff=0.92) if key not in MEANINGS else []
+    return near[0] if near else None

@@ -29,6 +29,13 @@ def layer_sizes(fields: Fields, count: int) -> list[LayerSizes]:
     own = _puzzle_blocks(fields, count) | _per_layer_config(fields)
     if not lists and not own:
         return [()] * count
+    for name, values in lists.items():
+        # Windows come as a pattern that repeats. Other short lists go by modality, text first.
+        if 1 < len(values) < count and name != "sliding_window":
+            fields.warn(
+                f"{fields.path(name)} lists {len(values)} values for {count} layers: the first is used."
+            )
+            lists[name] = values[:1]
     layers = []
     for index in range(count):
         sizes = {name: values[index % len(values)] for name, values in lists.items() if values}

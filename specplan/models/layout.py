@@ -87,16 +87,13 @@ def layer_plans(fields: Fields) -> list[LayerPlan]:
     else:
         feeds = _feed_forwards(fields, count)
     parallel = "hybrid" if fields.peek("mamba_d_state") else None
-    columns = (
-        words,
-        feeds,
-        _cache_borrowers(fields, count),
-        _index_borrowers(fields, count),
-        layer_sizes(fields, count),
-    )
-    rows = list(zip(*columns, strict=True))
-    plans = {row: LayerPlan(mixers[row[0]], *row[1], row[0] == parallel, *row[2:]) for row in set(rows)}
-    return [plans[row] for row in rows]
+    borrowed = _cache_borrowers(fields, count), _index_borrowers(fields, count)
+    return [
+        LayerPlan(mixers[word], dense, experts, word == parallel, cache, index, sizes)
+        for word, (dense, experts), cache, index, sizes in zip(
+            words, feeds, *borrowed, layer_sizes(fields, count), strict=True
+        )
+    ]
 
 
 def _layer_count(fields: Fields) -> int:
@@ -183,8 +180,8 @@ def _implied_types(fields: Fields, count: int) -> list[str]:
     if fields.has("mamba_d_state") or fields.has("linear_num_value_heads") or fields.has("linear_num_heads"):
         if fields.has("num_attention_heads"):
             raise SpecplanError(
-                f"{fields.source} has keys for both attention and recurrent layers, and none that specplan knows "
-                "for which layer is which. Add layer_types: a list of full_attention and linear_attention."
+                f"{fields.source} has keys for both attention and recurrent layers, and none that specplan "
+                "knows for which is which. Add layer_types: a list of full_attention and linear_attention."
             )
         return ["linear"] * count
     windowed = fields.peek("sliding_window") and fields.flag("use_sliding_window", fallback=True)
@@ -192,7 +189,7 @@ def _implied_types(fields: Fields, count: int) -> list[str]:
 
 
 def _stated_type(fields: Fields) -> str | None:
-    if fields.has("index_topk"):
+    if fields.has("index_topk") or fields.has("index_topk_blocks"):
         return "indexed_attention"
     return "chunked" if fields.has("attention_chunk_size") else None
 
@@ -246,5 +243,10 @@ def _cache_borrowers(fields: Fields, count: int) -> list[bool]:
 
 
 def _index_borrowers(fields: Fields, count: int) -> list[bool]:
-    kinds = fields.items("indexer_types") or ["full"]
-    return _per_layer(fields, "indexer_types", [kind in ("shared", "S") for kind in kinds], count)
+    if kinds := fields.items("indexer_types"):
+        return _per_layer(fields, "indexer_types", [kind in ("shared", "S") for kind in kinds], count)
+    period = fields.optional("index_topk_freq") or 1
+    if period == 1:
+        return [False] * count
+    first = fields.size("index_skip_topk_offset", 2) - 1
+    return [max(index - first, 0) % period > 0 for index in range(count)]

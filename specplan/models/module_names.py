@@ -1,7 +1,7 @@
 """Which parts of a model a list of module names covers, as in a quantiser's `ignore` and `targets`.
 
-Families name their modules differently, and entries may be names, globs or regular expressions. So an entry is
-read by the words in it, and is never run as a pattern.
+Families name their modules differently, and entries may be names, globs or regular expressions. So an entry
+is read by the words in it, and is never run as a pattern.
 """
 
 import re
@@ -18,7 +18,7 @@ _FEED_FORWARD = (Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
 # The first match decides.
 _ROLES: tuple[tuple[str, tuple[Role, ...]], ...] = (
     (r"vis(ion|ual)|audio|projector|merger|mtp|norm|bias|conv1d|indexer|in_proj_(a|b|ba)\b|_log", ()),
-    (r"lm_head|output_layer|^output$", (Role.HEAD,)),
+    (r"lm_head|output_layer|^(output|head)$", (Role.HEAD,)),
     (r"embed", (Role.EMBEDDING,)),
     (r"router|[._]gate[$*]?$|^gate$", (Role.ROUTER,)),
     (r"shared?_(expert|mlp)", (Role.SHARED_EXPERT,)),
@@ -47,8 +47,7 @@ def parts_of(layers: Sequence[Layer]) -> list[Role]:
 def covered_shares(entries: Iterable[str], layers: Sequence[Layer]) -> dict[Role, float]:
     """For each part, the share of its weights that `entries` name."""
     named: defaultdict[tuple[Role, int | None], set[str]] = defaultdict(set)
-    for entry in entries:
-        roles, indices, pieces = _parse(re.sub(r"experts\.\d+", "experts", entry[:300]))
+    for roles, indices, pieces in {_parse(re.sub(r"experts\.\d+", "experts", e[:300])) for e in entries}:
         for role in roles:
             for index in indices:
                 named[role, index].update(pieces)
@@ -63,16 +62,23 @@ def covered_shares(entries: Iterable[str], layers: Sequence[Layer]) -> dict[Role
 @lru_cache(maxsize=4096)
 def _parse(entry: str) -> tuple[tuple[Role, ...], tuple[int | None, ...], tuple[str, ...]]:
     """The parts that an entry names, its layers (None for all), and its pieces of each block."""
-    text = entry.removeprefix("re:").replace("\\d", "*").replace("\\", "").replace("[.]", ".")
+    text = re.sub(r"\\d|\[0-9\][+*{]", "*", entry.removeprefix("re:")).replace("\\", "").replace("[.]", ".")
     roles = next((roles for pattern, roles in _ROLES if re.search(pattern, text)), ())
-    place = re.search(r"(?:layers|\bh|blocks)\.[(\[]?(?:\?:)?(\d{1,4}(?:[|-]\d{1,4})*)", text)
-    indices: list[int | None] = [] if place else [None]
-    for span in place[1].split("|") if place else ():
-        first, *_, last = map(int, 2 * span.split("-"))
-        indices += range(first, min(last, first + 256) + 1)
     words = re.findall(r"\w+", text) if "_proj" in text else []
     pieces = [piece for word in words if (piece := word.partition("_proj")[0]) in _PIECES]
-    return roles, tuple(indices), tuple(pieces) or (_WHOLE,)
+    return roles, _layers_named(text), tuple(pieces) or (_WHOLE,)
+
+
+def _layers_named(text: str) -> tuple[int | None, ...]:
+    """From `layers.7`, `layers.(0|3)` or `layers.(1[0-9]|20)`. A wildcard names every layer."""
+    place = re.search(r"(?:layers|\bh|blocks)\.\(?(?:\?:)?((?:[\d|]|\[\d-\d\])+)", text)
+    if not place:
+        return (None,)
+    indices: list[int] = []
+    for digits, low, high in re.findall(r"(?=[\d[])(\d{0,4})(?:\[(\d)-(\d)\])?", place[1]):
+        endings = map(str, range(int(low), int(high) + 1)) if low else [""]
+        indices += (int(digits + ending) for ending in endings if digits + ending)
+    return tuple(indices)
 
 
 def _share(pieces: set[str]) -> float:

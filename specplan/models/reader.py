@@ -134,7 +134,7 @@ def _max_positions(fields: Fields) -> int | None:
 
 
 def _outside_layers(fields: Fields, layers: int, tied: bool, max_positions: int | None) -> int:
-    """The final norm, and tables that are looked up. Negative where embeddings are narrower than the model."""
+    """The final norm, and tables that are looked up. Embeddings narrower than the model subtract."""
     hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
     total = hidden
     if fields.flag("learned_positions"):

@@ -12,7 +12,7 @@ def recurrent(fields: Fields) -> Recurrent:
     """Configs call all of these `linear_attention`, so the keys that are present tell them apart."""
     if fields.peek("linear_num_value_heads"):
         return _gated_delta(fields)
-    if fields.peek("linear_num_heads"):
+    if fields.peek("linear_num_heads") or fields.path("conv_kernel").endswith("short_conv_kernel_size"):
         return _kimi_delta(fields)
     if fields.peek("mamba_d_state"):
         second = any(fields.peek(name) for name in ("mamba_n_groups", "mamba_n_heads", "mamba_d_head"))
@@ -36,7 +36,7 @@ def _mixer(
     convolved: int = 0,
     between: tuple[Matrix, ...] = (),
 ) -> Recurrent:
-    """hidden -> `projected`, a causal convolution over `convolved` channels, the recurrence, `inner` -> hidden."""
+    """hidden -> `projected`, a convolution over `convolved` channels, the recurrence, `inner` -> hidden."""
     hidden = fields.size("hidden_size")
     taps = fields.size("conv_kernel", 4, "the usual") if convolved else 0
     matrices = (
@@ -89,8 +89,9 @@ def _gated_delta(fields: Fields) -> Recurrent:
 
 
 def _kimi_delta(fields: Fields) -> Recurrent:
-    """Two gates as wide as the values: the output's and the decay's, at full rank or through one head's width."""
-    heads, width = fields.size("linear_num_heads"), fields.size("linear_head_dim")
+    """Its output gate and its decay are each as wide as the values, at full rank or at one head's width."""
+    heads = fields.optional("linear_num_heads", least=1) or fields.size("num_attention_heads")
+    width = fields.optional("linear_head_dim", least=1) or head_size(fields)
     inner, low_rank = heads * width, fields.flag("low_rank_gates")
     projected = 3 * inner + heads + 2 * (width if low_rank else inner)
     gates = (Matrix(Role.RECURRENT, width, 2 * inner, "outputs"),) if low_rank else ()
@@ -104,7 +105,7 @@ def _gated_recurrence(fields: Fields) -> Recurrent:
 
 
 def _linear_attention(fields: Fields) -> Recurrent:
-    if not fields.family.known:
+    if not fields.family.known or fields.peek("conv_kernel"):
         fields.warn("The recurrent layers give no sizes of their own, so they take the attention's heads.")
     width = head_size(fields)
     inner = fields.size("num_attention_heads") * width

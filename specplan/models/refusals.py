@@ -44,7 +44,7 @@ def refuse_other_files(config: Mapping[str, Any], fields: Fields) -> None:
             if not fields.family.model_type and any(key in config for key in keys.split()):
                 raise SpecplanError(f"{source} is {description}, not a model's config. {remedy}.")
         raise SpecplanError(
-            f"{source} is not a model config that specplan can read: it has no hidden_size or num_hidden_layers. "
+            f"{source} is not a model's config: it has no hidden_size or num_hidden_layers. "
             "Pass a config.json, a params.json, a GGUF file or a model in YAML."
         )
     _refuse_other_models(config, fields)
@@ -59,6 +59,14 @@ def _refuse_other_models(config: Mapping[str, Any], fields: Fields) -> None:
     elif names and all(_OTHER_HEADS.search(name[:200]) for name in names):
         what = f"a model that scores or embeds text ({brief(names[0])})"
     else:
+        if (
+            family.known
+            and len(names) == 1
+            and re.fullmatch(r"(?!.*(LMHead|For|Chat)).*Model", names[0][:200])
+        ):
+            fields.warn(
+                f"{brief(names[0])} has no output head, as in an embedding model: one is counted anyway."
+            )
         return
     raise SpecplanError(
         f"{fields.source} describes {what}, which generates no tokens, so there is nothing to draft. "

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError, did_you_mean
-from specplan.core.files import open_binary, parse_mapping, read_mapping, read_text
+from specplan.core.files import at_home, open_binary, parse_mapping, read_mapping, read_text
 from specplan.core.syntax import looks_like_json
 from specplan.models.doubts import UNMODELLED
-from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, respell
+from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, intended, respell, spellings_used
 
 MAX_CONFIG_CHARACTERS = 16 * 2**20
 
 CONFIG_FILES = ("config.json", "params.json", "adapter_config.json")
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _FILE_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml", ".gguf", ".txt", ".safetensors", ".bin")
+# Keys of transformers that change no size.
+_COPIED_ALONG = re.compile(r"^rope_|_eps$|_token_id$|_bias$|dropout$|^initializer_range$|^use_cache$")
 _HUB_ID = re.compile(
     r"(?:hf://|(?:https?://)?(?:huggingface\.co|hf\.co)/)?(?P<id>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
     r"(?:@(?P<revision>[\w./-]+)|/(?:tree|blob|resolve)/(?P<branch>[\w.-]+)(?:/config\.json)?)?/?",
@@ -27,18 +29,23 @@ _HUB_ID = re.compile(
 
 def load_config(location: str) -> dict[str, Any]:
     """The config at `location`. YAML, GGUF and params.json come back in transformers' key names."""
-    path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+    path = at_home(location)
+    if _is_folder(path):
         return _load_folder(path)
     if os.path.lexists(path):
         return _load_file(path)
     match = _HUB_ID.fullmatch(location.strip())
-    folder = location.partition("/")[0]
-    if not match or match["id"].lower().endswith(_FILE_SUFFIXES) or os.path.isdir(folder):  # noqa: PTH112
-        raise _not_found(location, path)
+    if not match or match["id"].lower().endswith(_FILE_SUFFIXES):
+        raise _not_found(
+            location, path, "Pass a config file, a model folder, or a hub id such as Qwen/Qwen3-8B."
+        )
+    if _is_folder(
+        location.partition("/")[0]
+    ):  # more likely a mistyped path, which should not reach the network
+        raise _not_found(location, path, f"If it is a hub id, write hf://{location}.")
     from specplan.models.hub import download_config
 
-    return _load_file(download_config(match["id"], match["revision"] or match["branch"]))
+    return _load_file(download_config(match["id"], match["revision"] or match["branch"], CONFIG_FILES))
 
 
 def model_name(config: Mapping[str, Any], location: str) -> str:
@@ -50,7 +57,7 @@ def model_name(config: Mapping[str, Any], location: str) -> str:
         return (path.absolute().parent if path.name else path.absolute()).name or location
     if path.suffix.lower() in _FILE_SUFFIXES:
         return path.stem
-    return path.name if os.path.isdir(path) else location  # noqa: PTH112
+    return path.name if _is_folder(path) else location
 
 
 def from_sketch(sketch: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -58,28 +65,24 @@ def from_sketch(sketch: Mapping[str, Any], source: str) -> dict[str, Any]:
 
     One that names a `model_type` may be a whole config saved as YAML, so there only near misses are errors.
     """
-    from difflib import get_close_matches
-
-    whole_config = any(key in sketch for key in ("model_type", "architectures", "speculators_model_type"))
     flat = flatten(sketch)
-    unknown = [key for key in flat if key not in MEANINGS and key not in (*UNMODELLED, *DECODER_SECTIONS)]
-    for key in (
-        unknown[:200] if len(unknown) < len(flat) else ()
-    ):  # with no known key, it is another kind of file
-        near = get_close_matches(key[:80], MEANINGS, n=1, cutoff=0.93)
-        if near and not any(spelling in flat for spelling in near) if whole_config else not _is_remark(key):
-            hint = did_you_mean(key[:80], near or MEANINGS) or " docs/models.md lists the keys."
-            raise SpecplanError(f"{source}: unknown key {key[:80]}.{hint}")
+    unknown = [key for key in flat if key not in (*MEANINGS, *UNMODELLED, *DECODER_SECTIONS)][:200]
+    whole_config = any(key in sketch for key in ("model_type", "architectures", "speculators_model_type"))
+    if whole_config:
+        unknown = [key for key in unknown if intended(key) and intended(key) not in flat]
+    elif not {"hidden_size", "num_hidden_layers"} & spellings_used(flat).keys():
+        return dict(sketch)  # another kind of file, which the reader will name
+    for key in unknown:
+        if not _COPIED_ALONG.search(key):
+            hint = did_you_mean(key[:80], [meant] if (meant := intended(key)) else MEANINGS)
+            raise SpecplanError(
+                f"{source}: unknown key {key[:80]}.{hint or ' docs/models.md lists the keys.'}"
+            )
     return dict(sketch) if whole_config else respell(sketch)
 
 
-def _is_remark(key: str) -> bool:
-    """Keys of transformers that an architect may copy along, and that change no size."""
-    return bool(
-        re.search(
-            r"^rope_|_eps$|_token_id$|_bias$|dropout$|^initializer_range$|^use_cache$|^description$", key
-        )
-    )
+def _is_folder(path: Path | str) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
 
 
 def _load_folder(folder: Path) -> dict[str, Any]:
@@ -121,13 +124,10 @@ def _load_file(path: Path) -> dict[str, Any]:
     return config
 
 
-def _not_found(location: str, path: Path) -> SpecplanError:
+def _not_found(location: str, path: Path, remedy: str) -> SpecplanError:
     try:
-        neighbours = [str(path.with_name(entry.name)) for entry in islice(path.parent.iterdir(), 2000)]
+        neighbours = [entry.name for entry in islice(path.parent.iterdir(), 2000)]
     except (OSError, ValueError):
         neighbours = []
-    hint = (
-        did_you_mean(str(path), neighbours)
-        or " Pass a config file, a model folder, or a hub id such as Qwen/Qwen3-8B."
-    )
+    hint = did_you_mean(path.name[:300], neighbours) or f" {remedy}"
     return SpecplanError(f"No file or folder is at {location[:300]}.{hint}")

@@ -7,6 +7,15 @@ from specplan.planning.inspect_model import Inspection
 from specplan.render.terminal import Page
 
 _BLOCK_NAMES = {"mlp": "MLP", "moe": "MoE"}
+_PART_NAMES = {
+    "recurrent": "recurrent layers",
+    "mlp": "MLPs",
+    "expert": "experts",
+    "shared expert": "shared experts",
+    "router": "routers",
+    "head": "the output head",
+    "embedding": "embeddings",
+}
 
 
 def print_inspection(model: Inspection) -> None:
@@ -47,6 +56,7 @@ def _facts(model: Inspection) -> list[tuple[str, str]]:
     def number(value: int | None, unit: str = "") -> str:
         return f"{value:,}{unit}" if value else ""
 
+    drafter = model.drafter
     encoder = f", after {model.encoder_layers} in the encoder" if model.encoder_layers else ""
     heads = f"{model.query_heads} query / {model.kv_heads} KV = {model.group_size} (G)"
     active = (
@@ -58,20 +68,20 @@ def _facts(model: Inspection) -> list[tuple[str, str]]:
         ("Hidden size", number(model.hidden_size)),
         ("Vocabulary", number(model.vocab_size)),
         ("Heads", heads if model.group_size else ""),
-        ("Parameters", number(model.parameters, active)),
+        ("Parameters", units.count(model.parameters) + active if model.parameters else ""),
         ("Weights", _weights(model)),
         ("KV cache", _cache(model)),
         ("Position limit", number(model.max_positions, " tokens")),
         ("MTP layers", number(model.mtp_layers, ": plan them with --method mtp")),
-        ("Drafts at most", number(model.drafter and model.drafter.max_draft_length, " tokens")),
-        ("Draft vocabulary", number(model.drafter and model.drafter.draft_vocab_size)),
+        ("Drafts at most", number(drafter.max_draft_length if drafter else None, " tokens")),
+        ("Draft vocabulary", number(drafter.draft_vocab_size if drafter else None)),
     ]
 
 
 def _weights(model: Inspection) -> str:
     ordered = sorted(model.quantized, key=lambda part: (part.bits, part.format))
     formats = [
-        f"{name} ({bits:.3g} bits) for {', '.join(part.part for part in parts)}"
+        f"{name} ({bits:.3g} bits) for {', '.join(_PART_NAMES.get(part.part, part.part) for part in parts)}"
         for (name, bits), parts in groupby(ordered, key=lambda part: (part.format, part.bits))
     ]
     return "; ".join([*formats, f"{model.dtype} for the rest"]) if formats else model.dtype

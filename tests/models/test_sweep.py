@@ -1,0 +1,64 @@
+"""The reader against every causal LM that transformers builds, and the shipped defaults against drift."""
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+
+from scripts import model_families, model_sweep  # noqa: E402
+from specplan.models.families import shipped  # noqa: E402
+from specplan.models.reader import read_config  # noqa: E402
+
+REGENERATE = "run python -m scripts.model_families"
+# These classes compute some lists or sizes in code, with no declared default. Their saved configs state them.
+DERIVED_LAYOUTS = {
+    "bailing_hybrid", "beam", "dots3_note_text", "flint", "gpt_neo", "hy_v4", "kolibri1_1", "longcat_flash",
+    "nemotron_h", "olmo_hybrid", "recurrent_gemma",
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return list(model_sweep.sweep())
+
+
+@pytest.fixture(scope="module")
+def unwarned(outcomes):
+    return [outcome for outcome in outcomes if not outcome.message]
+
+
+def test_most_types_are_read_closely_with_no_warning(unwarned):
+    assert sum(outcome.close for outcome in unwarned) >= 130
+
+
+def test_no_parameter_count_is_silently_wrong(unwarned):
+    assert {outcome.model_type: outcome.error for outcome in unwarned if not outcome.close} == {}
+
+
+def test_no_cache_is_silently_wrong(unwarned):
+    widths = {outcome.model_type: outcome.key_widths for outcome in unwarned}
+    assert sum(bool(built) for built, _ in widths.values()) > 100
+    assert [name for name, (built, read) in widths.items() if built != read] == []
+
+
+def test_a_config_that_omits_everything_reads_as_its_defaults(unwarned):
+    bare = [
+        (read_config({"model_type": outcome.model_type}, "bare"), outcome.model)
+        for outcome in unwarned
+        if "text_config" not in outcome.config and outcome.model_type not in DERIVED_LAYOUTS
+    ]
+    assert len(bare) > 100
+    assert [model.model_type for model, saved in bare if model.layers != saved.layers] == []
+
+
+def test_shipped_facts_match_the_built_models(outcomes):
+    decoders = shipped()["decoders"]
+    for outcome in (outcome for outcome in outcomes if outcome.model_type in decoders):
+        config = transformers.CONFIG_MAPPING[outcome.model_type]()
+        assert model_families.family_entry(config, outcome.shapes) == decoders[outcome.model_type], REGENERATE
+
+
+def test_shipped_defaults_match_every_class():
+    decoders = shipped()["decoders"]
+    for model_type in decoders.keys() & transformers.CONFIG_MAPPING.keys():
+        declared = model_families.declared_defaults(transformers.CONFIG_MAPPING[model_type]())
+        assert declared.items() <= decoders[model_type]["defaults"].items(), f"{model_type}: {REGENERATE}"
