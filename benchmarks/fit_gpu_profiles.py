@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.public_data import data_folder
 from specplan.hardware.catalogue import load_profile, save_profile, shipped_folder
 from specplan.hardware.profile import Profile
-from specplan.planning.calibrate import calibration
+from specplan.planning.calibrate import calibrate_to
 from specplan.planning.timings.layouts import LAYOUTS, open_table
 
 SOURCE = "Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA)"
@@ -21,10 +21,10 @@ def datasheet(gpu: str) -> Profile:
 
 def fitted_profiles(data: Path) -> list[Profile]:
     """Each fit starts from the parameters' defaults, so that none depends on the files that it replaces."""
-    paths = [data / "measured" / f"{layout.name}.csv" for layout in LAYOUTS]
+    tables = [open_table(data / "measured" / f"{layout.name}.csv") for layout in LAYOUTS]
     profiles = []
-    for gpu in sorted(set(open_table(paths[0]).text("gpu"))):
-        profile = calibration(datasheet(gpu), paths, donors=[]).profile
+    for gpu in sorted(set(tables[0].text("gpu"))):
+        profile = calibrate_to(datasheet(gpu), tables, donors=[]).profile
         source = SOURCE + (SECOND_SOURCE if profile.kernels.small_ops else "") + "."
         kernels = profile.kernels.model_copy(update={"source": source})
         profiles.append(profile.model_copy(update={"kernels": kernels}))

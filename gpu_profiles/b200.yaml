@@ -32,8 +32,8 @@ kernels:
   latent_attention:
     bf16: {launch_s: 8.96e-06, bandwidth_share: 0.745, flops_share: 0.961, overlap: 7.52, l2_share: 0.72,
       l2_sm_bytes_per_s: 5.53e+10, sm_bytes_per_s: 3.29e+11, block_s: 1.27e-06, chunk_tokens: 265, merge_s: 1.61e-06}
-    fp8: {launch_s: 8.31e-06, bandwidth_share: 0.841, flops_share: 1.03, overlap: 8, l2_share: 0.836,
-      l2_sm_bytes_per_s: 5.25e+10, sm_bytes_per_s: 8.38e+11, block_s: 1.79e-06, chunk_tokens: 311, merge_s: 1.34e-06}
+    fp8: {launch_s: 8.31e-06, bandwidth_share: 0.84, flops_share: 1.01, overlap: 8, l2_share: 0.833, l2_sm_bytes_per_s: 5.58e+10,
+      sm_bytes_per_s: 1.05e+12, block_s: 1.8e-06, chunk_tokens: 306, merge_s: 1.35e-06}
   experts:
     bf16: {launch_s: 1.51e-05, bandwidth_share: 0.968, flops_share: 0.315, overlap: 1.63, l2_share: 0.859,
       l2_sm_bytes_per_s: 7.55e+10, depth_s: 6.67e-10, padding_rows: 20.9, row_sm_s: 3.83e-11, activation_sm_s: 9.88e-11}

@@ -31,15 +31,15 @@ kernels:
   latent_attention:
     bf16: {launch_s: 9.05e-06, bandwidth_share: 0.934, flops_share: 0.968, overlap: 6.92, l2_share: 1,
       l2_sm_bytes_per_s: 2.24e+10, sm_bytes_per_s: 2.28e+11, block_s: 6.03e-06, chunk_tokens: 88.8, merge_s: 1.32e-06}
-    fp8: {launch_s: 7.16e-06, bandwidth_share: 1, flops_share: 0.909, overlap: 6.18, l2_share: 0.965,
-      l2_sm_bytes_per_s: 2.3e+10, sm_bytes_per_s: 1.4e+11, block_s: 9.08e-06, chunk_tokens: 204, merge_s: 1.14e-06}
+    fp8: {launch_s: 7.16e-06, bandwidth_share: 1, flops_share: 0.909, overlap: 6.21, l2_share: 0.965,
+      l2_sm_bytes_per_s: 2.29e+10, sm_bytes_per_s: 1.4e+11, block_s: 9.08e-06, chunk_tokens: 204, merge_s: 1.14e-06}
   experts:
     bf16: {launch_s: 2.82e-05, bandwidth_share: 0.938, flops_share: 0.819, overlap: 1.1, l2_share: 0.9,
       l2_sm_bytes_per_s: 4.22e+10, depth_s: 1.61e-09, padding_rows: 14.4, row_sm_s: 1.88e-10, activation_sm_s: 1.13e-09}
     fp8: {launch_s: 3.72e-05, bandwidth_share: 0.887, flops_share: 0.393, overlap: 2.01, l2_share: 0.982,
       l2_sm_bytes_per_s: 4.0e+10, depth_s: 1.37e-09, padding_rows: 19.5, row_sm_s: 6.72e-10, activation_sm_s: 2.67e-10}
     weight_only: {launch_s: 1.06e-05, bandwidth_share: 1, flops_share: 0.739, overlap: 1.05, l2_share: 0.721,
-      l2_sm_bytes_per_s: 5.07e+10, depth_s: 9.35e-09, padding_rows: 6.23, row_sm_s: 3.42e-10, activation_sm_s: 4.3e-10}
+      l2_sm_bytes_per_s: 5.07e+10, depth_s: 9.35e-09, padding_rows: 6.24, row_sm_s: 3.43e-10, activation_sm_s: 4.31e-10}
   all_reduce:
     nvlink_2: {launch_s: 4.23e-06, link_share: 0.655, setup_s: 1.29e-05, setup_bytes: 1.29e+07}
     nvlink_4: {launch_s: 4.6e-06, link_share: 0.737, setup_s: 1.05e-05, setup_bytes: 1.42e+06}

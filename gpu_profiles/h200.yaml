@@ -29,8 +29,8 @@ kernels:
     fp8: {launch_s: 1.16e-05, bandwidth_share: 0.86, flops_share: 0.843, overlap: 2.23, l2_share: 0.853,
       l2_sm_bytes_per_s: 4.5e+10, sm_bytes_per_s: 8.94e+10, block_s: 3.56e-06, chunk_tokens: 314, merge_s: 6.9e-07}
   latent_attention:
-    bf16: {launch_s: 8.13e-06, bandwidth_share: 1, flops_share: 0.903, overlap: 5.17, l2_share: 0.962,
-      l2_sm_bytes_per_s: 3.37e+10, sm_bytes_per_s: 1.66e+11, block_s: 8.19e-06, chunk_tokens: 138, merge_s: 1.24e-06}
+    bf16: {launch_s: 8.13e-06, bandwidth_share: 1, flops_share: 0.903, overlap: 5.24, l2_share: 0.963,
+      l2_sm_bytes_per_s: 3.36e+10, sm_bytes_per_s: 1.66e+11, block_s: 8.2e-06, chunk_tokens: 138, merge_s: 1.24e-06}
     fp8: {launch_s: 7.77e-06, bandwidth_share: 0.949, flops_share: 0.916, overlap: 6.19, l2_share: 0.95,
       l2_sm_bytes_per_s: 3.01e+10, sm_bytes_per_s: 1.43e+11, block_s: 6.9e-06, chunk_tokens: 206, merge_s: 9.03e-07}
   experts:
@@ -38,8 +38,8 @@ kernels:
       l2_sm_bytes_per_s: 4.79e+10, depth_s: 1.65e-09, padding_rows: 11.4, row_sm_s: 2.02e-10, activation_sm_s: 1.11e-09}
     fp8: {launch_s: 3.81e-05, bandwidth_share: 0.888, flops_share: 0.433, overlap: 1.95, l2_share: 0.975,
       l2_sm_bytes_per_s: 4.55e+10, depth_s: 8.33e-10, padding_rows: 27.2, row_sm_s: 7.91e-10, activation_sm_s: 1.82e-10}
-    weight_only: {launch_s: 1.05e-05, bandwidth_share: 0.959, flops_share: 0.684, overlap: 1, l2_share: 0.805,
-      l2_sm_bytes_per_s: 6.8e+10, depth_s: 9.19e-09, padding_rows: 10.1, row_sm_s: 2.48e-10, activation_sm_s: 4.12e-10}
+    weight_only: {launch_s: 1.05e-05, bandwidth_share: 0.959, flops_share: 0.685, overlap: 1, l2_share: 0.805,
+      l2_sm_bytes_per_s: 6.78e+10, depth_s: 9.18e-09, padding_rows: 10.1, row_sm_s: 2.49e-10, activation_sm_s: 4.15e-10}
   all_reduce:
     nvlink_2: {launch_s: 4.38e-06, link_share: 0.659, setup_s: 1.16e-05, setup_bytes: 1.24e+07}
     nvlink_4: {launch_s: 4.57e-06, link_share: 0.746, setup_s: 9.64e-06, setup_bytes: 1.48e+06}

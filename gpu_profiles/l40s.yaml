@@ -25,8 +25,8 @@ kernels:
       l2_sm_bytes_per_s: 3.48e+10, depth_s: 7.24e-10, padding_share: 0.813, tail_waves: 0.152, output_sm_s: 6.16e-10,
       quantise_sm_s: 3.71e-10, ragged_cost: 0.0317}
   attention:
-    bf16: {launch_s: 7.57e-06, bandwidth_share: 0.803, flops_share: 0.869, overlap: 3.85, l2_share: 0.928,
-      l2_sm_bytes_per_s: 3.82e+10, sm_bytes_per_s: 1.18e+11, block_s: 2.45e-06, chunk_tokens: 161, merge_s: 1.64e-06}
+    bf16: {launch_s: 7.59e-06, bandwidth_share: 0.803, flops_share: 0.87, overlap: 3.79, l2_share: 0.931,
+      l2_sm_bytes_per_s: 3.75e+10, sm_bytes_per_s: 1.18e+11, block_s: 2.44e-06, chunk_tokens: 160, merge_s: 1.63e-06}
     fp8: {launch_s: 9.6e-06, bandwidth_share: 0.788, flops_share: 0.508, overlap: 3.17, l2_share: 0.918,
       l2_sm_bytes_per_s: 5.4e+10, sm_bytes_per_s: 5.78e+10, block_s: 1.39e-06, chunk_tokens: 236, merge_s: 2.0e-07}
   latent_attention:

@@ -21,9 +21,9 @@ kernels:
     bf16: {launch_s: 4.19e-06, bandwidth_share: 0.954, flops_share: 0.841, overlap: 2.86, l2_share: 0.943,
       l2_sm_bytes_per_s: 2.38e+10, depth_s: 7.13e-11, padding_share: 0.55, tail_waves: 0.0411, output_sm_s: 1.19e-10,
       quantise_sm_s: 3.5e-10, ragged_cost: 0.0301}
-    fp8: {launch_s: 5.09e-06, bandwidth_share: 1, flops_share: 0.949, overlap: 2.45, l2_share: 0.959,
-      l2_sm_bytes_per_s: 2.39e+10, depth_s: 6.01e-10, padding_share: 0.87, tail_waves: 0.0969, output_sm_s: 1.41e-10,
-      quantise_sm_s: 4.89e-10, ragged_cost: 0.0278}
+    fp8: {launch_s: 5.09e-06, bandwidth_share: 1, flops_share: 0.948, overlap: 2.47, l2_share: 0.959,
+      l2_sm_bytes_per_s: 2.37e+10, depth_s: 5.96e-10, padding_share: 0.871, tail_waves: 0.0976, output_sm_s: 1.41e-10,
+      quantise_sm_s: 4.89e-10, ragged_cost: 0.0279}
   attention:
     bf16: {launch_s: 7.4e-06, bandwidth_share: 0.96, flops_share: 0.849, overlap: 5.64, l2_share: 1, l2_sm_bytes_per_s: 8.28e+10,
       sm_bytes_per_s: 9.95e+10, block_s: 3.11e-06, chunk_tokens: 198, merge_s: 2.12e-06}
@@ -31,9 +31,9 @@ kernels:
       sm_bytes_per_s: 4.38e+10, block_s: 1.58e-06, chunk_tokens: 199, merge_s: 1.41e-07}
   latent_attention:
     bf16: {launch_s: 5.96e-06, bandwidth_share: 1, flops_share: 0.797, overlap: 1.35, l2_share: 0.945,
-      l2_sm_bytes_per_s: 9.45e+09, sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}
-    fp8: {launch_s: 5.94e-06, bandwidth_share: 0.639, flops_share: 1.02, overlap: 1.52, l2_share: 0.556,
-      l2_sm_bytes_per_s: 2.26e+10, sm_bytes_per_s: 2.84e+11, block_s: 2.05e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+      l2_sm_bytes_per_s: 9.42e+09, sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+    fp8: {launch_s: 5.75e-06, bandwidth_share: 0.624, flops_share: 1.01, overlap: 1.58, l2_share: 0.553,
+      l2_sm_bytes_per_s: 2.16e+10, sm_bytes_per_s: 3.23e+11, block_s: 2.06e-06, chunk_tokens: 128, merge_s: 5.0e-07}
   experts:
     bf16: {launch_s: 2.04e-05, bandwidth_share: 0.957, flops_share: 0.384, overlap: 1.47, l2_share: 0.955,
       l2_sm_bytes_per_s: 2.91e+10, depth_s: 6.24e-09, padding_rows: 10.5, row_sm_s: 8.91e-11, activation_sm_s: 2.16e-10}

@@ -36,13 +36,17 @@ def calibrate(gpu: Gpu, timings: Paths) -> Profile:
     return calibration(gpu, timings).profile
 
 
-def calibration(gpu: Gpu, timings: Paths, donors: Donors = None) -> Calibration:
+def calibration(gpu: Gpu, timings: Paths) -> Calibration:
     """The fitted profile, with how well it fits."""
     profile = profile_of(gpu)
     paths = [timings] if isinstance(timings, str | os.PathLike) else list(timings)
     if not paths:
         raise SpecplanError("There are no timings to fit. Give at least one kernel table (--timings FILE).")
-    tables, skipped = _kernel_tables([open_table(path) for path in dict.fromkeys(map(Path, paths))])
+    return calibrate_to(profile, [open_table(path) for path in dict.fromkeys(map(Path, paths))])
+
+
+def calibrate_to(profile: Profile, tables: Sequence[Table], donors: Donors = None) -> Calibration:
+    tables, skipped = _kernel_tables(tables)
     own = _own_rows(profile, tables)
     skipped += [f"{table.path} has no rows for {profile.name}." for table in own if not len(table)]
     used = [table for table in own if len(table)]

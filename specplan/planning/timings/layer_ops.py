@@ -47,7 +47,7 @@ _PUBLIC_MODELS = {
 
 def layer_op(rows: Table, profile: Profile) -> Op:
     model, name = _dimensions(rows), rows.text("op")[0].lower()
-    tokens, tp = rows.numbers("tokens"), rows.numbers("tp", default=1)
+    tokens, tp = rows.numbers("tokens"), rows.numbers("tp")
     hidden, inner, vocab = model.hidden_size, model.intermediate_size / tp, model.vocab_size
     head_dim = model.head_dim or hidden / model.num_attention_heads
     queries = model.num_attention_heads / tp * head_dim

@@ -48,7 +48,7 @@ _KERNELS = {
 
 
 def _format(rows: Table, column: str) -> WeightFormat:
-    name = rows.text(column, "" if column in rows.columns else "bf16")[0].lower()
+    name = rows.text(column)[0].lower()
     if name not in _FORMATS:
         raise rows.unknown(0, column, _FORMATS)
     return _FORMATS[name]
@@ -84,11 +84,12 @@ def _attention(rows: Table, profile: Profile) -> Op:
         _require(rows, kv_heads <= query_heads, "kv_heads", "it should be at most q_heads")
         heads = Heads(query_heads, kv_heads, head_dim, head_dim, 2 * head_dim * value_bytes)
 
+    batch = rows.numbers("batch")
     if "cached_tokens" in rows.columns:
-        batch, tokens = rows.numbers("batch", default=1), rows.numbers("query_len")
+        tokens = rows.numbers("query_len")
         context = rows.numbers("cached_tokens", least=0) + tokens  # the last tile sees every new token
     else:
-        batch, tokens, context = rows.numbers("batch"), np.ones(len(rows)), rows.numbers("context")
+        tokens, context = np.ones(len(rows)), rows.numbers("context")
     section = attention_section(latent, value_bytes)
     kernel = _kernel(rows, profile, latent, section.kind == "fp8")
     return Op(
@@ -147,17 +148,17 @@ class Layout:
 
 
 _KERNEL_COLUMNS = ("backend", "kernel", "kv_dtype")
-_HEAD_COLUMNS = ("q_heads", "kv_heads", "head_dim")
+_HEAD_COLUMNS = ("kv_dtype", "q_heads", "kv_heads", "head_dim", "batch")
 _MOE_COLUMNS = ("dtype", "hidden", "expert_inter", "experts", "top_k", "tokens")
 LAYOUTS = (
     Layout("gemm", ("dtype", "m", "n", "k"), ("dtype",), _gemm),
     Layout("verify_attention", (*_HEAD_COLUMNS, "cached_tokens", "query_len"), _KERNEL_COLUMNS, _attention),
-    Layout("decode_attention", (*_HEAD_COLUMNS, "batch", "context"), _KERNEL_COLUMNS, _attention),
-    Layout("mla_decode", ("q_heads", "batch", "context"), _KERNEL_COLUMNS, _attention),
-    Layout("moe", (*_MOE_COLUMNS, "routing"), ("dtype", "routing"), _moe),
+    Layout("decode_attention", (*_HEAD_COLUMNS, "context"), _KERNEL_COLUMNS, _attention),
+    Layout("mla_decode", ("kv_dtype", "q_heads", "batch", "context"), _KERNEL_COLUMNS, _attention),
+    Layout("moe", (*_MOE_COLUMNS, "tp", "ep", "routing"), ("dtype", "routing"), _moe),
     Layout("moe_active_experts", (*_MOE_COLUMNS, "active_experts"), ("dtype",), _moe),
     Layout("allreduce", ("num_gpus", "message_bytes"), ("num_gpus",), _all_reduce),
-    Layout("layer_ops", ("model", "op", "tokens"), ("model", "op"), layer_op),
+    Layout("layer_ops", ("model", "tp", "op", "tokens"), ("model", "op"), layer_op),
 )
 _KNOWN_COLUMNS = {"gpu", LATENCY} | {name for layout in LAYOUTS for name in layout.columns}
 
