@@ -5,12 +5,12 @@ from pathlib import Path
 
 from specplan.core import units
 from specplan.planning.design import QUALITY
-from specplan.planning.design.pareto import net_gain
+from specplan.planning.design.pareto import choices, net_gain
 from specplan.planning.design.result import Design, Load, Variant
 from specplan.render.terminal import Page
 
 _MOST_ROWS = 8
-_SMALL_TRADES: tuple[set[str], ...] = (set(), {"cache"}, {"depth"}, {"query width"})
+_SMALL_TRADES: tuple[set[str], ...] = ({"cache"}, {"cache", "full attention"}, {"depth"}, {"query width"})
 
 
 def print_design(result: Design, show_all: bool = False) -> None:
@@ -36,34 +36,33 @@ def headline(result: Design) -> str:
         return "No variant is faster than the original"
     whole = next((one for one in result.pareto_set if not _given_up(one)), result.original)
     if whole is best:
-        return f"Up to {_gain(best)} tokens/s, with no less cache, depth or query width"
-    if whole.gain <= 1:
-        return f"Up to {_gain(best)} tokens/s, but only with less cache, depth or query width"
-    return f"Up to {_gain(best)} tokens/s; {_gain(whole)} with no less cache, depth or query width"
+        return f"{_gain(best)} tokens/s with no less cache, depth or query width"
+    start = f"{_gain(whole)} tokens/s" if whole.gain >= 1.0005 else "Little gain"
+    return f"{start} at equal cache, depth and query width; up to {_gain(best)} with less"
 
 
 def subject(result: Design) -> str:
     first, loads = result.loads[0], len(result.loads)
     where = _load(first, result.tp) if loads == 1 else f"{loads} loads, at tp {result.tp}"
-    return (
-        f"{result.model} with {result.method} on {where}. Scored {len(result.variants):,} architectures within "
-        f"{result.parameter_tolerance * 100:g}% of {units.count(result.original.parameters)} parameters."
-    )
+    size = f"{result.parameter_tolerance * 100:g}% of {units.count(result.original.parameters)} parameters"
+    scored = f"Architectures scored: {len(result.variants):,}, within {size}."
+    return f"{result.model} with {result.method} on {where}. {scored}"
 
 
 def highlights(result: Design) -> list[Variant]:
     """A few of the Pareto set that span the trade, from the fastest.
 
-    They are the best of all, the simplest that fills the tile better, the best that gives up nothing or only one
-    thing, and then the simplest of the rest.
+    They are the fastest of all, the simplest that fills the tile better, the simplest for each single trade,
+    the best that gives up nothing, and then the simplest of the rest.
     """
     front = sorted((one for one in result.pareto_set if one.changes), key=lambda one: -net_gain(one))
-    simplest = sorted(front, key=lambda one: (len(_given_up(one)) > 1, len(one.changes)))
+    simplest = sorted(front, key=choices)
     now = result.original.tile_utilization or 0
     groups = [
-        front,
+        sorted(front, key=lambda one: -one.gain),
         [one for one in simplest if (one.tile_utilization or 0) > now and not _given_up(one)],
-        *([one for one in front if _given_up(one) == parts and one.gain > 1] for parts in _SMALL_TRADES),
+        *([one for one in simplest if _given_up(one) == parts and one.gain > 1] for parts in _SMALL_TRADES),
+        [one for one in front if not _given_up(one) and one.gain > 1],
         *([one] for one in simplest if one.gain > 1),
         *([one] for one in simplest),
     ]
@@ -95,8 +94,8 @@ def show_variants(page: Page, result: Design, rows: list[Variant]) -> None:
     )
     several = " Gain is the mean over the loads, and the rest is for the first." * (len(result.loads) > 1)
     page.text(
-        "D: draft length. tile: rows used. KV room: tokens that fit. cache, depth, query: what is kept of the "
-        f"original's cache for a sequence, layers and query width.{several}",
+        "D: draft length. tile: rows used. KV room: tokens that fit. cache (per layer), depth and query "
+        f"(width): shares of the original's.{several}",
         "dim",
         prefix="  ",
     )
@@ -144,15 +143,18 @@ def show_files(page: Page, result: Design) -> None:
         written = sum(1 for one in result.variants if one.config)
         folder = Path(result.original.config).parent.parent
         page.heading(f"Wrote {written} configs under {folder}. To time one:")
-        fastest = next(iter(result.pareto_set), result.original)
-        page.verbatim(
-            f"  specplan validate --random-weights --model {shlex.quote(fastest.config or '')} --method {result.method}"
-        )
+        model = shlex.quote(next(iter(result.pareto_set), result.original).config or "")
+        page.verbatim(f"  specplan validate --random-weights --method {result.method} --model {model}")
 
 
 def _given_up(variant: Variant) -> set[str]:
     kept = variant.capacity
-    shares = {"cache": kept.cache, "depth": kept.depth, "query width": kept.query_width}
+    shares = {
+        "cache": kept.cache,
+        "full attention": kept.full_attention,
+        "depth": kept.depth,
+        "query width": kept.query_width,
+    }
     return {part for part, share in shares.items() if share < 0.995}
 
 

@@ -10,7 +10,7 @@ from specplan.models.reader import load_config, model_name, read_config
 from specplan.planning.design import emit
 from specplan.planning.design.pareto import pareto_set
 from specplan.planning.design.reasons import changed_axes, reasons
-from specplan.planning.design.result import Capacity, Design, Score, Variant
+from specplan.planning.design.result import Capacity, Design, Score, Shape, Variant
 from specplan.planning.design.scoring import Bench, tile_fill, tile_fills, verified_tokens
 from specplan.planning.design.search import Candidate, Search, choose_axes
 from specplan.planning.design.settings import Axis, DesignSettings
@@ -115,6 +115,7 @@ def _variant(template: Template, one: Candidate, bench: Bench, baseline: list[Sc
         gain=geometric_mean(a.tokens_per_s / b.tokens_per_s for a, b in zip(scores, baseline, strict=True)),
         capacity=Capacity(
             cache=bench.cache_share(one.model),
+            full_attention=_full_share(new) / _full_share(now) if _full_share(now) else 1,
             depth=new.layers / now.layers,
             query_width=new.query_heads * new.head_dim / (now.query_heads * now.head_dim) if group else 1,
             parameters=one.model.parameters / template.model.parameters,
@@ -122,6 +123,10 @@ def _variant(template: Template, one: Candidate, bench: Bench, baseline: list[Sc
         pareto=False,
         scores=scores,
     )
+
+
+def _full_share(shape: Shape) -> float:
+    return 1 - shape.sliding_layers / shape.layers
 
 
 def _note_search(search: Search, variants: list[Variant], notes: Notes) -> None:
@@ -132,8 +137,8 @@ def _note_search(search: Search, variants: list[Variant], notes: Notes) -> None:
     ]
     if any(one.shape.mtp_layers for one in variants) and not original.shape.mtp_layers:
         notes.assume(
-            "A variant with MTP layers drafts with them, at that same acceptance, and its parameter count leaves "
-            "them out. Published MTP heads are accepted more often: `specplan compare` shows that gain."
+            "A variant with MTP layers drafts with them, at that same acceptance, and its parameter count "
+            "leaves them out. Published MTP heads are accepted more often: see `specplan compare`."
         )
     if search.too_far:
         tell = notes.assume if len(variants) > search.too_far else notes.warn

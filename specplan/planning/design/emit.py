@@ -31,7 +31,7 @@ def write_config(folder: Path, name: str, config: Mapping[str, Any], model: Arch
 
 
 def _typed(config: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
-    """A config that names no type (a sketch, params.json) is written as the plainest type that has its parts."""
+    """A config that names no type (a sketch, params.json) becomes the plainest type with its parts."""
     if model.model_type:
         return {key: value for key, value in config.items() if key != "gguf_parameters"}
     shape = shape_of(model)

@@ -4,21 +4,27 @@ import numpy as np
 
 from specplan.planning.design.result import Variant
 
-CHANGE_COST = 0.005
+CHANGE_COST = 0.02
 """What each change must earn, so that a variant does not gather changes that gain next to nothing."""
+_SHARE_STEP = 0.05
+
+
+def choices(variant: Variant) -> int:
+    """Its changes, but for an MLP width that only follows from the others."""
+    return sum(not key.endswith("intermediate_size") for key in variant.changes)
 
 
 def net_gain(variant: Variant) -> float:
-    return variant.gain - CHANGE_COST * len(variant.changes)
+    return variant.gain * (1 - CHANGE_COST) ** choices(variant)
 
 
 def objectives(variant: Variant) -> tuple[float, ...]:
-    """More of each is better: speed, tile utilization, and each capacity up to the original's, in percent.
+    """More of each is better: speed, tile utilization, and each capacity up to the original's.
 
-    The cache counts as something to keep. Were a small one a merit, the fewest KV heads would win on every count.
+    The cache counts as something to keep. Were a small one a merit, the fewest KV heads would always win.
     """
-    kept = (min(share, 1) for _, share in variant.capacity)
-    return net_gain(variant), *(round(share, 2) for share in (variant.tile_utilization or 0, *kept))
+    shares = (variant.tile_utilization or 0, *(min(share, 1) for _, share in variant.capacity))
+    return net_gain(variant), *(round(share / _SHARE_STEP) for share in shares)
 
 
 def pareto_set(variants: list[Variant]) -> set[str]:
@@ -29,7 +35,7 @@ def pareto_set(variants: list[Variant]) -> set[str]:
 
 
 def undominated(points: list[tuple[float, ...]]) -> list[int]:
-    """The indices of the points that no other equals or beats in every coordinate. Of equal points, the first."""
+    """The indices of the points that no other beats in one coordinate at no loss. Of equals, the first."""
     values = np.array(points)
     front: list[int] = []
     for index in sorted(range(len(points)), key=lambda index: [-value for value in points[index]]):

@@ -43,7 +43,9 @@ class Capacity(Record):
     """What a variant has of the things that quality draws on, as shares of the original's."""
 
     cache: float
-    """Values cached for a sequence of the longest context."""
+    """What a layer caches, on average, for a sequence of the longest context."""
+    full_attention: float
+    """The share of layers that have no window."""
     depth: float
     query_width: float
     """Query heads times their size."""

@@ -72,10 +72,13 @@ class Bench:
         return deployed[0], [scores[load] for load in self.loads]
 
     def cache_share(self, model: Architecture) -> float:
-        """One sequence's whole cache at the longest context, over the original's."""
+        """What a layer caches for one sequence of the longest context, over the original's."""
         first = self.setups[0]
         whole = replace(first.deployment, tp=1)
-        new, now = (sequence_bytes(whole, one, self.longest_context) for one in (model, first.target))
+        new, now = (
+            sequence_bytes(whole, one, self.longest_context) / len(one.layers)
+            for one in (model, first.target)
+        )
         return float(new / now) if now else 1.0
 
     def _resolve(self, scenario: Scenario, model: Architecture) -> Setup:

@@ -11,7 +11,7 @@ from specplan.cost.deployment import divides
 from specplan.models.architecture import Architecture
 from specplan.planning.design.result import Shape
 from specplan.planning.design.settings import Axis, DesignSettings
-from specplan.planning.design.template import Sizes, Template, shape_of
+from specplan.planning.design.template import Sizes, Template, nearest_first, shape_of
 from specplan.speculation.methods import WEIGHTLESS
 
 _HEAD_DIMS = (64, 128, 256)  # those that attention kernels are built for
@@ -55,6 +55,8 @@ class Search:
     """Group sizes that fill the tile, to be tried beside the powers of two."""
     too_far: int = field(default=0, init=False)
     """Variants that were dropped for their parameter count."""
+    _step_parameters: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
+    """What one step of MLP width adds, by hidden size and depth."""
 
     def __post_init__(self) -> None:
         now, floor = self.template.shape.kv_heads, self.settings.min_kv_heads
@@ -67,9 +69,10 @@ class Search:
     def candidates(self) -> Iterator[Candidate]:
         """Distinct variants, those with the fewest and smallest changes first. The original is not one."""
         seen = {self.template.shape}
-        for sizes in sorted(self._combinations(), key=self._distance):
-            found = self._balanced(sizes) if self.template.allows(sizes) else None
-            if found is None or found.shape in seen or not self._acceptable(found):
+        for sizes in nearest_first(self.template.shape, self._combinations()):
+            found = self._built(sizes)
+            found = self._balanced(found) if found and self._acceptable(found) else None
+            if found is None or found.shape in seen:
                 continue
             seen.add(found.shape)
             if (
@@ -135,28 +138,26 @@ class Search:
         """Whole GEMM tiles on each GPU, unless the MLP is too narrow for so coarse a step."""
         return min(_power_of_two(self.template.shape.intermediate_size // 12), 128 * max(self.tp, 2))
 
-    def _distance(self, sizes: Sizes) -> tuple[int, float]:
-        now = self.template.shape
-        scaled = (axis for axis in sizes if axis not in (Axis.SLIDING_LAYERS, Axis.MTP_LAYERS))
-        return len(sizes), sum(abs(math.log(sizes[axis] / getattr(now, axis))) for axis in scaled)
+    def _balanced(self, one: Candidate) -> Candidate | None:
+        """The variant with the MLP width that brings its parameter count nearest to the original's."""
+        axis, step, now = Axis.INTERMEDIATE_SIZE, self._width_step, one.shape.intermediate_size
+        missing = self.template.model.parameters - one.model.parameters
+        if not missing or axis not in self.axes or axis in one.sizes:
+            return one
+        stack = (one.shape.hidden_size, one.shape.layers)
+        if stack not in self._step_parameters:
+            wider = self.template.build({**one.sizes, axis: now + step})
+            self._step_parameters[stack] = wider.parameters - one.model.parameters if wider else 0
+        exact = now + step * missing / (self._step_parameters[stack] or math.inf)
+        width = min(now, round(exact / step) * step, key=lambda width: abs(width - exact))
+        if width == now:
+            return one
+        return (
+            self._built({**one.sizes, axis: width}) if 1 / _WIDEST_MLP <= width / now <= _WIDEST_MLP else None
+        )
 
-    def _balanced(self, sizes: Sizes) -> Candidate | None:
-        """The variant, with the MLP width that brings its parameter count nearest to the original's."""
-        template, axis, step = self.template, Axis.INTERMEDIATE_SIZE, self._width_step
-        model = template.build(sizes)
-        missing = template.model.parameters - model.parameters if model else 0
-        if model and missing and axis in self.axes and axis not in sizes:
-            now = template.shape.intermediate_size
-            wider = template.build({**sizes, axis: now + step})
-            if wider is None:
-                return None
-            exact = now + missing * step / (wider.parameters - model.parameters)
-            width = min(now, round(exact / step) * step, key=lambda width: abs(width - exact))
-            if not now / _WIDEST_MLP <= width <= now * _WIDEST_MLP:
-                return None
-            if width != now:
-                sizes = {**sizes, axis: width}
-                model = template.build(sizes)
+    def _built(self, sizes: Sizes) -> Candidate | None:
+        model = self.template.build(sizes) if self.template.allows(sizes) else None
         return model and Candidate(sizes, model, shape_of(model))
 
     def _acceptable(self, one: Candidate) -> bool:

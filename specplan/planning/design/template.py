@@ -3,7 +3,8 @@
 A size counts as changeable only where transformers would build what the edited config says.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -65,6 +66,16 @@ def shape_of(model: Architecture) -> Shape:
         sliding_layers=sum(n for b, n in model.blocks.items() if isinstance(b, Attention) and b.window),
         mtp_layers=model.mtp_layers,
     )
+
+
+def nearest_first(now: Shape, options: Iterable[Sizes]) -> list[Sizes]:
+    """By the number of sizes that change, then by the factor that they change by."""
+
+    def distance(sizes: Sizes) -> tuple[int, float]:
+        scaled = (axis for axis in sizes if axis not in (Axis.SLIDING_LAYERS, Axis.MTP_LAYERS))
+        return len(sizes), sum(abs(math.log(sizes[axis] / getattr(now, axis))) for axis in scaled)
+
+    return sorted(options, key=distance)
 
 
 class Template:

@@ -1,0 +1,65 @@
+"""`specplan check`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specplan.cli.options import FORMAT
+from specplan.core.errors import SpecplanError
+from specplan.planning.check import check
+from specplan.planning.check.design_file import DEFAULT_FILE
+from specplan.render import check_ci
+from specplan.render.check import print_check
+from specplan.render.terminal import print_json
+
+
+class CheckFormat(StrEnum):
+    TERMINAL = "terminal"
+    JSON = "json"
+    GITHUB = "github"
+    JUNIT = "junit"
+    MARKDOWN = "markdown"
+
+
+_PRINTERS = {
+    CheckFormat.TERMINAL: print_check,
+    CheckFormat.JSON: print_json,
+    CheckFormat.GITHUB: check_ci.print_annotations,
+    CheckFormat.JUNIT: check_ci.print_junit,
+    CheckFormat.MARKDOWN: check_ci.print_markdown,
+}
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="The design file.")] = Path(DEFAULT_FILE),
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A stored result that the design may not regress from."),
+    ] = None,
+    save_baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Store this result as the baseline.")
+    ] = None,
+    output_format: Annotated[CheckFormat, FORMAT] = CheckFormat.TERMINAL,
+) -> None:
+    """Fail when a design misses its targets: a guard for CI.
+
+    Exits with 0 if every check passed, 1 if one failed, and 2 if the design could not be judged.
+    `specplan init` writes a first design file.
+
+    \b
+    Examples:
+      specplan check examples/check/passing.yaml
+      specplan check examples/check/failing.yaml --format github
+      specplan check --save-baseline baseline.json
+      specplan check --baseline baseline.json
+    """
+    try:
+        report = check(file, baseline=baseline, save_baseline=save_baseline)
+    except SpecplanError as error:
+        if output_format is CheckFormat.GITHUB:
+            check_ci.print_error_annotation(str(file), str(error))
+        raise
+    _PRINTERS[output_format](report)
+    raise typer.Exit(0 if report.passed else 1)

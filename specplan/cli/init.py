@@ -1,0 +1,44 @@
+"""`specplan init`."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specplan.cli.options import with_settings
+from specplan.core.settings import Scenario
+from specplan.planning.check.design_file import DEFAULT_FILE
+from specplan.planning.check.schema import json_schema
+from specplan.planning.check.starter import USUAL_MODEL, write_starter
+from specplan.render.terminal import Page
+
+
+@with_settings(Scenario)
+def command(
+    file: Annotated[Path, typer.Argument(help="The design file to write.")] = Path(DEFAULT_FILE),
+    *,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    schema: Annotated[bool, typer.Option("--schema", help="Only print the file's JSON Schema.")] = False,
+    **settings: Any,
+) -> None:
+    """Write a first design file for `specplan check`.
+
+    Its limits are 10% looser than today's prediction. The model defaults to config.json, and the GPU to
+    h100-sxm.
+
+    \b
+    Examples:
+      specplan init --model examples/qwen3-32b.json --method eagle3 --gpu h200
+      specplan init --schema > specplan.schema.json
+    """
+    if schema:
+        print(json.dumps(json_schema(), indent=2))
+        return
+    page = Page()
+    if write_starter(file, settings, replace=force):
+        page.text(f"Wrote {file}, with limits that the design meets today. Tighten them, then run:")
+    else:
+        page.text(f"Wrote {file}. No {USUAL_MODEL} is here, so set `model` in it to your config, then run:")
+    page.verbatim(f"  specplan check{f' {shlex.quote(str(file))}' * (file != Path(DEFAULT_FILE))}")

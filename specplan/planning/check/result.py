@@ -1,0 +1,63 @@
+"""What `check` returns."""
+
+from specplan.core.records import Record, Result
+
+Value = bool | int | float | str
+
+
+class Edit(Record):
+    file: str
+    line: int | None
+    """None where the key is not written in the file."""
+    key: str
+    """Dotted, with the position of a scenario as a number: scenarios.0.batch."""
+    old: Value | None
+    new: Value
+
+
+class Fix(Record):
+    """Edits after which the rule was judged again, and passed."""
+
+    description: str
+    edits: list[Edit]
+
+
+class Finding(Record):
+    rule: str
+    scenario: str
+    passed: bool
+    message: str
+    """The value against the limit and, for a failure, the nearest change that passes."""
+    value: Value | None
+    """In the limit's unit. None where there is no figure."""
+    limit: Value
+    file: str
+    line: int | None
+    """Of the key at fault, or of the rule where it passed."""
+    fixes: list[Fix] = []
+
+
+class Outcome(Record):
+    """A scenario's plan. A later check compares with it when this result is the baseline."""
+
+    name: str
+    model: str
+    gpu: str
+    tp: int
+    draft_length: int
+    speedup: float | None
+    time_per_token_s: float | None
+
+
+class CheckReport(Result):
+    passed: bool
+    findings: list[Finding]
+    scenarios: list[Outcome]
+    """Those that could be planned."""
+    file: str
+    assumptions: list[str]
+    warnings: list[str]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.passed]
