@@ -10,13 +10,14 @@ from specplan.runner.fused import Attention, GatedMlp, Layer, Norm, fastest_form
 from specplan.runner.heads.backbone import Backbone
 from specplan.runner.heads.parts import Parts
 from specplan.runner.heads.serial import SerialHead
+from specplan.runner.kernels import Linear
 from specplan.runner.layout import Layout
 
 
 class _EagleFamily(SerialHead):
     """Llama layers, of which the first differs in what its attention is given."""
 
-    def __init__(self, parts: Parts, backbone: Backbone, first: Any) -> None:
+    def __init__(self, parts: Parts, backbone: Backbone, first: Any, output: Linear) -> None:
         config, kernel = parts.config, parts.kernel
         self._rotary = backbone.rotary
         self._attention = Attention(first.self_attn, kernel, config.window(0))
@@ -27,7 +28,7 @@ class _EagleFamily(SerialHead):
             for index in range(1, config.num_hidden_layers)
         ]
         self.cache_shapes = [self._attention.shape] * config.num_hidden_layers
-        self._embed, self._output, self._widen = parts.embedding(), parts.output(), parts.widening()
+        self._embed, self._output, self._widen = parts.embedding(), output, parts.widening()
 
     @abstractmethod
     def _join(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,7 +55,7 @@ class Eagle(_EagleFamily):
         first = backbone.blank_layer(0)
         del first.input_layernorm
         self._fc = parts.linear("fc", parts.hidden_size + parts.target.hidden_size, parts.hidden_size)
-        super().__init__(parts, backbone, parts.fill("layers.0", first))
+        super().__init__(parts, backbone, parts.fill("layers.0", first), parts.output())
         self.feature_layers = (parts.target.layer_count,)
 
     def _join(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +83,7 @@ class Eagle3(_EagleFamily):
         for name in ("q_proj", "k_proj", "v_proj"):
             outputs = getattr(first.self_attn, name).out_features
             setattr(first.self_attn, name, nn.Linear(2 * hidden, outputs, bias=False, device="meta"))
-        super().__init__(parts, backbone, parts.fill("layers.0", first))
+        super().__init__(parts, backbone, parts.fill("layers.0", first), parts.output(own=parts.is_random))
         self._embedding_norm = Norm.of(first.input_layernorm, parts.kernel)
 
     def states_from(self, features: Tensor) -> Tensor:

@@ -99,10 +99,10 @@ class Parts:
             return self.table("embed_tokens", self.hidden_size)
         return self.target.embed
 
-    def output(self) -> Linear:
+    def output(self, *, own: bool = False) -> Linear:
         """The projection onto the draft vocabulary: its own if it has or needs one, else the target's."""
         shareable = self.draft_vocab_size == self.vocab_size and self.hidden_size == self.target.hidden_size
-        if self.has("lm_head.weight") or not shareable:
+        if own or self.has("lm_head.weight") or not shareable:
             return self.linear("lm_head", self.hidden_size, self.draft_vocab_size)
         return self.target.head
 
