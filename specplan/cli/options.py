@@ -38,7 +38,10 @@ class PlanFormat(StrEnum):
 
 
 FORMAT = typer.Option("--format", help="How to print the result.")
-Output = Annotated[Path | None, typer.Option("--output", help="Also save the result in this file.")]
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", help="Save the data in this file, or the page if the name ends in .html."),
+]
 
 
 def with_settings(

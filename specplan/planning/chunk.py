@@ -37,8 +37,8 @@ class ChunkSettings(Settings):
     observation_tokens: Count | None = Field(
         None,
         ge=1,
-        le=MAX_TOKENS,
-        description=f"New tokens read for each chunk: images, state, instruction. Default: {_USUAL_OBSERVATION}.",
+        le=MAX_TOKENS // 4,
+        description=f"Tokens of images and text read for each chunk. Default: {_USUAL_OBSERVATION}.",
     )
     context: Count = Field(
         0, ge=0, le=MAX_TOKENS // 2, description="Tokens that stay cached between chunks. Default: none."

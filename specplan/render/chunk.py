@@ -15,19 +15,10 @@ def print_chunking(result: Chunking) -> None:
     )
     page.verbatim()
     extra = f", and {seconds(given.extra_latency_ms / 1e3)} outside the model" * bool(given.extra_latency_ms)
-    page.fields(
-        [
-            ("One pass", _verdict(result.one_pass, given.control_hz)),
-            (
-                "Serial",
-                f"{_verdict(result.serial, given.control_hz)} A token takes {seconds(result.step_s)}.",
-            ),
-            (
-                "Observation",
-                f"{seconds(result.observation_s)} for {given.observation_tokens:,} tokens{extra}",
-            ),
-        ]
-    )
+    one_pass, serial = (_verdict(way, given.control_hz) for way in (result.one_pass, result.serial))
+    reading = f"{seconds(result.observation_s)} for {given.observation_tokens:,} tokens{extra}"
+    step = f"A token takes {seconds(result.step_s)}."
+    page.fields([("One pass", one_pass), ("Serial", f"{serial} {step}"), ("Observation", reading)])
     _show_latencies(page, result)
     page.notes(result.warnings, result.assumptions)
 

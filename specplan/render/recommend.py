@@ -18,9 +18,12 @@ def print_recommendation(result: Recommendation) -> None:
     page.text(subject(result))
     page.verbatim()
     if result.basis == "hardware":
-        _show_ceiling(page, result)
+        show_ceiling(page, result)
     else:
-        _show_speedup(page, result)
+        show_speedup(page, result)
+        if result.speedup is not None and len(result.candidates) > 1:
+            _show_chart(page, result)
+        show_breakdown(page, result)
     page.notes(result.warnings, result.assumptions)
     if result.engine_settings:
         show_engine_settings(page, result.engine_settings)
@@ -77,7 +80,7 @@ def _tile_field(tile: Tile) -> list[tuple[str, str]]:
     return [("Tile", f"{tile_arithmetic(tile)}: {tile.rows} rows ({origin}), G = {tile.group_size}")]
 
 
-def _show_ceiling(page: Page, result: Recommendation) -> None:
+def show_ceiling(page: Page, result: Recommendation) -> None:
     chosen = result.chosen
     verify = (
         f"{units.seconds(chosen.round_s)} for {chosen.verified_tokens} tokens, "
@@ -107,7 +110,7 @@ def _show_ceiling(page: Page, result: Recommendation) -> None:
     page.text(f"Add --method or --draft for a plan and engine settings.{own}", prefix="  ")
 
 
-def _show_speedup(page: Page, result: Recommendation) -> None:
+def show_speedup(page: Page, result: Recommendation) -> None:
     fields = [("Basis", f"Predicted speedup. {result.reason}"), *_tile_field(result.tile)]
     if result.acceptance:
         fields.append(("Acceptance", acceptance_text(result.acceptance)))
@@ -120,9 +123,6 @@ def _show_speedup(page: Page, result: Recommendation) -> None:
 
     if result.speedup is None:
         _show_break_even(page, result)
-    elif len(result.candidates) > 1:
-        _show_chart(page, result)
-    _show_breakdown(page, result)
 
 
 def acceptance_text(acceptance: Acceptance) -> str:
@@ -212,7 +212,7 @@ def _show_break_even(page: Page, result: Recommendation) -> None:
     page.text("Measure yours with `specplan acceptance`, then pass --acceptance-from.", prefix="  ")
 
 
-def _show_breakdown(page: Page, result: Recommendation) -> None:
+def show_breakdown(page: Page, result: Recommendation) -> None:
     total_s = sum(share.time_s for share in result.breakdown)
     step = units.seconds(result.baseline_step_s)
     drafts = result.draft_length > 0

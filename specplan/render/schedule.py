@@ -14,15 +14,10 @@ def print_schedule(result: Schedule) -> None:
     page.text("Draft length by batch size", "bold")
     page.text(subject(result))
     page.verbatim()
-    rows = [(batches(one), str(one.draft_length or "0 (off)")) for one in result.ranges]
-    page.table(("batch", "draft length"), rows, "<<")
-    page.verbatim()
-    room = f"Room for batch {result.kv_batch:,} beside the drafter, {result.baseline_kv_batch:,} without it"
-    goal = [("Latency", goal_text(result.latency_goal, result))] if result.latency_goal else []
-    page.fields([*goal, ("KV cache", room), ("Acceptance", acceptance_text(result.acceptance))])
-    _show_rates(page, result)
+    show_ranges(page, result)
+    show_rates(page, result)
     _show_map(page, result)
-    _show_dynamic(page, result)
+    show_dynamic(page, result)
     page.notes(result.warnings, result.assumptions)
     if result.engine_settings:
         show_engine_settings(page, result.engine_settings)
@@ -57,7 +52,16 @@ def goal_text(goal: LatencyGoal, result: Schedule) -> str:
     )
 
 
-def _show_rates(page: Page, result: Schedule) -> None:
+def show_ranges(page: Page, result: Schedule) -> None:
+    rows = [(batches(one), str(one.draft_length or "0 (off)")) for one in result.ranges]
+    page.table(("batch", "draft length"), rows, "<<")
+    page.verbatim()
+    room = f"Room for batch {result.kv_batch:,} beside the drafter, {result.baseline_kv_batch:,} without it"
+    goal = [("Latency", goal_text(result.latency_goal, result))] if result.latency_goal else []
+    page.fields([*goal, ("KV cache", room), ("Acceptance", acceptance_text(result.acceptance))])
+
+
+def show_rates(page: Page, result: Schedule) -> None:
     page.heading("Tokens/s, with speculation and plain")
     rows = [
         (
@@ -94,7 +98,7 @@ def _show_map(page: Page, result: Schedule) -> None:
         page.text("* The KV cache does not hold this many.", prefix="  ")
 
 
-def _show_dynamic(page: Page, result: Schedule) -> None:
+def show_dynamic(page: Page, result: Schedule) -> None:
     if not result.dynamic:
         return
     first = result.dynamic[0]

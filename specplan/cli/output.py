@@ -1,0 +1,60 @@
+"""Where a result goes: one rule for `--format` and `--output`, in every command that has both."""
+
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TypeVar
+
+from specplan.core.files import write_text
+from specplan.core.records import Result
+from specplan.render.terminal import print_json, printable
+
+Shown = TypeVar("Shown", bound=Result)
+
+_PAGE_SUFFIXES = (".html", ".htm")
+_DATA_SUFFIXES = (".json", ".yaml", ".yml")
+
+
+def takes_page(output: Path | None, output_format: StrEnum) -> bool:
+    """Whether `--output` gets the HTML page and not the data. Its suffix decides, or else `--format`."""
+    if output is None:
+        return False
+    suffix = output.suffix.lower()
+    return suffix in _PAGE_SUFFIXES or (output_format == "html" and suffix not in _DATA_SUFFIXES)
+
+
+def save_json(result: Result, path: Path) -> None:
+    write_text(path, result.model_dump_json(indent=2) + "\n")
+
+
+def deliver(
+    result: Shown,
+    output_format: StrEnum,
+    output: Path | None,
+    show: Callable[[Shown], None],
+    save: Callable[[Shown, Path], None] = save_json,
+) -> None:
+    """Save `result`, then print it. `show` prints the formats other than JSON and HTML."""
+    page_saved = takes_page(output, output_format)
+    if output and page_saved:
+        write_text(output, _page(result))
+        print(printable(f"Saved the page as {output}"), file=sys.stderr)
+    elif output:
+        save(result, output)
+
+    if output_format == "json":
+        print_json(result)
+    elif output_format != "html":
+        show(result)
+    elif not page_saved:
+        print(_page(result), end="")
+
+
+def _page(result: Result) -> str:
+    from specplan.render.html import page_for
+
+    # A notebook's shell names a backend that may not be installed here, and matplotlib then fails to import.
+    os.environ.pop("MPLBACKEND", None)
+    return page_for(result)

@@ -1,0 +1,56 @@
+"""The HTML page of `specplan recommend`."""
+
+from specplan.core import units
+from specplan.planning.recommendation import Recommendation
+from specplan.render import recommend as words
+from specplan.render.engine import show_engine_settings
+from specplan.render.html import lengths
+from specplan.render.html.page import HtmlPage, Tone
+from specplan.render.html.roofline import roofline_chart
+
+
+def draw(result: Recommendation) -> HtmlPage:
+    page = HtmlPage("recommend", words.headline(result), words.subject(result), _tone(result))
+    page.figures(*_figures(result))
+    by_length = lengths.break_even_chart if result.speedup is None else lengths.speedup_chart
+    page.charts(by_length(result), roofline_chart(result.roofline))
+
+    page.heading("Why")
+    if result.basis == "hardware":
+        words.show_ceiling(page, result)
+    else:
+        words.show_speedup(page, result)
+        words.show_breakdown(page, result)
+        if result.acceptance and len(result.candidates) > 1:
+            page.charts(lengths.cost_chart(result), lengths.acceptance_chart(result.acceptance))
+    if result.engine_settings:
+        show_engine_settings(page, result.engine_settings)
+    page.notes(result.warnings, result.assumptions)
+    return page
+
+
+def _tone(result: Recommendation) -> Tone:
+    if not result.memory.fits:
+        return "unsure"
+    if result.speedup is None:
+        return "neutral"
+    return "good" if result.speedup > 1 else "bad"
+
+
+def _figures(result: Recommendation) -> list[tuple[str, str]]:
+    chosen, step_s = result.chosen, result.baseline_step_s
+    round_label = "Verify step" if result.basis == "hardware" else "Round"
+    figures = [("Plain step", units.seconds(step_s))]
+    if result.draft_length:
+        figures.append((round_label, units.seconds(chosen.round_s)))
+    if result.draft_length and chosen.accept_length:
+        figures.append(("Tokens a round", f"{chosen.accept_length:.2f}"))
+    if result.draft_length and result.speedup:
+        figures.append(("Tokens/s for each user", f"{_rate(1 / step_s)} → {_rate(result.speedup / step_s)}"))
+    else:
+        figures.append(("Plain tokens/s for each user", _rate(1 / step_s)))
+    return [*figures, ("Memory", "fits" if result.memory.fits else "does not fit")]
+
+
+def _rate(tokens_per_s: float) -> str:
+    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 10 else f"{tokens_per_s:.2g}"
