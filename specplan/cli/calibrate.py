@@ -13,45 +13,60 @@ def command(
     more_timings: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="[FILE]...")] = None,
     *,
     gpu: Annotated[
-        str, typer.Option(metavar="GPU", help="The profile to fit: a name from `specplan gpus`, or a file.")
-    ],
+        str | None,
+        typer.Option(
+            metavar="GPU",
+            help="The profile to fit: a name from `specplan gpus`, or a file. Default for a report: its own.",
+        ),
+    ] = None,
     timings: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE...", help="CSV tables of kernel timings, laid out as in docs/gpus.md."),
+    ] = None,
+    from_validation: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="REPORT", help="Fit a deployment's overheads to this report of validate. May be repeated."
+        ),
     ] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the fitted profile here, for --gpu FILE.")
     ] = None,
     output_format: Annotated[Format, FORMAT] = Format.TERMINAL,
 ) -> None:
-    """Fit a GPU's profile to timings of its kernels.
+    """Fit a GPU's profile to timings of its kernels, or a deployment's overheads to a validation.
 
     \b
     Examples:
       specplan calibrate --gpu h20 --timings gemm.csv moe.csv --output my-h20.yaml
       specplan recommend --model examples/llama-3.1-70b.json --gpu my-h20.yaml
+      specplan calibrate --from-validation report.json --output my-server.yaml
     """
     from specplan.core.files import check_writable
     from specplan.hardware.catalogue import save_profile
-    from specplan.planning.calibrate import calibration
+    from specplan.planning.calibrate import any_calibration
+    from specplan.planning.calibrate_deployment import DeploymentCalibration
     from specplan.render.calibrate import print_calibration, print_warnings
+    from specplan.render.calibrate_deployment import print_deployment_calibration
     from specplan.render.terminal import print_json
 
     # An option takes one value, so in `--timings a b` the parser sees b as an argument.
     paths = [*(timings or []), *(more_timings or [])]
     if output:
         check_writable(output)
-        _keep_timings(output, paths)
-    result = calibration(gpu, paths)
+        _keep_inputs(output, [*paths, *(from_validation or [])])
+    result = any_calibration(gpu, paths, from_validation or [])
     if output:
         save_profile(result.profile, output)
     if output_format is Format.JSON:
         print_json(result.profile)
-        print_warnings(result)
+        print_warnings(result.warnings)
+    elif isinstance(result, DeploymentCalibration):
+        print_deployment_calibration(result, output)
     else:
         print_calibration(result, output)
 
 
-def _keep_timings(output: Path, timings: list[Path]) -> None:
-    if output.expanduser().resolve() in {path.expanduser().resolve() for path in timings}:
-        raise SpecplanError(f"--output {output} would replace a table of timings. Choose another path.")
+def _keep_inputs(output: Path, inputs: list[Path]) -> None:
+    if output.expanduser().resolve() in {path.expanduser().resolve() for path in inputs}:
+        raise SpecplanError(f"--output {output} would replace a file of timings. Choose another path.")

@@ -12,6 +12,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import Origin
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.profile import Profile
+from specplan.planning.calibrate_deployment import DeploymentCalibration, calibrate_deployment
 from specplan.planning.predict_timings import Gpu, profile_of
 from specplan.planning.timings.fitting import Donors, SectionErrors, fit_profile
 from specplan.planning.timings.layouts import LATENCY, layout_of, nearest_layout, open_table
@@ -31,15 +32,36 @@ class Calibration:
     warnings: list[str]
 
 
-def calibrate(gpu: Gpu, timings: Paths) -> Profile:
-    """The profile of `gpu` (a name, a file or a profile), fitted to its rows in the `timings` tables."""
-    return calibration(gpu, timings).profile
+def calibrate(gpu: Gpu | None = None, timings: Paths = (), *, from_validation: Paths = ()) -> Profile:
+    """The profile of `gpu` (a name, a file or a profile), fitted to its rows in the `timings` tables.
+
+    With `from_validation`, it gains the overheads of the deployment that those reports timed instead.
+    """
+    return any_calibration(gpu, timings, from_validation).profile
+
+
+def any_calibration(gpu: Gpu | None, timings: Paths, reports: Paths) -> Calibration | DeploymentCalibration:
+    timings, reports = _listed(timings), _listed(reports)
+    if timings and reports:
+        raise SpecplanError(
+            "Fit timings and a validation one at a time: first --timings, then --from-validation with the "
+            "saved profile as --gpu."
+        )
+    if reports:
+        return calibrate_deployment(reports, profile_of(gpu) if gpu else None)
+    if gpu is None:
+        raise SpecplanError("Give --gpu NAME with --timings FILE, or else --from-validation REPORT.")
+    return calibration(gpu, timings)
+
+
+def _listed(paths: Paths) -> list[str | os.PathLike[str]]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 def calibration(gpu: Gpu, timings: Paths) -> Calibration:
     """The fitted profile, with how well it fits."""
     profile = profile_of(gpu)
-    paths = [timings] if isinstance(timings, str | os.PathLike) else list(timings)
+    paths = _listed(timings)
     if not paths:
         raise SpecplanError("There are no timings to fit. Give at least one kernel table (--timings FILE).")
     return calibrate_to(profile, [open_table(path) for path in dict.fromkeys(map(Path, paths))])

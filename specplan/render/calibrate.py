@@ -37,9 +37,9 @@ def print_calibration(result: Calibration, saved_as: Path | None) -> None:
         page.text("Nothing was saved. Add --output FILE to keep this profile.")
 
 
-def print_warnings(result: Calibration) -> None:
+def print_warnings(warnings: list[str]) -> None:
     """On stderr, since the JSON is the profile alone."""
-    for warning in result.warnings:
+    for warning in warnings:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
 
 
