@@ -1,0 +1,146 @@
+"""Our settings against vLLM's and SGLang's published source. Run with `pytest -m engine_source`.
+
+It downloads both wheels (260 MB) into .tools/ once, installs neither, and runs only their schedule readers.
+"""
+
+import ast
+import json
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from specplan.core.names import EngineName, Method
+from specplan.engines.export import DraftRange, EnginePlan, export, sglang, vllm
+
+pytestmark = pytest.mark.engine_source
+
+WHEELS = Path(__file__).parents[2] / ".tools" / "wheels"
+SCHEDULES = [
+    ((1, 8, 5), (9, 64, 2), (65, 256, 0)),
+    ((1, 1, 0), (2, 30, 3), (31, 40, 1)),
+    ((1, 512, 4),),
+]
+
+
+def wheel(name, version):
+    if not list(WHEELS.glob(f"{name}-{version}-*.whl")):
+        download = ["download", "--no-deps", "--only-binary", ":all:", "--dest", WHEELS, f"{name}=={version}"]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    return zipfile.ZipFile(next(WHEELS.glob(f"{name}-{version}-*.whl")))
+
+
+@pytest.fixture(scope="module")
+def vllm_source():
+    with wheel("vllm", vllm.EXPORTER.version) as archive:
+        yield lambda path: archive.read(f"vllm/{path}").decode()
+
+
+@pytest.fixture(scope="module")
+def sglang_source():
+    """Every file whose path starts so, joined."""
+    with wheel("sglang", sglang.EXPORTER.version) as archive:
+
+        def read(start):
+            names = [name for name in archive.namelist() if name.startswith(f"sglang/srt/{start}")]
+            return "\n".join(archive.read(name).decode() for name in names)
+
+        yield read
+
+
+def definition(source, name):
+    """The top-level class, function or assignment of that name."""
+    for node in ast.parse(source).body:
+        if getattr(node, "name", None) == name or name in map(ast.unparse, getattr(node, "targets", [])):
+            return node
+    raise AssertionError(f"{name} is gone from the engine's source")
+
+
+def strings(node):
+    return {
+        one.value for one in ast.walk(node) if isinstance(one, ast.Constant) and isinstance(one.value, str)
+    }
+
+
+def every_export(engine, exporter):
+    """Each method and KV type, with every deployment flag."""
+    deployment = {"tp": 2, "ep": 2, "attention_backend": "flashinfer", "memory_fraction": 0.8}
+    for method in exporter.methods:
+        for kv_dtype in exporter.kv_dtypes:
+            yield export(engine, plan(SCHEDULES[2], method=method, kv_dtype=kv_dtype, **deployment))
+
+
+def plan(ranges, method=Method.EAGLE3, **fields):
+    ranges = tuple(DraftRange(*item) for item in ranges)
+    return EnginePlan(target="t", drafter="d", method=method, ranges=ranges, is_schedule=True, **fields)
+
+
+def options(settings):
+    words = shlex.split(settings.command.replace("\\\n", ""))
+    return {word: value for word, value in zip(words, [*words[1:], ""], strict=True) if word.startswith("--")}
+
+
+def planned(ranges, batch):
+    return next((length for low, high, length in ranges if low <= batch <= high), 0)
+
+
+def test_vllm_knows_our_keys_methods_and_flags(vllm_source):
+    config = vllm_source("config/speculative.py")
+    fields = definition(config, "SpeculativeConfig").body
+    keys = {node.target.id for node in fields if isinstance(node, ast.AnnAssign)}
+    methods = definition(config, "SpeculativeMethod")
+    names = strings(methods)
+    for alias in re.findall(r"\w+ModelTypes|\w+Types", ast.unparse(methods)):
+        names |= strings(definition(config, alias))
+    names |= strings(definition(config, "MTPModelTypes")) | strings(definition(config, "DFlashModelTypes"))
+    flags = strings(ast.parse(vllm_source("engine/arg_utils.py")))
+    cache_types = strings(definition(vllm_source("config/cache.py"), "CacheDType"))
+
+    for settings in every_export(EngineName.VLLM, vllm.EXPORTER):
+        assert json.loads(settings.text).keys() <= keys
+        assert json.loads(settings.text)["method"] in names
+        assert options(settings).keys() <= flags
+        assert options(settings)["--kv-cache-dtype"] in cache_types
+
+
+@pytest.mark.parametrize("ranges", SCHEDULES)
+def test_vllm_reads_our_schedule_as_planned(ranges, vllm_source):
+    names = {}
+    exec(vllm_source("v1/spec_decode/dynamic/utils.py"), names)
+    config = json.loads(export(EngineName.VLLM, plan(ranges)).text)
+    lookup = names["build_dynamic_sd_schedule_lookup"](
+        config["num_speculative_tokens_per_batch_size"], 2048, config["num_speculative_tokens"]
+    )
+    assert lookup == [planned(ranges, batch) for batch in range(2049)]
+
+
+def test_sglang_knows_our_flags_and_algorithms(sglang_source):
+    fields = sglang_source("arg_groups/fields/")
+    flags = {f"--{name.replace('_', '-')}" for name in re.findall(r"(?m)^    (\w+): A\[", fields)}
+    algorithms = definition(sglang_source("speculative/spec_info.py"), "SpeculativeAlgorithm").body
+    names = {node.targets[0].id for node in algorithms if isinstance(node, ast.Assign)}
+    hook = sglang_source("arg_groups/speculative_hook.py")
+    names |= strings(definition(hook, "_resolve_speculative_algorithm_alias"))
+
+    assert "max_running_requests=48" in hook
+    for settings in every_export(EngineName.SGLANG, sglang.EXPORTER):
+        assert options(settings).keys() <= flags
+        assert options(settings)["--speculative-algorithm"] in names
+        assert f'"{options(settings)["--kv-cache-dtype"]}"' in fields + sglang_source("arg_groups/choices.py")
+
+
+@pytest.mark.parametrize("ranges", SCHEDULES)
+def test_sglang_reads_our_schedule_as_planned(ranges, sglang_source, tmp_path):
+    names = {"json": json}
+    reader = definition(sglang_source("speculative/adaptive_spec_params.py"), "_load_adaptive_config")
+    exec(ast.unparse(reader), names)
+    settings = export(EngineName.SGLANG, plan(ranges))
+    (tmp_path / settings.file.name).write_text(settings.file.content)
+    _, entries = names["_load_adaptive_config"](str(tmp_path / settings.file.name))
+    for batch in range(1, int(options(settings).get("--max-running-requests", 48)) + 1):
+        entry = entries[max(bound for bound in entries if bound <= batch)]
+        assert entry["candidate_steps"] == [planned(ranges, batch)]
