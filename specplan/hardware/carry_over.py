@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import Origin
@@ -12,6 +13,8 @@ from specplan.hardware.rates import flop_rate
 
 _TRAIT_WEIGHT = 3
 """A donor counts this many times more for each trait that it shares with the GPU."""
+_GENERATION_WEIGHT = 200
+"""A donor of the same generation runs the very same kernels, and counts for nearly everything."""
 _INLINE_ECC_SHARE = 0.88
 """Assumed: the bandwidth that is left when check bits travel on the data bus."""
 _SM_FLOPS_PER_S = {9: 7.5e12, 10: 15e12, 11: 15e12}
@@ -24,6 +27,15 @@ _USUAL_FLOPS_SHARE = 0.75
 
 # The kernels that stand in where no GPU has a fit for a type.
 _NEAREST_KIND = {"nvfp4": "fp8", "weight_only": "bf16"}
+
+
+class _Traits(NamedTuple):
+    """What decides how a GPU's kernels behave. All three together are its generation."""
+
+    hbm: bool
+    asynchronous: bool | None
+    """Its tensor cores run beside the warps, as from Hopper on. None: it is not an NVIDIA GPU."""
+    major: int | None
 
 
 def parameters(profile: Profile, section: Section, donors: Sequence[Profile] | None = None) -> OpFit:
@@ -46,8 +58,7 @@ def parameters(profile: Profile, section: Section, donors: Sequence[Profile] | N
 
 def _weighted_mean(profile: Profile, fits: Sequence[tuple[Profile, OpFit]]) -> dict[str, float]:
     """Each parameter's geometric mean over the donors, as it would be on memory without inline ECC."""
-    traits = _traits(profile)
-    weights = [_TRAIT_WEIGHT ** len(traits & _traits(donor)) for donor, _ in fits]
+    weights = [_kinship(profile, donor) for donor, _ in fits]
     logs: dict[str, float] = {}
     for weight, (donor, fit) in zip(weights, fits, strict=True):
         for name, value in fit:
@@ -56,14 +67,19 @@ def _weighted_mean(profile: Profile, fits: Sequence[tuple[Profile, OpFit]]) -> d
     return {name: math.exp(log) for name, log in logs.items()}
 
 
-def _traits(profile: Profile) -> set[str]:
-    """What decides how a GPU's kernels behave: its memory, how its SMs multiply, and its generation."""
+def _kinship(profile: Profile, donor: Profile) -> float:
+    ours, theirs = _traits(profile), _traits(donor)
+    if ours == theirs:
+        return _GENERATION_WEIGHT
+    return float(_TRAIT_WEIGHT ** ((ours.hbm == theirs.hbm) + (ours.asynchronous == theirs.asynchronous)))
+
+
+def _traits(profile: Profile) -> _Traits:
     if profile.compute_capability is None:
-        return {"hbm"}
-    major, minor = profile.compute_capability
+        return _Traits(hbm=True, asynchronous=None, major=None)
+    major = profile.compute_capability[0]
     asynchronous = major in _SM_FLOPS_PER_S
-    memory = "hbm" if asynchronous or (major, minor) == (8, 0) else "gddr"
-    return {memory, "asynchronous mma" if asynchronous else "warp mma", f"{memory} {major}"}
+    return _Traits(asynchronous or profile.compute_capability == (8, 0), asynchronous, major)
 
 
 def _ecc_share(profile: Profile) -> float:

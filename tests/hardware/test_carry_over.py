@@ -23,8 +23,9 @@ def test_a_gpu_keeps_its_own_fit():
 
 def test_nearer_kin_count_for_more():
     donors = fitted("h100", launch_s=2e-6), fitted("rtx-pro-6000-server", launch_s=8e-6)
-    assert carried("h100-nvl", *donors).launch_s == pytest.approx(2e-6 * 4 ** (1 / 28))
-    assert carried("rtx-5090", *donors).launch_s == pytest.approx(8e-6 / 4 ** (1 / 28))
+    assert carried("h100-nvl", *donors).launch_s == pytest.approx(2e-6 * 4 ** (1 / 201))
+    assert carried("b300", *donors).launch_s == pytest.approx(2e-6 * 4 ** (1 / 10))
+    assert carried("rtx-5090", *donors).launch_s == pytest.approx(8e-6 / 4 ** (1 / 201))
 
 
 def test_cut_down_tensor_cores_come_nearer_their_peak():

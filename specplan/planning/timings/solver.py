@@ -38,7 +38,7 @@ def fit_parameters(start: Fit, predict: Callable[[Fit], Array], measured_s: Arra
     def errors(logs: Array) -> Array:
         trial = fit_type.model_construct(None, **dict(zip(names, np.exp(logs).tolist(), strict=True)))
         excess = _CEILING_ROWS * np.maximum(logs - ceiling, 0)
-        return np.concatenate([np.log(predict(trial) / measured_s), excess]) / _NOISE
+        return np.concatenate([np.log(predict(trial) / measured_s) / _NOISE, excess / _NOISE])
 
     def loss(logs: Array) -> float:
         return float(weights @ np.hypot(1, errors(logs)) + (((logs - prior) / spread) ** 2).sum() / 2)
