@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.public_data import read_rows
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
+from specplan.cost.served import ServedDevice
 from specplan.engines.overheads import Overheads
 from specplan.hardware.catalogue import load_profile
 from specplan.models.reader import read_config, read_model
@@ -16,6 +17,11 @@ from specplan.planning.setup import Setup, resolve
 _profile = cache(load_profile)
 _model = cache(read_model)
 _CASE_SETTINGS = ("method", "engine", "tp", "weight_dtype", "batch", "context", "draft_length", "tree_tokens")
+
+
+@cache
+def _device(gpu: str, launch_share: float, sustained_share: float) -> ServedDevice:
+    return ServedDevice(_profile(gpu), launch_share, sustained_share)
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,20 @@ class Run:
     def length(self) -> int:
         return self.setup.scenario.draft_length or 0
 
-    def served_with(self, overheads: Overheads, routing_novelty: float) -> Setup:
+    def served_with(
+        self, overheads: Overheads, novelty: float = 1, launch_share: float = 1, sustained_share: float = 1
+    ) -> Setup:
         deployment = self.setup.deployment
-        serving = replace(deployment.serving, overheads=overheads, routing_novelty=routing_novelty)
-        return replace(self.setup, deployment=replace(deployment, serving=serving))
+        serving = replace(deployment.serving, overheads=overheads, routing_novelty=novelty)
+        device = _device(self.setup.profile.name, launch_share, sustained_share)
+        return replace(self.setup, deployment=replace(deployment, serving=serving, device=device))
 
 
-def decode_steps(data: Path) -> list[Run]:
-    """The decode-dominated rows, at their mean context. The KV type is not recorded: it stays 16-bit."""
+def decode_steps(data: Path, quantised_kv: str | None = None) -> list[Run]:
+    """The decode-dominated rows, at their mean context.
+
+    The KV type is not recorded. It is taken to be 16-bit, or `quantised_kv` beside quantised weights.
+    """
     configs = json.loads((data / "measured" / "models.json").read_text())
     models = {name: read_config(config, name) for name, config in configs.items()}
     runs = []
@@ -66,6 +78,7 @@ def decode_steps(data: Path) -> list[Run]:
             tp=max(int(row["tp"]), int(row["ep"])),
             ep=row["ep"],
             weight_dtype=four_bits if row["precision"] == "fp4" else row["precision"],
+            kv_dtype=None if row["precision"] == "bf16" else quantised_kv,
             batch=row["concurrency"],
             context=int(row["input_tokens"]) + int(row["output_tokens"]) // 2,
         )
@@ -93,3 +106,42 @@ def case_run(data: Path, row: dict[str, str], **changes: object) -> Run:
         step_s=float(row["baseline_step_ms"]) / 1e3 if row["baseline_step_ms"] else None,
         speedup=float(row["speedup"]),
     )
+
+
+def notes_of(row: dict[str, str]) -> dict[str, str]:
+    return dict(pair.split("=", 1) for pair in row["notes"].split("; ") if "=" in pair)
+
+
+def whole_requests(data: Path) -> list[Run]:
+    """The vLLM runs that are no case, since their cache is full or their prompts are long. No fit sees them.
+
+    Each takes its files from a case of the same target and method, and its speedup is of throughput.
+    """
+    rows = {row["id"]: row for row in read_rows(data / "published" / "speedups.csv")}
+    cases = read_rows(data / "published" / "cases.csv")
+
+    def family(row: dict[str, str]) -> tuple[str, ...]:
+        return row["target"], row["method"], row["drafter"] * (row["method"] == "draft_model")
+
+    like = {family(rows[case["id"]]): case for case in cases}
+    gpus = {rows[case["id"]]["gpu"]: case["gpu"] for case in cases}
+    runs = []
+    for row in (rows[key] for key in sorted(rows.keys() - {case["id"] for case in cases})):
+        notes = notes_of(row)
+        if not (row["engine"].startswith("vLLM") and family(row) in like and "output_tokens" in notes):
+            continue
+        prompt, output = int(row["context_tokens"]), int(notes["output_tokens"])
+        own = {
+            key: row[key]
+            for key in ("id", "weight_dtype", "batch", "draft_length", "accept_length", "speedup")
+        }
+        own |= {
+            "engine": "vllm",
+            "gpu": gpus[row["gpu"]],
+            "sweep": notes["sweep"],
+            "baseline_step_ms": "",
+            "tree_tokens": "",
+        }
+        shape = {"context": prompt + output // 2, "prompt_tokens": prompt, "output_tokens": output}
+        runs.append(case_run(data, like[family(row)] | own | {"notes": row["notes"]}, **shape))
+    return runs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specplan.core.names import EngineName, Origin
-from specplan.engines.fitted import OVERHEADS, ROUTING_NOVELTY
+from specplan.engines.fitted import LAUNCH_SHARE, OVERHEADS, ROUTING_NOVELTY
 from specplan.engines.overheads import Overheads
 
 _GIB = 2**30
@@ -16,6 +16,8 @@ class Serving:
     """Of the overheads."""
     routing_novelty: float = 1.0
     """How much of an independent token each drafted token is, when it chooses experts."""
+    launch_share: float = 1.0
+    """How much of a lone kernel's launch time one pays inside the engine's graph."""
     graph_step: int = 1
     """Token counts above this are padded to a multiple of it, to fit a captured graph."""
     tensor_parallel: bool = True
@@ -47,7 +49,7 @@ def _local(overheads: Overheads) -> Serving:
 
 SERVING: dict[EngineName | None, Serving] = {
     **{
-        engine: Serving(overheads, Origin.FITTED, ROUTING_NOVELTY, graph_step=8)
+        engine: Serving(overheads, Origin.FITTED, ROUTING_NOVELTY, LAUNCH_SHARE, graph_step=8)
         for engine, overheads in OVERHEADS.items()
     },
     EngineName.LLAMA_CPP: _local(Overheads(step_s=5e-4, round_s=5e-4, draft_pass_s=5e-4, token_s=3e-4)),

@@ -16,21 +16,24 @@ _DEPTH_ERROR = 0.05
 """Of an accept length, for each doubling or halving of the depth at which it was measured."""
 
 
-def cost_error(setup: Setup) -> float:
+def _cost_error(setup: Setup, fitted_error: float) -> float:
     profile = setup.profile
     return math.hypot(
-        COST_ERROR,
-        _DATASHEET_ERROR * (profile.kernels is None and profile.measurements is None),
+        fitted_error,
+        _DATASHEET_ERROR
+        * (not (profile.kernels and profile.kernels.linear) and profile.measurements is None),
         _ASSUMED_OVERHEADS_ERROR * (setup.deployment.serving.origin is Origin.ASSUMED),
     )
 
 
-def speedup_range(setup: Setup, length: int, accept_length: float, speedup: float) -> tuple[float, float]:
+def speedup_range(
+    setup: Setup, length: int, accept_length: float, speedup: float, fitted_error: float = COST_ERROR
+) -> tuple[float, float]:
     """The doubt lies in what speculation adds to a step, so no bound passes the accept length."""
     if length == 0:
         return 1.0, 1.0
     added = accept_length / speedup - 1
-    factor = math.exp(cost_error(setup))
+    factor = math.exp(_cost_error(setup, fitted_error))
     slower = math.log((1 + added * factor) / (1 + added))
     faster = math.log((1 + added) / (1 + added / factor))
     fewer, more = _acceptance_errors(setup, length, accept_length)

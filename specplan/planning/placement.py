@@ -10,7 +10,8 @@ from specplan.core.settings import Scenario
 from specplan.cost.deployment import Deployment, divides
 from specplan.cost.device import Device
 from specplan.cost.measured import MeasuredDevice, runner_overheads
-from specplan.cost.ops import FittedDevice
+from specplan.cost.served import ServedDevice
+from specplan.engines.fitted import SUSTAINED_SHARE
 from specplan.engines.kernels import AttentionKernel, attention_kernel
 from specplan.engines.serving import SERVING, Serving
 from specplan.hardware.profile import Profile
@@ -65,14 +66,15 @@ def _device_and_serving(engine: EngineName | None, profile: Profile, notes: Note
         notes.assume("Engine: a well-tuned one, with a kernel that packs a group of heads (--engine).")
     serving = SERVING[engine]
     if profile.kind == "cpu":
-        serving = replace(serving, runtime_bytes=0, graph_step=1)
-    if profile.measurements is None:
-        return FittedDevice(profile), serving
-    if engine is EngineName.SPECPLAN:
-        serving = replace(serving, overheads=runner_overheads(profile), origin=Origin.MEASURED)
-    # The curves time the runner's kernels. Another engine on a GPU has its own, and takes only the rates.
-    own_kernels = engine is EngineName.SPECPLAN or profile.kind == "cpu"
-    return MeasuredDevice(profile) if own_kernels else FittedDevice(profile), serving
+        serving = replace(serving, runtime_bytes=0, graph_step=1, pads_drafts=False)
+    if profile.measurements is not None and engine is EngineName.SPECPLAN:
+        return MeasuredDevice(profile), replace(
+            serving, overheads=runner_overheads(profile), origin=Origin.MEASURED
+        )
+    if profile.measurements is not None and profile.kind == "cpu":
+        return MeasuredDevice(profile), serving
+    # Measured curves time the runner's kernels. Another engine on a GPU takes only the rates.
+    return ServedDevice(profile, serving.launch_share, SUSTAINED_SHARE), serving
 
 
 def _kernel(scenario: Scenario, target: Architecture, profile: Profile, kv_dtype: Dtype) -> AttentionKernel:
@@ -115,7 +117,7 @@ def _check_tp(tp: int, ep: int, target: Architecture) -> None:
 def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, notes: Notes) -> None:
     if profile.measurements is not None:
         notes.assume(f"Kernel times rest on rates measured on this {profile.name}.")
-    elif profile.kernels is not None:
+    elif profile.kernels and profile.kernels.linear:
         notes.assume(f"Kernel times are fitted to timings of the {profile.name}.")
     else:
         notes.assume(f"Kernel times come from the {profile.name}'s datasheet and fits to other GPUs.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
-from specplan.core.names import Method
+from specplan.core.names import EngineName, Method
 from specplan.core.settings import Scenario
 from specplan.cost.deployment import Deployment
 from specplan.hardware.local import find_gpu
@@ -15,7 +15,7 @@ from specplan.planning.drafters import build_drafter, choose_method, note_mismat
 from specplan.planning.expectation import Expectation, expect
 from specplan.planning.notes import Notes
 from specplan.planning.placement import note_origins, place
-from specplan.planning.precision import UNQUANTIZED, note_missing_rates, with_weight_dtype
+from specplan.planning.precision import UNQUANTIZED, note_missing_rates, with_native_rates, with_weight_dtype
 from specplan.planning.workloads import streams, with_request_shape
 from specplan.speculation.capacity import sequences_that_fit
 from specplan.speculation.drafter import Drafter
@@ -71,7 +71,8 @@ def resolve(
 ) -> Setup:
     """Read what the scenario names and fill in its defaults. A keyword stands in for the file behind it."""
     notes = Notes()
-    target = with_weight_dtype(target or read_target(scenario.model), scenario.weight_dtype, notes)
+    gguf = scenario.engine is EngineName.LLAMA_CPP
+    target = with_weight_dtype(target or read_target(scenario.model), scenario.weight_dtype, notes, gguf=gguf)
     notes.warnings.extend(target.warnings)
     if draft is None and scenario.draft is not None:
         draft = read_model(scenario.draft)
@@ -80,6 +81,10 @@ def resolve(
     if profile is None:
         profile, chosen = find_gpu(scenario.gpu)
         notes.assumptions.extend(chosen)
+    target = with_native_rates(target, profile, notes)
+    if scenario.engine is None and profile.engine_fits and (fitted := profile.engine_fits[0].engine):
+        notes.assume(f"Engine: {fitted}, to which this profile was fitted (--engine).")
+        scenario = scenario.model_copy(update={"engine": fitted})
     if acceptance is None and scenario.acceptance_from is not None:
         from specplan.engines.metrics import read_acceptance
 

@@ -53,8 +53,8 @@ def mtp(request: Request) -> Drafter:
     target, given = request.target, request.draft
     if given:
         return _feature_head(Method.MTP, "an MTP head", given, ())
-    # Checkpoints of under 8 bits keep their MTP layers in 16.
-    kept = tuple(pair for pair in target.precision.quantized if pair[1].bits >= 8)
+    # Checkpoints of under 8 bits keep their MTP layers in 16. The head is the target's.
+    kept = tuple(pair for pair in target.precision.quantized if pair[1].bits >= 8 or pair[0] is Role.HEAD)
     network = replace(stack(target, (_mtp_layer(target),)), precision=Precision(target.precision.dtype, kept))
     note = (
         "The config names no MTP layers: one of the target's own kind is assumed, with its full output head."
