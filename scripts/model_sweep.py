@@ -109,7 +109,7 @@ def page(outcomes: list[Outcome]) -> str:
         "",
         "| Type | Error | Warning |",
         "|---|---:|---|",
-        *(f"| `{outcome.model_type}` | {outcome.error:+.1%} | {outcome.message} |" for outcome in warned),
+        *(f"| `{outcome.model_type}` | {outcome.error:+z.1%} | {outcome.message} |" for outcome in warned),
         "",
         "## Refused",
         "",

@@ -19,12 +19,19 @@ _WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", text))
+    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", _unwrapped(text)))
+
+
+def _unwrapped(text: str) -> str:
+    """Without a byte-order mark, or the fence of a Markdown block that it was pasted from."""
+    text = text.lstrip("\ufeff")
+    fence = re.match(r"(\s*+)```\w*", text)
+    return fence[1] + text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
 def parse_value(text: str, source: str) -> Any:
     """The value in `text`. JSON may have comments and trailing commas, or be a printed Python dict."""
-    text = text.lstrip("\ufeff")
+    text = _unwrapped(text)
     try:
         if looks_like_json(text):
             return _parse_json(text, source)
@@ -138,7 +145,7 @@ def _parse_yaml(text: str, source: str) -> Any:
             f"{source} is not JSON, and is over the limit of {MAX_YAML_CHARACTERS // 2**20} MiB for YAML. "
             "Check that it is the right file."
         )
-    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: indent[0].replace("\xa0", " ").expandtabs(), text)
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text.replace("\xa0", " "))
     try:
         _check_yaml_size(text, source)
         loader = _Loader(text)

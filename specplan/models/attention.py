@@ -14,7 +14,7 @@ _SLIDING_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_h
 def self_attention(fields: Fields, plan: LayerPlan) -> Attention:
     if fields.peek("num_attention_heads") is None:
         raise fields.missing(
-            "num_attention_heads", "Add it. Of models with no attention, specplan reads only Mamba."
+            "num_attention_heads", "Give it a value. Of models with no attention, only Mamba is read."
         )
     fields = _sizes_for(fields, plan)
     if fields.peek("o_lora_rank"):

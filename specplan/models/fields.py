@@ -89,6 +89,8 @@ class Fields:
         self._given = {
             name: (self.dotted(key), self.flat[key]) for name, key in spellings_used(self.flat).items()
         }
+        if not self.has("head_dim"):  # a type that declares one has no other to fall back on
+            self._given.pop("head_dim", None)
         self.family: Family = family_of(config, section)
         self.defaults: dict[str, str] = {}
         self.warnings: dict[str, None] = {}
@@ -139,10 +141,11 @@ class Fields:
     def fault(self, name: str, remedy: str) -> SpecplanError:
         return SpecplanError(f"{self.source}: {self.path(name)} is {brief(self.peek(name))}: {remedy}.")
 
-    def missing(self, name: str, remedy: str = "Add it.") -> SpecplanError:
+    def missing(self, name: str, remedy: str = "Give it a value.") -> SpecplanError:
         misspelt = [key for key in list(self.flat)[:500] if name in MEANINGS.get(intended(key) or "", ())]
         remedy = f"Is {misspelt[0]} a misspelling of it?" if misspelt else remedy
-        return SpecplanError(f"{self.source}: {self.path(name)} is missing, and has no default. {remedy}")
+        state = "null" if name in self._given else "missing, and has no default"
+        return SpecplanError(f"{self.source}: {self.path(name)} is {state}. {remedy}")
 
     def optional(self, name: str, least: int = 0) -> int | None:
         """A whole number, or None where neither the config nor its family has one."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.models.architecture import Role
-from specplan.models.families import shipped
+from specplan.models.families import family_of, shipped
 from specplan.models.fields import MAX_LAYERS
 from specplan.models.gguf_header import TENSOR_TYPES, Header, Tensor
 
@@ -75,11 +75,19 @@ def gguf_config(stream: BufferedReader, source: str) -> dict[str, Any]:
             "a vision projector or an adapter. Pass the model's own file, or its first part."
         )
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
+    if own.get("attention.causal") is False and not own.get(
+        "block_size"
+    ):  # a block drafter is not causal either
+        raise SpecplanError(
+            f"{source} is an encoder, which generates no tokens. Pass a model that generates text."
+        )
     config = {"model_type": _model_type(str(family)), "vocab_size": metadata.get("tokenizer.ggml.tokens")}
     config |= {name: own[key] for key, name in _KEYS.items() if key in own}
     config |= _attention(own, config) | _recurrent(own, tensors)
     if isinstance(config.get("num_hidden_layers"), int) and isinstance(own.get("nextn_predict_layers"), int):
         config["num_hidden_layers"] -= own["nextn_predict_layers"]
+    if config.get("num_experts") and "enable_moe_block" in family_of(config, config).defaults:
+        config["enable_moe_block"] = True  # GGUF has no such switch: the count says it
     if "shared_expert_intermediate_size" in config:  # already the total
         config["n_shared_experts"] = 1
     if tensors and metadata.get("split.count", 1) in (0, 1):

@@ -29,23 +29,27 @@ _HUB_ID = re.compile(
 
 def load_config(location: str) -> dict[str, Any]:
     """The config at `location`. YAML, GGUF and params.json come back in transformers' key names."""
+    if reference := hub_reference(location):
+        from specplan.models.hub import download_config
+
+        return _load_file(download_config(*reference, CONFIG_FILES))
     path = at_home(location)
-    if _is_folder(path):
-        return _load_folder(path)
+    return _load_folder(path) if _is_folder(path) else _load_file(path)
+
+
+def hub_reference(location: str) -> tuple[str, str | None] | None:
+    """The repository and revision that `location` names, or None if it is a path that exists."""
+    path = at_home(location)
     if os.path.lexists(path):
-        return _load_file(path)
+        return None
     match = _HUB_ID.fullmatch(location.strip())
     if not match or match["id"].lower().endswith(_FILE_SUFFIXES):
         raise _not_found(
             location, path, "Pass a config file, a model folder, or a hub id such as Qwen/Qwen3-8B."
         )
-    if _is_folder(
-        location.partition("/")[0]
-    ):  # more likely a mistyped path, which should not reach the network
+    if _is_folder(location.partition("/")[0]):  # likely a mistyped path, which should not reach the network
         raise _not_found(location, path, f"If it is a hub id, write hf://{location}.")
-    from specplan.models.hub import download_config
-
-    return _load_file(download_config(match["id"], match["revision"] or match["branch"], CONFIG_FILES))
+    return match["id"], match["revision"] or match["branch"]
 
 
 def model_name(config: Mapping[str, Any], location: str) -> str:

@@ -32,6 +32,8 @@ def test_encodings(tmp_path, encoding, newline):
         '{"a": [1, 2], "url": "http://x/*y*/,]"}',
         '// note\n{"a": [1, 2,], /* it\'s "odd" */ "url": "http://x/*y*/,]", # last\n}',
         "{'a': [1, 2], 'url': 'http://x/*y*/,]'}",
+        '```json\n{"a": [1, 2], "url": "http://x/*y*/,]"}\n```\n',
+        '```yaml\na:\xa0[1, 2]\nurl: "http://x/*y*/,]"\n```',
         '{a: [1, 2], url: "http://x/*y*/,]"}',
         '# note\n---\na:\n\t- 1\n\t- 02\nurl: "http://x/*y*/,]"\n...\n',
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specplan import SpecplanError
-from specplan.models.architecture import Role
+from specplan.models.architecture import Moe, Role
 from specplan.models.gguf_header import TENSOR_TYPES
 from specplan.models.reader import read_model
 
@@ -12,9 +12,9 @@ gguf = pytest.importorskip("gguf")
 Kind = gguf.GGMLQuantizationType
 
 
-def write_header(path, experts=0, extra=(), **options):
+def write_header(path, family="llama", experts=0, extra=(), **options):
     """The small Llama's header alone: tied, in Q4_K with Q6_K embeddings and down projections."""
-    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer = gguf.GGUFWriter(path, family, **options)
     writer.add_block_count(4)
     writer.add_embedding_length(256)
     writer.add_feed_forward_length(512)
@@ -58,6 +58,11 @@ def test_sizes_and_bits(tmp_path, read, order):
 def test_experts(tmp_path, read):
     model = read_model(write_header(tmp_path / "moe.gguf", experts=8))
     assert model.layers == read(num_experts=8, num_experts_per_tok=2).layers
+
+
+def test_experts_of_a_type_that_keeps_them_behind_a_switch(tmp_path):
+    model = read_model(write_header(tmp_path / "moe.gguf", "gemma4", experts=8))
+    assert sum(count for block, count in model.blocks.items() if isinstance(block, Moe)) == 4
 
 
 def test_tensors_that_the_sizes_do_not_explain(tmp_path):

@@ -106,6 +106,7 @@ def test_numbers_as_people_save_them(read, spelt):
 def test_null_for_an_optional_key(read):
     optional = "head_dim sliding_window layer_types quantization_config text_config num_experts rope_scaling"
     assert read(**dict.fromkeys(optional.split()), tie_word_embeddings=None, dtype=None) == read()
+    assert read(model_type="gemma", head_dim=None) == read(model_type="gemma")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_null_for_an_optional_key(read):
         ({"vocab_size": 10**400}, "vocab_size .*limit"),
         ({"intermediate_size": 1.5}, "intermediate_size is 1.5"),
         ({"hidden_size": True}, "hidden_size is True"),
-        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": None}, "hidden_size is null"),
         ({"sliding_window": -5}, "sliding_window is -5"),
         ({"tie_word_embeddings": "maybe"}, "true or false"),
         (EXPERTS | {"num_experts_per_tok": 9}, "more than num_experts"),
