@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import Origin
-from specplan.hardware.catalogue import shipped_profiles
+from specplan.hardware.catalogue import shipped_fits
 from specplan.hardware.kernel_fit import FIT_TYPES, OpFit, Section
 from specplan.hardware.profile import Profile
 from specplan.hardware.rates import flop_rate
@@ -42,7 +42,7 @@ def parameters(profile: Profile, section: Section, donors: Sequence[Profile] | N
     """The profile's own fit for `section`, or else one carried over from `donors` (the shipped GPUs)."""
     if profile.kernels and (own := profile.kernels.get(section)):
         return own
-    donors = shipped_profiles() if donors is None else donors
+    donors = shipped_fits(section.op) if donors is None else donors
     fits = [(donor, fit) for donor in donors if donor.kernels and (fit := donor.kernels.get(section))]
     if not fits and section.kind in _NEAREST_KIND:
         return parameters(profile, section._replace(kind=_NEAREST_KIND[section.kind]), donors)

@@ -51,6 +51,13 @@ def shipped_profiles() -> tuple[Profile, ...]:
     return tuple(map(_shipped, shipped_names()))
 
 
+@cache
+def shipped_fits(op: str) -> tuple[Profile, ...]:
+    """The shipped profiles that hold a fit for `op`. Only those are parsed, for a quick start."""
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in shipped_folder().glob("*.yaml")}
+    return tuple(_shipped(name) for name in sorted(texts) if f" {op}:\n" in texts[name])
+
+
 def shipped_name(text: str) -> str | None:
     """The shipped GPU that `text` names, in any case, with any separators, or in a short form."""
     names = {_bare(name): name for name in shipped_names()}

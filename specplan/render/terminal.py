@@ -3,13 +3,13 @@
 import codecs
 import re
 import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
-
-from rich.console import Console
-from rich.text import Text
 
 from specplan.core.records import Record
 
+_MIN_WIDTH = 40
 _MAX_WIDTH = 100
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ASCII = {"−": "-", "×": "x", "█": "#", "·": ".", "─": "-", "→": ">", "←": "<", "µ": "u"}
@@ -37,17 +37,26 @@ class Page:
     """Prints to stdout, wrapped to the terminal or to 80 columns in a pipe, with no trailing spaces."""
 
     def __init__(self) -> None:
-        self._console = Console(highlight=False)
-        self.width = min(shutil.get_terminal_size().columns, _MAX_WIDTH) if self._console.is_terminal else 80
+        self._console = None
+        self.width = 80
+        if sys.stdout.isatty():
+            from rich.console import Console
+
+            self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+            self.width = min(max(shutil.get_terminal_size().columns, _MIN_WIDTH), _MAX_WIDTH)
 
     def verbatim(self, text: str = "", style: str = "") -> None:
         """Print without wrapping: for blank lines, charts, and commands to paste."""
-        self._console.print(Text(printable(text).rstrip(), style), soft_wrap=True)
+        if self._console and style:
+            self._console.print(printable(text).rstrip(), style=style)
+        else:
+            print(printable(text).rstrip())
 
     def text(self, text: str, style: str = "", *, prefix: str = "") -> None:
-        """A wrapped paragraph, hanging under `prefix`."""
-        for number, line in enumerate(Text(printable(text)).wrap(self._console, self.width - len(prefix))):
-            self.verbatim((" " * len(prefix) if number else prefix) + line.plain, style)
+        """A wrapped paragraph, hanging under `prefix`. Flags and names are not broken at their hyphens."""
+        width = max(self.width - len(prefix), _MIN_WIDTH // 2)
+        for number, line in enumerate(textwrap.wrap(printable(text), width, break_on_hyphens=False) or [""]):
+            self.verbatim((" " * len(prefix) if number else prefix) + line, style)
 
     def heading(self, title: str) -> None:
         self.verbatim()
