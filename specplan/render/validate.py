@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from specplan.core.units import seconds, times
+from specplan.render.speech import show_speech, with_encoders
 from specplan.render.terminal import Page
 from specplan.validation.report import Baseline, Run, Validation, Verdict
 
@@ -28,6 +29,8 @@ def print_validation(report: Validation) -> None:
 def show_details(page: Page, report: Validation) -> None:
     if report.runs:
         _misses(page, report)
+    if report.speech:
+        show_speech(page, report.speech)
     page.bullets("Where outputs differ", _divergences(report))
     if report.conditions:
         page.heading("Conditions")
@@ -36,6 +39,11 @@ def show_details(page: Page, report: Validation) -> None:
 
 
 def headline(report: Validation) -> str:
+    decoding = _decoding_headline(report)
+    return f"{decoding} {with_encoders(report.speech)}" if report.speech else decoding
+
+
+def _decoding_headline(report: Validation) -> str:
     runs = [run for run in report.runs if run.batch == report.baselines[0].batch and not run.dynamic]
     if not runs:
         return ""

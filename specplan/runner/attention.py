@@ -14,6 +14,8 @@ class CacheShape:
     kv_heads: int
     key_dim: int
     value_dim: int
+    source_tokens: int | None = None
+    """Cross-attention: it holds this many of an encoder's positions, and none of the sequence's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,19 +40,20 @@ class Batch:
 
     def new_cache(self, shapes: Sequence[CacheShape], dtype: torch.dtype | None = None) -> Cache:
         dtype = dtype or self.target.dtype
-        values_per_token = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
+        heads = [(shape.kv_heads, shape.source_tokens or self.capacity, shape) for shape in shapes]
+        row_values = sum(count * tokens * (shape.key_dim + shape.value_dim) for count, tokens, shape in heads)
         require_memory(
             self.target.device,
-            self.size * self.capacity * values_per_token * dtype.itemsize,
+            self.size * row_values * dtype.itemsize,
             f"A cache of {self.capacity:,} tokens for each of {self.size:,} sequences",
             "Use a smaller batch, shorter prompts or fewer new tokens.",
         )
         return [
             LayerCache(
-                self.buffer(shape.kv_heads, self.capacity, shape.key_dim, dtype=dtype),
-                self.buffer(shape.kv_heads, self.capacity, shape.value_dim, dtype=dtype),
+                self.buffer(count, tokens, shape.key_dim, dtype=dtype),
+                self.buffer(count, tokens, shape.value_dim, dtype=dtype),
             )
-            for shape in shapes
+            for count, tokens, shape in heads
         ]
 
     def move(self, source: int, destination: int) -> None:

@@ -58,15 +58,20 @@ def load_pair(
         target = load_model(model, kernel, random_weights=random_weights)
         return Pair(target, build_head(head, target))
     target = load_model(model, kernel, random_weights=random_weights)
+    return Pair(target, own_drafter(target, method, exit_layer, draft_experts) if method else None)
+
+
+def own_drafter(
+    target: Model, method: Method, exit_layer: int | None = None, draft_experts: int | None = None
+) -> Drafter:
+    """For a method that needs no weights but the target's."""
     match method:
-        case None:
-            return Pair(target, None)
         case Method.NGRAM:
-            return Pair(target, Ngram())
+            return Ngram()
         case Method.LOOKAHEAD:
-            return Pair(target, Lookahead())
+            return Lookahead()
         case Method.LAYER_SKIP:
-            return Pair(target, layer_skip(target, exit_layer))
+            return layer_skip(target, exit_layer)
         case Method.EXPERT_SKIP:
-            return Pair(target, expert_skip(target, draft_experts))
+            return expert_skip(target, draft_experts)
     raise SpecplanError(f"The runner cannot draft by {method}. Choose another --method.")

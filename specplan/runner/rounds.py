@@ -139,8 +139,9 @@ class Rounds:
             batch.features[rows.index].scatter_(1, places[:, :, None].expand_as(on_path), on_path)
         if tree.size > tree.depth + 1:
             sources, destinations = rows.lengths[:, None] - 1 + path, places - 1
-            for layer in batch.cache:
-                layer.move(rows.index, sources, destinations)
+            for layer, shape in zip(batch.cache, self.target.cache_shapes, strict=True):
+                if not shape.source_tokens:
+                    layer.move(rows.index, sources, destinations)
 
     def _packing(self, tree: Tree, depths: Sequence[int]) -> Packing | None:
         if min(depths) == tree.depth:

@@ -1,7 +1,7 @@
 """Validate with our own runner, on this machine: predict first, then time."""
 
 import statistics
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -31,10 +31,32 @@ from specplan.validation.survey import survey
 from specplan.validation.verdict import conclude
 
 _FORCED_ALPHA = 0.7
+_STALE_RATIO = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class Bench:
+    """What is settled before any model is loaded."""
+
+    device: Any
+    profile: Profile | None
+    """None where the device has yet to be measured."""
+    models: Setup
+    origin: AcceptanceOrigin
+    given: MeasuredAcceptance | None
 
 
 def validate_locally(settings: ValidationSettings, planned: int | None = None) -> Validation:
     """`planned` is a saved plan's draft length, for the first batch size."""
+    bench = set_up(settings)
+    corpus = gather(settings, bench.models.target.vocab_size, measures_acceptance=bench.origin == "measured")
+    session = open_session(
+        bench.models, settings, bench.device, bench.profile, random_weights=settings.random_weights
+    )
+    return predict_and_confirm(settings, bench, session, corpus, planned)[0]
+
+
+def set_up(settings: ValidationSettings) -> Bench:
     _refuse_what_cannot_run(settings)
     device, profile = _device_and_profile(settings)
     given = None
@@ -43,14 +65,18 @@ def validate_locally(settings: ValidationSettings, planned: int | None = None) -
     models = outline(settings.scenario(1), given)
     for length in settings.lengths:
         require_length(models, length)
-    origin = _origin(settings)
-    corpus = gather(settings, models.target.vocab_size, measures_acceptance=origin == "measured")
-    session = open_session(models, settings, device, profile, random_weights=settings.random_weights)
-    profile = profile or measure_and_save(device)
-    if origin == "measured":
+    return Bench(device, profile, models, _origin(settings), given)
+
+
+def predict_and_confirm(
+    settings: ValidationSettings, bench: Bench, session: Session, corpus: Corpus, planned: int | None
+) -> tuple[Validation, Setup]:
+    """The report, and the setup that made its predictions."""
+    profile, given = bench.profile or measure_and_save(bench.device), bench.given
+    if bench.origin == "measured":
         given = survey(session, corpus.held_out).acceptance(range(len(corpus.held_out)))
 
-    setup = _predictor(settings, models, session, profile, corpus, given)
+    setup = _predictor(settings, bench.models, session, profile, corpus, given)
     plain = Options(settings.max_new_tokens, sampling=session.sampling)
     forecasts = [
         forecast(
@@ -65,7 +91,7 @@ def validate_locally(settings: ValidationSettings, planned: int | None = None) -
     ]
     results = [confirm(session, corpus.timed, one, settings.repeats, settings.tolerance) for one in forecasts]
     recommended = {one.plain.batch: one.recommended for one in forecasts}
-    return _report(settings, session, setup, corpus, recommended, results)
+    return _report(settings, session, setup, corpus, recommended, results), setup
 
 
 def _refuse_what_cannot_run(settings: ValidationSettings) -> None:
@@ -165,7 +191,6 @@ def _report(
             f"{LEAST_TO_SPLIT} or more, or pass this report as --acceptance-from."
         )
     longest = max((run for run in runs if not run.dynamic), key=lambda run: run.draft_length)
-    measured = setup.profile.measurements
     return Validation(
         verdict=verdict,
         reason=reason,
@@ -181,11 +206,21 @@ def _report(
         baselines=[baseline for baseline, _ in results],
         runs=runs,
         assumptions=[text for text in setup.notes.assumptions if "--memory-fraction" not in text],
-        warnings=[
-            *setup.notes.warnings,
-            *(f"The profile: {text}" for text in (measured.warnings if measured else ())),
-        ],
+        warnings=_warnings(setup, [baseline for baseline, _ in results]),
     )
+
+
+def _warnings(setup: Setup, baselines: list[Baseline]) -> list[str]:
+    warnings, measured = list(setup.notes.warnings), setup.profile.measurements
+    if measured:
+        warnings += [f"When the profile was made: {text}" for text in measured.warnings]
+    ratios = [one.step_s / one.predicted_step_s for one in baselines if one.predicted_step_s]
+    if any(not 1 / _STALE_RATIO < ratio < _STALE_RATIO for ratio in ratios):
+        warnings.append(
+            "A plain step took far from its predicted time. If other work was running, now or during "
+            "profiling, stop it and run `specplan profile-gpu` again."
+        )
+    return warnings
 
 
 def _conditions(

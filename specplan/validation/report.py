@@ -8,7 +8,7 @@ from specplan.core.names import Method
 from specplan.core.records import Record, Result
 from specplan.core.settings import Scenario
 
-AcceptanceOrigin = Literal["measured", "given", "typical", "forced"]
+AcceptanceOrigin = Literal["measured", "given", "typical", "forced", "in-sample"]
 
 
 class Verdict(StrEnum):
@@ -82,6 +82,33 @@ class Run(Record):
         return self.predicted_speedup / self.measured_speedup - 1
 
 
+class Transcript(Record):
+    """Plain decoding's, of a file or of up to 30 s of one."""
+
+    file: str
+    start_s: float
+    duration_s: float
+    text: str
+
+
+class WholeClip(Record):
+    """The mean time for a clip of audio, from its samples to its last token. Length 0 is plain decoding."""
+
+    batch: int
+    draft_length: int
+    predicted_encoders_s: float
+    encoders_s: float
+    """All that comes before decoding: features, encoders, their projection into the cache, the prompt."""
+    predicted_total_s: float
+    total_s: float
+
+
+class Speech(Record):
+    transcripts: list[Transcript]
+    whole_clip: list[WholeClip]
+    """At each batch size, plain decoding comes first."""
+
+
 class Validation(Result):
     verdict: Verdict
     reason: str
@@ -103,6 +130,7 @@ class Validation(Result):
     """What a reader needs to repeat it, as label and text: device, kernel, prompts, versions."""
     baselines: list[Baseline]
     runs: list[Run]
+    speech: Speech | None = None
     interrupted: str | None = None
     """Why it stopped early. What had been measured by then is kept."""
     assumptions: list[str] = []

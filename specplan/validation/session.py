@@ -17,7 +17,7 @@ from specplan.runner.checkpoints import load_tokenizer, read_config, reading
 from specplan.runner.drafter import Drafter
 from specplan.runner.loading import stored_dtype
 from specplan.runner.model import Model
-from specplan.runner.pair import load_pair
+from specplan.runner.pair import Pair, load_pair
 from specplan.runner.sampling import Sampling
 from specplan.validation.heads import assumed_head
 from specplan.validation.progress import listener
@@ -56,8 +56,7 @@ def open_session(
     """Load the models of `setup`, on the kernel that `profile` was measured with."""
     scenario, planned = setup.scenario, setup.drafter
     assert planned is not None
-    dtype = scenario.weight_dtype or stored_dtype(read_config(scenario.model))
-    measured = profile.measurements.linear.get(dtype) if profile and profile.measurements else None
+    dtype, kernel_name = weights_for(scenario, profile)
     listener().stage("Building the models" if random_weights else "Loading the models")
     pair = load_pair(
         scenario.model,
@@ -65,15 +64,26 @@ def open_session(
         scenario.draft,
         device=device,
         dtype=dtype,
-        kernel_name=measured.kernel if measured else None,
+        kernel_name=kernel_name,
         random_weights=random_weights,
         exit_layer=scenario.exit_layer,
         draft_experts=scenario.draft_experts,
         head_config=assumed_head(setup),
     )
+    return session_of(pair, planned.method, dtype, settings)
+
+
+def weights_for(scenario: Scenario, profile: Profile | None) -> tuple[Dtype, str | None]:
+    """The weights' type, and the name of the kernel that `profile` measured for it."""
+    dtype = scenario.weight_dtype or stored_dtype(read_config(scenario.model))
+    measured = profile.measurements.linear.get(dtype) if profile and profile.measurements else None
+    return dtype, measured.kernel if measured else None
+
+
+def session_of(pair: Pair, method: Method, dtype: Dtype, settings: DecodingSettings) -> Session:
     assert pair.drafter is not None
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p or 1.0, settings.seed)
-    return Session(pair.target, pair.drafter, planned.method, dtype, sampling, settings.max_new_tokens)
+    return Session(pair.target, pair.drafter, method, dtype, sampling, settings.max_new_tokens)
 
 
 def tokenize(model: str, prompts: Sequence[Prompt]) -> list[list[int]]:

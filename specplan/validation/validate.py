@@ -79,17 +79,15 @@ def _run(settings: ValidationSettings, plan: Recommendation | None) -> Validatio
         from specplan.validation.server.validate import validate_servers
 
         return validate_servers(settings)
-    if settings.audio:
-        from specplan.validation.speech import validate_speech
-
-        return validate_speech(settings)
     from specplan.validation.local import validate_locally
+    from specplan.validation.speech import validate_speech
 
+    run = validate_speech if settings.audio else validate_locally
     if plan is None:
-        return validate_locally(settings)
+        return run(settings)
     # On the hardware basis its length is a ceiling, and at another batch size it says nothing.
     holds = plan.basis == "speedup" and settings.batches[0] == plan.scenario.batch
-    report = validate_locally(settings, plan.draft_length if holds else None)
+    report = run(settings, plan.draft_length if holds else None)
     note = (
         f"The plan was for {plan.gpu} at a context of {plan.scenario.context:,}. "
         f"{'Its draft length is checked' if holds else 'Its settings are used'} here, with predictions "
