@@ -68,14 +68,15 @@ def read_design(file: Path) -> tuple[list[Entry], Path | None]:
     """The scenarios, and the baseline that the file names."""
     text = read_text(file)
     data = parse_mapping(text, str(file))
+    if misplaced := [key for key in data if key in Checks.model_fields]:
+        raise SpecplanError(f"{file}: {misplaced[0]} is a check. Indent it under `checks`.")
     design = DesignFile.parse(data, str(file))
     names = [scenario.name for scenario in design.scenarios]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SpecplanError(f"{file} has two scenarios named {repeated[0]}. Rename one.")
     lines, entries = key_lines(text), []
-    for index, (name, own) in enumerate(
-        zip(names, data["scenarios"], strict=True) if names else [(UNNAMED, {})]
-    ):
+    scenarios: list[dict[str, Any]] = data.get("scenarios") or [{}]
+    for index, (name, own) in enumerate(zip(names or [UNNAMED], scenarios, strict=True)):
         with naming(file, name):
             checks = Checks.parse((data.get("checks") or {}) | (own.get("checks") or {}))
             limits = {rule: limit for rule, limit in checks if limit is not None and limit is not False}

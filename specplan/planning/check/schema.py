@@ -1,5 +1,6 @@
 """The keys of a design file, and the JSON Schema that editors take from them."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
@@ -14,26 +15,27 @@ def _alignment(value: Any) -> Any:
     return (GEMM_TILE if value else None) if isinstance(value, bool) else value
 
 
-def _number(value: Any) -> Any:
-    """1.5x is 1.5, and 5% is 5."""
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value.strip().rstrip("x×%") if isinstance(value, str) else value
+def _number(*units: str) -> BeforeValidator:
+    """A number that may be written with its unit: 1.5x, 20 ms, 5%."""
 
+    def strip(value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("it should be a number")
+        return re.sub(rf"\s*({'|'.join(units)})$", "", value) if isinstance(value, str) else value
 
-Number = Annotated[float, BeforeValidator(_number)]
+    return BeforeValidator(strip)
 
 
 class Checks(Settings):
-    """The rules to hold. Each key is a rule in rules.py, which `false` or `null` switches off."""
+    """The rules to hold, with their limits. `null` switches one off."""
 
-    min_speedup: Number | None = Field(
+    min_speedup: Annotated[float, _number("x", "×")] | None = Field(
         None, gt=0, description="The least predicted speedup of decoding. Needs a method or a draft."
     )
     min_tile_utilization: Share | None = Field(
         None, gt=0, le=1, description="The least G(1 + D) over its padded rows, as 0.9."
     )
-    max_time_per_token_ms: Number | None = Field(
+    max_time_per_token_ms: Annotated[float, _number("ms")] | None = Field(
         None, gt=0, description="The longest mean time for a sequence's next token."
     )
     fits_memory: bool = Field(False, description="The weights, the drafter and the batch's cache fit.")
@@ -47,7 +49,7 @@ class Checks(Settings):
     min_break_even_batch: Count | None = Field(
         None, ge=1, le=MAX_BATCH, description="Speculation starts to lose at no smaller batch than this."
     )
-    max_regression_percent: Number | None = Field(
+    max_regression_percent: Annotated[float, _number("%")] | None = Field(
         None, ge=0, description="How much the time per token may rise above the baseline's, in percent."
     )
 
@@ -113,7 +115,7 @@ def _as_typed(key: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
     if choices[0].get("type") == "integer" and key != "schema_version":
         choices.append({"type": "string", "pattern": r"^\d+(\.\d+)?\s*[kKmM]?$"})
     if key in Checks.model_fields and choices[0].get("type") == "number":
-        choices.append({"type": "string", "pattern": r"^\d+(\.\d+)?\s*[x×%]?$"})
+        choices.append({"type": "string", "pattern": r"^\d+(\.\d+)?\s*(x|×|ms|%)?$"})
     if key == "dimensions_aligned":
         choices.append({"type": "boolean"})
     return choices if key == "name" else [*choices, {"type": "null"}]

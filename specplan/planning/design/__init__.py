@@ -6,7 +6,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.models.reader import load_config, model_name, read_config
+from specplan.models.reader import load_config, read_config
+from specplan.models.sources import model_name
 from specplan.planning.design import emit
 from specplan.planning.design.pareto import pareto_set
 from specplan.planning.design.reasons import changed_axes, reasons
@@ -75,7 +76,7 @@ def _read(location: str) -> Template:
     if model.kind != "decoder":
         remedy = "Pass it as --draft" if model.drafter else "`specplan recommend` plans it as it is"
         raise SpecplanError(
-            f"design searches decoder-only models, and {location} is of the kind {model.kind}. {remedy}."
+            f"design searches decoder-only models, not {model.kind}s such as {location}. {remedy}."
         )
     return Template(config, replace(model, name=model_name(config, location)))
 

@@ -61,7 +61,8 @@ class Bench:
 
     def score(self, model: Architecture) -> tuple[Setup, list[Score]]:
         """The model as deployed for the first load, and its score under each."""
-        deployed, scores = [], {}
+        deployed = []
+        scores: dict[Load, Score] = {}
         for gpu in dict.fromkeys(load.gpu for load in self.loads):
             original = self.setups[[load.gpu for load in self.loads].index(gpu)]
             deployed.append(

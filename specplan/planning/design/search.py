@@ -1,6 +1,5 @@
 """The architectures near a given one."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -16,6 +15,8 @@ from specplan.speculation.methods import WEIGHTLESS
 
 _HEAD_DIMS = (64, 128, 256)  # those that attention kernels are built for
 _WINDOW_PERIODS = (1, 2, 4)  # no windowed layers, half of them, three quarters
+_SAME_SIZE = 0.01
+"""How near the MLP's width should bring the parameter count, so that no variant wins by being smaller."""
 _WIDEST_MLP = 1.5
 """Past this factor, either way, a rebalanced MLP makes a different model and not a nearby one."""
 
@@ -106,7 +107,7 @@ class Search:
             case Axis.INTERMEDIATE_SIZE:
                 options = {(now // self._width_step + steps) * self._width_step for steps in range(-4, 5)}
             case Axis.LAYERS:
-                options = {round(now * share) for share in (3 / 4, 7 / 8, 9 / 8)}
+                options = self._depths()
             case Axis.SLIDING_LAYERS:
                 layers = self.template.shape.layers
                 return [period for period in _WINDOW_PERIODS if layers - layers // period != now]
@@ -128,6 +129,13 @@ class Search:
             counts |= {now.query_heads * hidden // now.hidden_size for hidden in self._hidden_sizes()}
         return {count for count in counts if now.query_heads / 2 <= count <= now.query_heads * 2}
 
+    def _depths(self) -> set[int]:
+        now, shares = self.template.shape, [3 / 4, 7 / 8, 9 / 8]
+        if Axis.HIDDEN_SIZE in self.axes and Axis.INTERMEDIATE_SIZE not in self.axes:
+            # Depth alone must then make up for the width, with which a layer grows linearly or as its square.
+            shares += [(now.hidden_size / size) ** power for size in self._hidden_sizes() for power in (1, 2)]
+        return {round(now.layers * share) for share in shares}
+
     def _hidden_sizes(self) -> set[int]:
         now = self.template.shape.hidden_size
         step = min(_power_of_two(now // 8), 1024)
@@ -139,7 +147,7 @@ class Search:
         return min(_power_of_two(self.template.shape.intermediate_size // 12), 128 * max(self.tp, 2))
 
     def _balanced(self, one: Candidate) -> Candidate | None:
-        """The variant with the MLP width that brings its parameter count nearest to the original's."""
+        """The variant with the MLP width that brings its parameter count back to the original's."""
         axis, step, now = Axis.INTERMEDIATE_SIZE, self._width_step, one.shape.intermediate_size
         missing = self.template.model.parameters - one.model.parameters
         if not missing or axis not in self.axes or axis in one.sizes:
@@ -148,8 +156,20 @@ class Search:
         if stack not in self._step_parameters:
             wider = self.template.build({**one.sizes, axis: now + step})
             self._step_parameters[stack] = wider.parameters - one.model.parameters if wider else 0
-        exact = now + step * missing / (self._step_parameters[stack] or math.inf)
-        width = min(now, round(exact / step) * step, key=lambda width: abs(width - exact))
+        if not (per_unit := self._step_parameters[stack] / step):
+            return None
+        exact = now + missing / per_unit
+        slack = min(self.settings.parameter_tolerance, _SAME_SIZE) * self.template.model.parameters / per_unit
+        # The coarsest alignment that comes near enough, or else the finest.
+        widths = [
+            now,
+            *(
+                round(exact / unit) * unit
+                for unit in (step, step // 2, step // 4, step // 8)
+                if unit >= min(step, 64)
+            ),
+        ]
+        width = next((width for width in widths if abs(width - exact) <= slack), widths[-1])
         if width == now:
             return one
         return (
@@ -158,7 +178,7 @@ class Search:
 
     def _built(self, sizes: Sizes) -> Candidate | None:
         model = self.template.build(sizes) if self.template.allows(sizes) else None
-        return model and Candidate(sizes, model, shape_of(model))
+        return Candidate(sizes, model, shape_of(model)) if model else None
 
     def _acceptable(self, one: Candidate) -> bool:
         now, new = self.template.shape, one.shape

@@ -20,6 +20,7 @@ Sizes = Mapping[Axis, int]
 """New sizes. SLIDING_LAYERS is a period: every nth layer has full attention, and the rest a window."""
 
 USUAL_WINDOW = 1024
+_SHARED_WIDTH = "shared_expert_intermediate_size"
 
 # Types that take head_dim and num_key_value_heads even where their configs leave them out.
 _FREE_HEADS = (
@@ -121,6 +122,10 @@ class Template:
         for axis in (Axis.KV_HEADS, Axis.HEAD_DIM, Axis.INTERMEDIATE_SIZE):
             if sizes and axis not in self.rigid and not self._fields.has(self.keys[axis]):
                 values.setdefault(self.keys[axis], getattr(now, axis))
+        if Axis.INTERMEDIATE_SIZE in sizes and not self.has_experts and self._fields.has(_SHARED_WIDTH):
+            values[_SHARED_WIDTH] = sizes[
+                Axis.INTERMEDIATE_SIZE
+            ]  # with no experts, the shared one is the MLP
         if self.latent and Axis.QUERY_HEADS in sizes and self._fields.peek(KEYS[Axis.KV_HEADS]) != 1:
             values[KEYS[Axis.KV_HEADS]] = sizes[Axis.QUERY_HEADS]  # MLA's configs repeat the query heads
         layers = sizes.get(Axis.LAYERS, now.layers)
@@ -201,10 +206,13 @@ class Template:
     def _rigid_head_dim(self) -> str | None:
         if self.rope_fixes_head_dim:
             return "the RoPE settings are written for this head size"
+        key = self._fields.path("head_dim").rpartition(".")[2]
+        if key != "head_dim" and "head_dim" in self._fields.family.defaults:
+            return f"transformers does not take it from {key}"
         return self._lacks_key(Axis.HEAD_DIM)
 
     def _rigid_hidden(self) -> str | None:
-        if any(isinstance(block, Recurrent) for block in self.model.blocks):
+        if self._fields.has("mamba_d_state") or any(isinstance(b, Recurrent) for b in self.model.blocks):
             return "the recurrent layers' sizes are tied to it"
         for name, part in self.config.items():
             tower = isinstance(part, Mapping) and name not in self._fields.section_path
@@ -238,7 +246,7 @@ class Template:
         )
         if plain and every_layer and (mixed or takes) and not self._rigid_heads():
             return None
-        return f"{self.model.model_type or 'this model'} cannot mix sliding-window layers with its own"
+        return "specplan cannot write this kind of config with another mix of windowed layers"
 
     def _lists(self, *names: str) -> bool:
         fields = self._fields
