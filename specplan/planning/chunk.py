@@ -40,9 +40,7 @@ class ChunkSettings(Settings):
         le=MAX_TOKENS // 4,
         description=f"Tokens of images and text read for each chunk. Default: {_USUAL_OBSERVATION}.",
     )
-    context: Count = Field(
-        0, ge=0, le=MAX_TOKENS // 2, description="Tokens that stay cached between chunks. Default: none."
-    )
+    context: Count = Field(0, ge=0, le=MAX_TOKENS // 2, description="Tokens that stay cached between chunks.")
     extra_latency_ms: float = Field(
         0, ge=0, le=1e6, description="Add your time for the vision tower, cameras and network to each chunk."
     )

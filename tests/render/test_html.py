@@ -149,6 +149,13 @@ def test_the_pareto_plot_has_a_point_for_every_variant(results, pages):
     )
 
 
+def test_a_design_for_several_loads_has_a_row_for_each(qwen):
+    result = specplan.design(**qwen, batch=[1, 64], context=512, max_variants=20)
+    page = text_of(page_for(result))
+    for load, score in zip(result.loads, result.original.scores, strict=True):
+        assert f"h200 {load.batch} 512 {score.tokens_per_s:,.0f}" in page
+
+
 def test_a_profile_shows_its_curves_and_its_ridge(pages):
     charts = charts_of(pages["profile-gpu"])
     assert list(charts) == ["Roofline", "Attention", "The attention tile", "Linear layers in bf16"]

@@ -16,16 +16,17 @@ def draw(result: Design) -> HtmlPage:
     page = HtmlPage("design", words.headline(result), words.subject(result))
     original, rows = result.original, words.highlights(result)
     page.figures(
-        ("The original, tokens/s", f"{original.tokens_per_s:,.0f}"),
-        ("Its draft length", str(original.draft_length)),
-        ("Its speedup", units.times(original.speedup)),
+        (f"Tokens/s now{', first load' * (len(result.loads) > 1)}", f"{original.tokens_per_s:,.0f}"),
+        ("Draft length now", str(original.draft_length)),
+        ("Speedup now", units.times(original.speedup)),
         ("On the Pareto set", f"{len(result.pareto_set):,} of {len(result.variants):,}"),
     )
     page.text(QUALITY)
     if len(result.variants) > 1:
         page.charts(_cache_chart(result, rows), _depth_chart(result, rows))
     words.show_variants(page, result, rows)
-    words.show_loads(page, result, rows)
+    if len(result.loads) > 1:
+        _show_loads(page, result, rows)
     words.show_reasons(page, rows)
     _show_pareto_set(page, result)
     words.show_tile_fills(page, result)
@@ -33,6 +34,16 @@ def draw(result: Design) -> HtmlPage:
     page.bullets("Axes that do not apply", [f"{axis}: {why}." for axis, why in result.skipped_axes.items()])
     page.notes(result.warnings, [text for text in result.assumptions if text != QUALITY])
     return page
+
+
+def _show_loads(page: HtmlPage, result: Design, rows: list[Variant]) -> None:
+    page.heading("Under each load: tokens/s now, and each variant's gain")
+    lines = []
+    for index, load in enumerate(result.loads):
+        now = result.original.scores[index].tokens_per_s
+        gains = (f"{one.scores[index].tokens_per_s / now - 1:+z.1%}" for one in rows)
+        lines.append((load.gpu, str(load.batch), f"{load.context:,}", f"{now:,.0f}", *gains))
+    page.table(("GPU", "batch", "context", "now", *(str(n + 1) for n in range(len(rows)))), lines)
 
 
 def _show_pareto_set(page: HtmlPage, result: Design) -> None:

@@ -24,7 +24,9 @@ def draw(report: Validation) -> HtmlPage:
     method = f" with {report.scenario.draft or report.method}" if report.method else ""
     subject = f"{report.scenario.model}{method}"
     page = HtmlPage("validate", report.verdict.capitalize(), subject, _TONES[report.verdict])
-    page.text(" ".join(filter(None, (report.reason, words.headline(report), words.losslessness(report)))))
+    page.text(report.reason)
+    if outcome := f"{words.headline(report)} {words.losslessness(report)}".strip():
+        page.text(outcome)
     if report.interrupted:
         page.bullets("Stopped early", [report.interrupted], "yellow")
     page.figures(*_figures(report))
