@@ -8,6 +8,7 @@ _LEAST_STEP = 0.04
 """As a share of the time. A smaller jump would not move a plan, whatever its cause."""
 _NOISE_MARGIN = 3.0
 """Standard errors that a jump must clear."""
+_LEAST_SAMPLES = 3
 _LEAST_TILE = 3
 _MULTIPLES = 3
 
@@ -18,6 +19,8 @@ def find_tile(curve: Curve) -> int | None:
     It must jump after 3T too, where that was measured. This passes over the small tiles of a kernel that
     has several, which do not recur.
     """
+    if curve.samples < _LEAST_SAMPLES:
+        return None
     measured = set(curve.rows)
     edges = [rows for rows in curve.rows if rows + 1 in measured]
     for tile in edges:

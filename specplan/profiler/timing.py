@@ -16,6 +16,7 @@ Trial = Callable[[], float]
 """Runs some work once and gives its seconds."""
 
 _LEAST_SWEEPS = 3
+_OVERTIME_S = 15
 MOST_SWEEPS = 100
 
 
@@ -92,6 +93,8 @@ def sample(series: Sequence[Series], budget_s: float, reached: Callable[[float],
     while True:
         elapsed_s = time.perf_counter() - start
         enough = MOST_SWEEPS if elapsed_s < budget_s else _LEAST_SWEEPS
+        if elapsed_s > budget_s + _OVERTIME_S:  # a crowded machine, on which more samples would not help
+            enough = 1
         wanting = [one for one in series if len(one.sweeps) < enough]
         if not wanting:
             return

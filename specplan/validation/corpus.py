@@ -3,6 +3,9 @@
 import random
 from dataclasses import dataclass
 
+from specplan.core.errors import SpecplanError
+from specplan.core.settings import MAX_TOKENS
+from specplan.models.architecture import Architecture
 from specplan.validation.prompts import Prompt, read_prompts, split_prompts
 from specplan.validation.session import tokenize
 from specplan.validation.settings import ValidationSettings
@@ -22,10 +25,15 @@ class Corpus:
     """The held-out prompts are the built-in ones, and the timed ones are not."""
 
 
-def gather(settings: ValidationSettings, vocab_size: int, *, measures_acceptance: bool) -> Corpus:
+def gather(settings: ValidationSettings, target: Architecture, *, measures_acceptance: bool) -> Corpus:
     count = settings.timed_prompts or max(_TIMED, *settings.batches)
+    room = (target.max_positions or MAX_TOKENS) - settings.max_new_tokens
+    if room < 1:
+        raise SpecplanError(
+            f"{target.name} has only {target.max_positions:,} positions. Lower --max-new-tokens."
+        )
     if settings.random_weights and settings.prompts is None:
-        return _random(settings, vocab_size)
+        return _random(settings, target.vocab_size, room)
     prompts, name = read_prompts(settings.prompts), settings.prompts or "the built-in set"
     if len(prompts) < LEAST_TO_SPLIT:
         count = settings.timed_prompts or len(prompts)
@@ -37,6 +45,12 @@ def gather(settings: ValidationSettings, vocab_size: int, *, measures_acceptance
     borrowed = measures_acceptance and not others
     held_out = _apart_from(timed, read_prompts(None)) if borrowed else others
     tokens = tokenize(settings.model, [*timed, *held_out])
+    if settings.prompts and (longest := max(map(len, tokens[: len(timed)]))) > room:
+        raise SpecplanError(
+            f"A prompt in {name} has {longest:,} tokens, and with {settings.max_new_tokens:,} new ones passes "
+            f"the {target.max_positions:,} positions of {target.name}. Shorten it, or lower --max-new-tokens."
+        )
+    tokens = [prompt[-room:] for prompt in tokens]
     amount = f"all {len(timed)}" if len(timed) == len(prompts) else f"{len(timed)} of the {len(prompts):,}"
     return Corpus(tokens[: len(timed)], tokens[len(timed) :], f"{amount} in {name}", borrowed)
 
@@ -46,10 +60,12 @@ def _apart_from(timed: list[Prompt], candidates: list[Prompt]) -> list[Prompt]:
     return [prompt for prompt in candidates if prompt.text not in seen][:_MOST_HELD_OUT]
 
 
-def _random(settings: ValidationSettings, vocab_size: int) -> Corpus:
+def _random(settings: ValidationSettings, vocab_size: int, room: int) -> Corpus:
     """As long as puts the middle of each reply at the scenario's context."""
     length = (
-        max(settings.context - settings.max_new_tokens // 2, 1) if settings.context else _RANDOM_PROMPT_TOKENS
+        max(settings.context - settings.max_new_tokens // 2, 1)
+        if settings.context
+        else min(_RANDOM_PROMPT_TOKENS, room)
     )
     draw = random.Random(settings.seed)
     count = settings.timed_prompts or max(settings.batches)

@@ -2,7 +2,6 @@
 
 import statistics
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
@@ -21,17 +20,16 @@ from specplan.profiler.sampling import sampling_costs
 from specplan.runner.fused import FusedModel
 from specplan.runner.records import Options
 from specplan.validation.confirm import confirm
-from specplan.validation.corpus import LEAST_TO_SPLIT, Corpus, gather
+from specplan.validation.corpus import Corpus, gather
 from specplan.validation.forecast import forecast
 from specplan.validation.profile_gpu import choose_device, current_profile, measure_and_save
-from specplan.validation.report import AcceptanceOrigin, Baseline, Run, Validation, Verdict
-from specplan.validation.session import Session, describe_sampling, open_session, outline
+from specplan.validation.report import AcceptanceOrigin, Validation
+from specplan.validation.session import Session, open_session, outline
 from specplan.validation.settings import ValidationSettings
 from specplan.validation.survey import survey
-from specplan.validation.verdict import conclude
+from specplan.validation.write_up import write_up
 
 _FORCED_ALPHA = 0.7
-_STALE_RATIO = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +47,7 @@ class Bench:
 def validate_locally(settings: ValidationSettings, planned: int | None = None) -> Validation:
     """`planned` is a saved plan's draft length, for the first batch size."""
     bench = set_up(settings)
-    corpus = gather(settings, bench.models.target.vocab_size, measures_acceptance=bench.origin == "measured")
+    corpus = gather(settings, bench.models.target, measures_acceptance=bench.origin == "measured")
     session = open_session(
         bench.models, settings, bench.device, bench.profile, random_weights=settings.random_weights
     )
@@ -91,7 +89,7 @@ def predict_and_confirm(
     ]
     results = [confirm(session, corpus.timed, one, settings.repeats, settings.tolerance) for one in forecasts]
     recommended = {one.plain.batch: one.recommended for one in forecasts}
-    return _report(settings, session, setup, corpus, recommended, results), setup
+    return write_up(settings, session, setup, corpus, bench.origin, recommended, results), setup
 
 
 def _refuse_what_cannot_run(settings: ValidationSettings) -> None:
@@ -100,14 +98,6 @@ def _refuse_what_cannot_run(settings: ValidationSettings) -> None:
         raise SpecplanError(f"specplan does not start {settings.engine}. {elsewhere} Or leave out --engine.")
     if (settings.tp or 1) > 1 or settings.ep > 1:
         raise SpecplanError(f"The runner uses one device, so tp and ep must be 1. {elsewhere}")
-    if settings.context and not (settings.random_weights and settings.prompts is None):
-        raise SpecplanError(
-            "The prompts set the context here. Give --prompts of that length and leave out --context, "
-            "or use --random-weights without --prompts."
-        )
-    for key in ("kv_dtype", "workload"):
-        if getattr(settings, key):
-            raise SpecplanError(f"The runner has no choice of {key}: leave out --{key.replace('_', '-')}.")
 
 
 def _device_and_profile(settings: ValidationSettings) -> tuple[Any, Profile | None]:
@@ -147,6 +137,7 @@ def _predictor(
         "kv_dtype": Dtype.FP32 if profile.kind == "cpu" else None,
         "context": round(statistics.fmean(map(len, corpus.timed)) + settings.max_new_tokens / 2),
         "draft_length": None,
+        "workload": None,
         "accept_length_at": settings.accept_length_at or settings.draft_length or None,
     }
     if models.expectation is None and acceptance is None:
@@ -169,78 +160,3 @@ def _at_batch(setup: Setup, session: Session, batch: int) -> Setup:
         overheads = overheads.model_copy(update=extra)
     deployment = replace(setup.deployment, serving=replace(serving, overheads=overheads))
     return replace(setup, deployment=deployment).with_scenario(batch=batch)
-
-
-def _report(
-    settings: ValidationSettings,
-    session: Session,
-    setup: Setup,
-    corpus: Corpus,
-    recommended: dict[int, int],
-    results: list[tuple[Baseline, list[Run]]],
-) -> Validation:
-    runs = [run for _, batch_runs in results for run in batch_runs]
-    comparable = session.sampling.greedy and not settings.random_weights
-    lossless = all(one.near_tie for run in runs for one in run.divergences) if comparable else None
-    verdict, reason = conclude(runs, recommended, lossless, settings.tolerance)
-    costs_held = all(abs(1 / (run.cost_factor or 1) - 1) <= settings.tolerance for run in runs)
-    if verdict is Verdict.REFUTED and corpus.borrowed and costs_held and lossless is not False:
-        verdict = Verdict.INCONCLUSIVE
-        reason = (
-            f"{reason} That was measured on the built-in prompts, which are unlike yours. Give "
-            f"{LEAST_TO_SPLIT} or more, or pass this report as --acceptance-from."
-        )
-    longest = max((run for run in runs if not run.dynamic), key=lambda run: run.draft_length)
-    return Validation(
-        verdict=verdict,
-        reason=reason,
-        lossless=lossless,
-        recommended_draft_length=recommended[settings.batches[0]],
-        baseline_tokens_per_s=results[0][0].tokens_per_s,
-        tolerance=settings.tolerance,
-        method=session.method,
-        acceptance_origin=_origin(settings),
-        acceptance=longest.acceptance,
-        scenario=setup.scenario,
-        conditions=_conditions(settings, session, setup, corpus),
-        baselines=[baseline for baseline, _ in results],
-        runs=runs,
-        assumptions=[text for text in setup.notes.assumptions if "--memory-fraction" not in text],
-        warnings=_warnings(setup, [baseline for baseline, _ in results]),
-    )
-
-
-def _warnings(setup: Setup, baselines: list[Baseline]) -> list[str]:
-    warnings, measured = list(setup.notes.warnings), setup.profile.measurements
-    if measured:
-        warnings += [f"When the profile was made: {text}" for text in measured.warnings]
-    ratios = [one.step_s / one.predicted_step_s for one in baselines if one.predicted_step_s]
-    if any(not 1 / _STALE_RATIO < ratio < _STALE_RATIO for ratio in ratios):
-        warnings.append(
-            "A plain step took far from its predicted time. If other work was running, now or during "
-            "profiling, stop it and run `specplan profile-gpu` again."
-        )
-    return warnings
-
-
-def _conditions(
-    settings: ValidationSettings, session: Session, setup: Setup, corpus: Corpus
-) -> dict[str, str]:
-    assert setup.drafter is not None
-    assert setup.expectation is not None
-    kernel, identity = session.target.kernel, identify(session.target.device)
-    workers = f"{identity.workers} {'threads' if setup.profile.kind == 'cpu' else 'SMs'}"
-    source = setup.expectation.source
-    if corpus.held_out:
-        source = f"{source} {'of the built-in set' if corpus.borrowed else 'that were not timed'}"
-    tree = f", in a tree of {settings.tree_tokens} tokens" if settings.tree_tokens else ""
-    named = f" ({settings.draft})" if settings.draft else ""
-    return {
-        "Target": f"{settings.model}{', random weights' * settings.random_weights}",
-        "Drafter": f"{setup.drafter.description}{named}{tree}",
-        "Device": f"{identity.name}, {workers}; {kernel.weight_dtype} weights on the {kernel.name} kernel",
-        "Prompts": f"{corpus.description}; up to {settings.max_new_tokens:,} new tokens, "
-        f"{describe_sampling(session.sampling)}",
-        "Acceptance": f"{'forced to' if settings.random_weights else 'predicted from'} {source}",
-        "Software": f"torch {version('torch')}, transformers {version('transformers')}",
-    }

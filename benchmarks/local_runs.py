@@ -1,0 +1,32 @@
+"""What the benchmarks of runs on this machine share."""
+
+import datetime
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from specplan.validation.report import Validation
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def outcome(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def write_report(name: str, title: str, sample: Validation, *paragraphs: str) -> None:
+    """reports/NAME.md, headed by its command and by the machine of `sample`."""
+    origin = (
+        f"Written by `python -m benchmarks.{name.replace('-', '_')}` on {datetime.date.today()}. "
+        f"{sample.conditions['Device']}; {sample.conditions['Software']}."
+    )
+    text = "\n\n".join([f"# {title}", origin, *paragraphs]) + "\n"
+    path = Path(__file__).parent.parent / "reports" / f"{name}.md"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    print(text)

@@ -1,0 +1,119 @@
+"""Each drafting method's predicted and measured round time. Writes reports/methods.md.
+
+Run `python -m benchmarks.methods` on an idle machine. It profiles the CPU, and takes about five minutes.
+"""
+
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+import specplan
+from benchmarks.local_runs import DRAFT, outcome, table, write_report
+from specplan.core.units import seconds
+from specplan.render.progress import showing_progress
+from specplan.validation.report import Run, Validation
+
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "hidden_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 512,
+    "vocab_size": 32000,
+}
+HEADS = ("medusa", "eagle", "eagle3", "mtp", "dflash", "dspark")
+
+
+def cases(experts: Path) -> dict[str, dict[str, object]]:
+    forced = {"random_weights": True}
+    return {
+        "draft-model": {"draft": DRAFT},
+        "ngram": {"method": "ngram"},
+        "lookahead": {"method": "lookahead", "draft_length": 2},
+        "layer-skip": {"method": "layer-skip"},
+        "expert-skip": {"method": "expert-skip", "model": experts, **forced},
+        **{method: {"method": method, **forced} for method in HEADS},
+        "eagle3, tree of 12": {"method": "eagle3", "tree_tokens": 12, **forced},
+    }
+
+
+def run_case(settings: dict[str, object]) -> Validation:
+    # Acceptance enters a round's time only through n-gram's share of rounds with a draft.
+    usual = {"model": TARGET, "device": "cpu", "batch": (1, 8), "draft_length": 4, "max_new_tokens": 24}
+    given = {} if settings.get("method") == "ngram" else {"alpha": 0.7}
+    prompts = 3 if settings.get("random_weights") else 8
+    return specplan.validate(**usual | given | {"timed_prompts": prompts} | settings)
+
+
+def errors(run: Run) -> tuple[float, float]:
+    """Of the round's time, and of the round counted in plain steps."""
+    return run.predicted_round_s / run.round_s - 1, run.cost_factor - 1
+
+
+def main() -> None:
+    with showing_progress(), tempfile.TemporaryDirectory() as scratch:
+        experts = Path(scratch, "experts.json")
+        experts.write_text(json.dumps(EXPERTS))
+        specplan.profile_gpu("cpu")
+        reports = {name: run_case(settings) for name, settings in cases(experts).items()}
+    write_up(reports)
+
+
+def write_up(reports: dict[str, Validation]) -> None:
+    runs = [(name, report, run) for name, report in reports.items() for run in report.runs]
+    missed = [abs(errors(run)[0]) for _, _, run in runs]
+    median, worst = statistics.median(missed), max(missed)
+    rows = [
+        (
+            name,
+            "forced" if report.acceptance_origin == "forced" else "real",
+            run.batch,
+            run.draft_length,
+            f"{run.accept_length:.2f}",
+            seconds(run.predicted_round_s),
+            seconds(run.round_s),
+            *(f"{error:+.0%}" for error in errors(run)),
+        )
+        for name, report, run in runs
+    ]
+    header = (
+        "Method",
+        "Acceptance",
+        "Batch",
+        "Length",
+        "Tokens a round",
+        "Predicted",
+        "Measured",
+        "Error",
+        "In steps",
+    )
+    write_report(
+        "methods",
+        "Round time of each drafting method",
+        reports["draft-model"],
+        f"The target is {TARGET}, with {DRAFT} as the draft model. Rows with forced acceptance have random "
+        "weights, and heads of the shape that the planner assumes. expert-skip runs a model of "
+        f"{EXPERTS['num_hidden_layers']} layers with {EXPERTS['num_experts']} experts. "
+        "Predictions come from the configs and from a profile made just before.",
+        table(
+            ("Error in round time", "Measured", "Target", ""),
+            [
+                ("Median", f"{median:.1%}", "within 10%", outcome(median <= 0.1)),
+                ("Worst", f"{worst:.1%}", "within 20%", outcome(worst <= 0.2)),
+            ],
+        ),
+        "The last column is the error in the round's time divided by the plain step's, which ran beside "
+        "it. That is the error that reaches a speedup, and a drift in the machine's speed does not enter it.",
+        table(header, rows),
+    )
+
+
+if __name__ == "__main__":
+    main()
