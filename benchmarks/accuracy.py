@@ -194,6 +194,7 @@ def plot(predictors: dict[str, Points], steps: Points, kernels: list[HeldOut], p
             xlim=ends,
             ylim=ends,
         )
+        axes.minorticks_off()
     figure.savefig(path, dpi=90)
 
 

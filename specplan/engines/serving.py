@@ -1,12 +1,13 @@
 """How each engine serves a model, as data. docs/cost-model.md says where the figures come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specplan.core.names import EngineName, Origin
 from specplan.engines.fitted import LAUNCH_SHARE, OVERHEADS, ROUTING_NOVELTY
 from specplan.engines.overheads import Overheads
 
 _GIB = 2**30
+LARGE_GPU_BYTES = 70 * _GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +30,14 @@ class Serving:
     runtime_bytes: float = _GIB
     """The CUDA context, libraries and captured graphs."""
     prefill_tokens: int = 8192
-    sampler_rows: int = 256
+    sampler_rows: int = 1024
+    """These two size its workspace. They are vLLM 0.35's defaults on a large GPU."""
+
+    def on_small_gpu(self) -> "Serving":
+        """With the smaller workspace that vLLM takes below `LARGE_GPU_BYTES`."""
+        return replace(
+            self, prefill_tokens=min(self.prefill_tokens, 2048), sampler_rows=min(self.sampler_rows, 256)
+        )
 
 
 def _local(overheads: Overheads) -> Serving:

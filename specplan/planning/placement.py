@@ -13,7 +13,7 @@ from specplan.cost.measured import MeasuredDevice, runner_overheads
 from specplan.cost.served import ServedDevice
 from specplan.engines.fitted import SUSTAINED_SHARE
 from specplan.engines.kernels import AttentionKernel, attention_kernel
-from specplan.engines.serving import SERVING, Serving
+from specplan.engines.serving import LARGE_GPU_BYTES, SERVING, Serving
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture, Moe
 from specplan.planning.engine_fit import with_stored_fit
@@ -65,6 +65,8 @@ def _device_and_serving(engine: EngineName | None, profile: Profile, notes: Note
     elif engine is None:
         notes.assume("Engine: a well-tuned one, with a kernel that packs a group of heads (--engine).")
     serving = SERVING[engine]
+    if profile.memory_bytes.value < LARGE_GPU_BYTES:
+        serving = serving.on_small_gpu()
     if profile.kind == "cpu":
         serving = replace(serving, runtime_bytes=0, graph_step=1, pads_drafts=False)
     if profile.measurements is not None and engine is EngineName.SPECPLAN:
