@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from specplan.core.names import Origin
 from specplan.core.version import __version__
 from specplan.planning.setup import Setup
 from specplan.validation.report import Baseline, Validation
@@ -44,6 +45,8 @@ class Session:
         assumptions = list(setup.notes.assumptions)
         if self.settings.engine is None and setup.scenario.engine:
             assumptions.append(f"Engine: {setup.scenario.engine}, as the server says (--engine).")
+        if setup.expectation and setup.expectation.origin is Origin.MEASURED:
+            assumptions.append(f"The prediction's acceptance is from {setup.expectation.source}.")
         if self.settings.context:
             assumptions.append("The context is that of the prompts and their replies: --context is not used.")
         return assumptions

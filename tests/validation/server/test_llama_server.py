@@ -1,0 +1,103 @@
+"""Against a real llama-server, started with our own exported flags. Run with scripts/test-server."""
+
+import json
+import re
+
+import pytest
+
+import specplan
+from specplan import SpecplanError
+from specplan.engines.metrics import read_acceptance
+
+pytestmark = pytest.mark.server
+
+KEY = "sk-test-4f9a"
+COPYING = "Repeat: " + "one two three four five six seven eight nine ten. " * 2
+
+
+@pytest.fixture(scope="module")
+def llama():
+    from benchmarks import llama_server
+
+    assert llama_server.find_server(), "There is no llama-server: run scripts/test-server."
+    return llama_server
+
+
+@pytest.fixture(scope="module")
+def models(llama):
+    """The drafter is the target at 4 bits, so that it is often right and often wrong."""
+    try:
+        return {
+            "model": llama.convert(llama.SMALL_MODEL, "Q8_0"),
+            "draft": llama.convert(llama.SMALL_MODEL, "Q4_0"),
+            "gpu": "l4",  # the timings are not judged here, so any profile serves
+        }
+    except OSError as error:
+        pytest.skip(f"needs {llama.SMALL_MODEL} from the hub: {error}")
+
+
+@pytest.fixture
+def serve(llama, tmp_path):
+    def start(settings, *extra):
+        command = specplan.recommend(engine="llama.cpp", **settings).engine_settings.command
+        # Its threads spin while they wait for each other, which crawls on a busy machine.
+        return llama.serve(command, tmp_path / f"{settings['draft_length']}.log", "--threads", "1", *extra)
+
+    return start
+
+
+def flags(**settings):
+    return [word for key, value in settings.items() for word in (f"--{key.replace('_', '-')}", value)]
+
+
+def test_from_exported_flags_to_a_calibrated_plan(models, serve, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECPLAN_API_KEY", KEY)
+    prompts, saved, fitted = (tmp_path / name for name in ("prompts.txt", "report.json", "fitted.yaml"))
+    prompts.write_text("Explain tides.\nWhat is a compiler?\nDescribe Paris.\nWhy is the sky blue?\n")
+    with (
+        serve(models | {"draft_length": 0}, "--api-key", KEY) as plain,
+        serve(models | {"draft_length": 3}, "--api-key", KEY) as drafting,
+    ):
+        urls = {"baseline_url": plain, "speculative_url": drafting}
+        run = cli(
+            "validate",
+            *flags(**models, **urls, prompts=prompts, batch=2, max_new_tokens=12, output=saved),
+        )
+        monkeypatch.setenv("SPECPLAN_API_KEY", "wrong")
+        with pytest.raises(SpecplanError, match=r"HTTP 401.*SPECPLAN_API_KEY"):
+            specplan.validate(**models, **urls)
+
+    assert run.code in (0, 1), run.err
+    assert KEY not in run.out + run.err + saved.read_text()
+    report = json.loads(saved.read_text())
+    assert (report["scenario"]["engine"], report["lossless"]) == ("llama.cpp", True)
+    assert [(one["batch"], one["draft_length"]) for one in report["runs"]] == [(2, 3)]
+    assert all(1.2 < one["accept_length"] < 4 for one in report["runs"])
+    assert report["runs"][0]["texts"][0].startswith("Tides")
+
+    logged = read_acceptance(str(tmp_path / "3.log"))
+    assert logged.accepted_per_drafted == pytest.approx(report["acceptance"]["accepted_per_drafted"], abs=0.2)
+    assert 2.5 < logged.draft_length <= 3
+
+    assert cli("calibrate", "--from-validation", saved, "--output", fitted).code == 0
+    plan = specplan.recommend(**models | {"gpu": fitted}, engine="llama.cpp", acceptance_from=saved)
+    assert any("fitted to a deployment" in assumption for assumption in plan.assumptions)
+
+
+def test_ngram_lookups_one_server_at_a_time(models, serve, tmp_path):
+    prompts, saved = tmp_path / "prompts.txt", tmp_path / "baseline.json"
+    prompts.write_text(COPYING)
+    plan = models | {"draft": None, "method": "ngram"}
+    load = plan | {"prompts": prompts, "max_new_tokens": 16}
+    with serve(plan | {"draft_length": 0}) as url:
+        specplan.validate(**load, baseline_url=url, output=saved)
+    with serve(plan | {"draft_length": 2}) as url:
+        report = specplan.validate(**load, speculative_url=url, baseline_from=saved)
+
+    (run,) = report.runs
+    assert (run.draft_length, report.lossless) == (2, True)
+    assert 0 < run.acceptance.drafting_share < 1
+    log = (tmp_path / "2.log").read_text()
+    requests = [tuple(map(int, pair)) for pair in re.findall(r"(\d+) accepted / +(\d+) generated", log)]
+    accepted, drafted = map(sum, zip(*requests, strict=True))
+    assert read_acceptance(str(tmp_path / "2.log")).accepted_per_drafted == accepted / drafted
