@@ -45,6 +45,7 @@ class _Run(_Timed):
     draft_length: int = Field(ge=0, le=MAX_DRAFT_LENGTH)
     dynamic: bool = False
     round_s: PositiveFloat | None
+    measured_range: tuple[PositiveFloat, PositiveFloat] | None = None
     acceptance: MeasuredAcceptance | None = None
 
 
@@ -97,10 +98,7 @@ def calibrate_deployment(
     _require_one_deployment(timings)
 
     setup = timings[-1].setup
-    overheads = setup.deployment.serving.overheads.model_dump(include=set(EngineCosts.model_fields))
-    start = (CpuEngineCosts if profile.kind == "cpu" else EngineCosts)(
-        **{name: max(value, LEAST_OVERHEAD_S) for name, value in overheads.items()}
-    )
+    start = _starting_costs(timings)
 
     def predict(costs: EngineCosts) -> Array:
         return np.repeat([timing.predicted_s(costs) for timing in timings], _WEIGHT)
@@ -115,7 +113,7 @@ def calibrate_deployment(
     )
     others = [other for other in profile.engine_fits or () if other.engine is not fit.engine]
     fitted = profile.model_copy(update={"engine_fits": [fit, *others]})
-    return DeploymentCalibration(fitted, fit, start, timings, list(_doubts(fit, timings)))
+    return DeploymentCalibration(fitted, fit, start, timings, [*_noise(read), *_doubts(fit, timings)])
 
 
 def _read(path: Path) -> _Report:
@@ -149,6 +147,17 @@ def _timings(path: Path, report: _Report, profile: Profile) -> Iterator[Timing]:
                 yield Timing(setup_at(baseline, run.acceptance), run.draft_length, run.round_s)
 
 
+def _starting_costs(timings: Sequence[Timing]) -> EngineCosts:
+    """The engine's usual costs. The fit multiplies them, so none may be 0."""
+    setup = timings[0].setup
+    usual = setup.deployment.serving.overheads.model_dump(include=set(EngineCosts.model_fields))
+    # Where the engine has no figure for a sequence, a hundredth of a step lets batch sizes pull it up.
+    steps = (one.measured_s / one.setup.scenario.batch for one in timings if not one.draft_length)
+    usual["sequence_s"] = usual["sequence_s"] or min(steps) / 100
+    kind = CpuEngineCosts if setup.profile.kind == "cpu" else EngineCosts
+    return kind.parse({name: max(value, LEAST_OVERHEAD_S) for name, value in usual.items()})
+
+
 def _require_one_deployment(timings: Sequence[Timing]) -> None:
     setups = [timing.setup for timing in timings]
     found = {
@@ -159,6 +168,16 @@ def _require_one_deployment(timings: Sequence[Timing]) -> None:
         raise SpecplanError(
             f"The reports are of different deployments ({'; '.join(sorted(found))}). Fit each alone."
         )
+
+
+def _noise(reports: dict[Path, _Report]) -> Iterator[str]:
+    for path, report in reports.items():
+        ranges = (run.measured_range for run in report.runs if run.measured_range)
+        if (spread := max(((high / low) ** 0.5 - 1 for low, high in ranges), default=0)) > _POOR_FIT:
+            yield (
+                f"A speedup in {path.name} is known only to {spread:.0%}, and so is this fit. "
+                "Validate again with more --repeats, or on a quieter machine."
+            )
 
 
 def _doubts(fit: EngineFit, timings: Sequence[Timing]) -> Iterator[str]:

@@ -41,6 +41,6 @@ def print_deployment_calibration(result: DeploymentCalibration, saved: Path | No
     both = (result.start, fit.costs)
     costs = [(label, *(seconds(getattr(one, name)) for one in both)) for name, label in _OVERHEADS.items()]
     page.table(
-        ("", "Before", "Fitted"), [("Kernel times", *(times(one.kernel_factor) for one in both)), *costs]
+        ("", "Start", "Fitted"), [("Kernel times", *(times(one.kernel_factor) for one in both)), *costs]
     )
     page.notes(result.warnings)

@@ -107,6 +107,22 @@ def test_a_server_on_other_hardware_is_still_fitted_but_flagged(factor, report):
     assert "Check --gpu" in result.warnings[-1]
 
 
+def test_a_cost_for_each_sequence_is_found_on_an_engine_that_assumes_none(report):
+    path = report(0, engine="llama.cpp")
+    data = json.loads(path.read_text())
+    data["baselines"][1]["step_s"] += 31 * 1e-3
+    path.write_text(json.dumps(data))
+    assert calibrate_deployment([path]).fit.costs.sequence_s == pytest.approx(1e-3, rel=0.15)
+
+
+def test_a_noisy_report_is_flagged(report):
+    path = report(4)
+    data = json.loads(path.read_text())
+    data["runs"][0]["measured_range"] = [1, 1.44]
+    path.write_text(json.dumps(data))
+    assert "known only to 20%" in calibrate_deployment([path]).warnings[0]
+
+
 def test_refusals(settings, report, cli):
     for arguments, message in [
         ([settings["model"]], "not a validation report"),
