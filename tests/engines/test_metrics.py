@@ -75,6 +75,8 @@ FULL_CURVES = {
     "vllm log": VLLM_LOG,
     "docker log": "\n".join(json.dumps({"log": line}) for line in VLLM_LOG.splitlines(keepends=True)),
     "log cut off": VLLM_LOG + vllm_line(500, [0.9, 0.8, 0.7]).split(", 0.800")[0],
+    "log pasted from a web page": VLLM_LOG.replace(" ", "\xa0"),
+    "bench in Markdown": f"```json\n{json.dumps(BENCH, indent=2)}\n```",
     "bench": json.dumps(BENCH),
     "bench, indented": json.dumps(BENCH, indent=2),
     "bench summary": "Acceptance rate (%):  43.33\nAcceptance length:  2.30\nDrafts:   1000  \n"

@@ -18,7 +18,7 @@ _TIMEOUT_S = 30
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[0-9;]*[A-Za-z]")
 # Nearly all of a large log is passed over on this test alone.
 _WORTH_READING = re.compile(
-    r"ccept|spec|acc |Draft|Position|draft_n|vllm[:_]|llamacpp[:_]|sglang[:_]|schema_v"
+    r"ccept|spec|acc\s|Draft|Position|draft_n|vllm[:_]|llamacpp[:_]|sglang[:_]|schema_v"
 )
 
 
@@ -36,13 +36,14 @@ def read_acceptance(location: str, draft_length: int | None = None) -> MeasuredA
 def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> MeasuredAcceptance:
     documents, scrape = Documents(place), Scrape()
     logs = (VllmBenchSummary(), VllmLog(), SglangLog(), LlamaCppLog())
+    lines = (line for line in lines if not line.startswith("```"))  # pasted from Markdown
     first = next((line for line in lines if not re.match(r"\s*(#|//|$)", line)), "")
     lines = chain([first], lines)
     if re.match(r"\s*(\{|\[\s*(\{|$)|/\*)", first) and not re.search(r"[^\[]\s*[}\]]\s*$", first):
         for value in _values(_whole(lines, place), place):
             documents.read(value)
     for line in filter(_WORTH_READING.search, lines):
-        line = _COLOUR.sub("", line)
+        line = _COLOUR.sub("", line).replace("\xa0", " ")
         if not scrape.read(line):
             documents.read(_line_value(line))
             for log in logs:
