@@ -13,6 +13,8 @@ from transformers.utils import logging
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import read_mapping
+from specplan.models.sources import hub_reference, load_config
+from specplan.runner.sketch import stand_in
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "tokenizer.model")
@@ -22,11 +24,14 @@ _UNTRUSTED_KEYS = {"auto_map", "attn_implementation", "experts_implementation", 
 
 def locate(location: str, *, weights: bool = False) -> Path:
     """The local folder or config file of a model, downloaded first if `location` is a hub id."""
-    path = Path(location).expanduser()
-    if not path.exists():
-        path = _download(location, weights)
+    reference = hub_reference(location)
+    path = _download(*reference, weights) if reference else Path(location).expanduser()
     folder = path if path.is_dir() else path.parent
-    if weights and not (any(folder.glob("*.safetensors")) and (path.is_dir() or path.name == "config.json")):
+    if weights and not (
+        any(folder.glob("*.safetensors"))
+        and (path.is_dir() or path.name == "config.json")
+        and _shards_are_safe(folder)
+    ):
         raise SpecplanError(
             f"{location} has no safetensors weights, and specplan never unpickles others. Give a folder "
             "or hub id that has them, or use --random-weights to time the config alone."
@@ -34,7 +39,16 @@ def locate(location: str, *, weights: bool = False) -> Path:
     return folder if weights else path
 
 
-class _LateBar(tqdm):  # type: ignore[misc]
+def _shards_are_safe(folder: Path) -> bool:
+    """transformers opens whatever an index names, by its suffix."""
+    indexes = (read_mapping(path).get("weight_map") for path in folder.glob("*.safetensors.index.json"))
+    return all(
+        isinstance(shards, dict) and all(str(name).endswith(".safetensors") for name in shards.values())
+        for shards in indexes
+    )
+
+
+class _LateBar(tqdm):
     """Shows only for a real download, not for files that are already in the hub's cache."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -42,12 +56,16 @@ class _LateBar(tqdm):  # type: ignore[misc]
 
 
 @cache
-def _download(hub_id: str, weights: bool) -> Path:
+def _download(hub_id: str, revision: str | None, weights: bool) -> Path:
     patterns = [*_SMALL_FILES, *(["*.safetensors"] if weights else [])]
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                hub_id, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"], tqdm_class=_LateBar
+                hub_id,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "consolidated*"],
+                tqdm_class=_LateBar,
             )
         )
     except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
@@ -59,13 +77,14 @@ def _download(hub_id: str, weights: bool) -> Path:
 
 def read_config(location: str) -> Any:
     """transformers' config for a config file, a folder or a hub id."""
-    path = locate(location)
-    data = read_mapping(path / "config.json" if path.is_dir() else path)
-    return config_from(data, location)
+    data = load_config(location)
+    return config_from(data, location) if "model_type" in data else stand_in(data, location, config_from)
 
 
 def config_from(data: dict[str, Any], name: str) -> Any:
     kind = data.get("model_type")
+    if kind == "mistral" and "layer_types" in data:  # as transformers' AutoConfig reads it
+        data, kind = data | {"model_type": "ministral"}, "ministral"
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise SpecplanError(
             f"{name} has model_type {kind!r}, which the installed transformers does not define, and specplan "
@@ -78,8 +97,12 @@ def config_from(data: dict[str, Any], name: str) -> Any:
 
 
 def _trusted(data: Any) -> Any:
+    if isinstance(data, list):
+        return [_trusted(item) for item in data]
     if not isinstance(data, dict):
         return data
+    if set(data) == {"__float__"}:  # how transformers writes Infinity
+        return float(data["__float__"])
     return {
         key: _trusted(value)
         for key, value in data.items()

@@ -15,9 +15,7 @@ from specplan.runner.records import Generation, Options, Round
 from specplan.runner.rounds import FREE, Rounds
 from specplan.runner.tree import Tree
 
-# Multiples of these, less their whole parts, cover [0, 1) evenly and apart from each other. Forced
-# acceptance then comes close to its mean within a few rounds, where random draws would take hundreds.
-_GOLDEN, _SILVER = (5**0.5 - 1) / 2, 2**0.5 - 1
+_GOLDEN, _SILVER, _OFFSET = (5**0.5 - 1) / 2, 2**0.5 - 1, 3**0.5 - 1
 
 
 @dataclass
@@ -28,7 +26,15 @@ class _Sequence:
     unread: int = 1
     """How many of its last tokens the drafter has yet to take in."""
     history: list[tuple[int, int]] = field(default_factory=list)
+    drafts: int = 0
     ended: bool = False
+
+
+def _spread(turn: int, sequence: int, stride: float) -> float:
+    """Stands in for a uniform draw. Irrational strides cover [0, 1) evenly, so forced acceptance comes
+    close to its mean within a few rounds, where random draws would take hundreds.
+    """
+    return ((turn + 0.5) * stride + sequence * _OFFSET) % 1
 
 
 class Decoder:
@@ -62,7 +68,6 @@ class Decoder:
         self._outputs: list[list[int]] = [[] for _ in self.prompts]
         self._played: list[Round] = []
         self._prefill_s = 0.0
-        self._draws = 0
 
     @property
     def done(self) -> bool:
@@ -113,19 +118,20 @@ class Decoder:
         """Give free rows to waiting prompts, and close any gaps, so that the running rows come first."""
         running, rounds = self._running, self._rounds
         free = [row for row, sequence in enumerate(running) if sequence.ended]
-        if not free and running:
+        free = free if running else list(range(rounds.batch.size))
+        if not free:
             return
         start = time.perf_counter()
+        while free and self._waiting:
+            row, sequence = free.pop(0), self._waiting.popleft()
+            rounds.prefill(row, sequence.tokens)
+            rounds.catch_up(row, 0, len(sequence.tokens) - 1)
+            running[row : row + 1] = [sequence]
         for row in reversed(free):
             last = running.pop()
             if row < len(running):
                 running[row] = last
                 rounds.batch.move(len(running), row)
-        while self._waiting and len(running) < rounds.batch.size:
-            sequence = self._waiting.popleft()
-            rounds.prefill(len(running), sequence.tokens)
-            rounds.catch_up(len(running), 0, len(sequence.tokens) - 1)
-            running.append(sequence)
         rounds.steps.wait()
         self._prefill_s += time.perf_counter() - start
 
@@ -143,10 +149,8 @@ class Decoder:
         depths = drafter.prepare([sequence.tokens for sequence in running], wanted)
         if options.forced:
             share = options.forced.drafting_share
-            first = len(self._played) * len(running)
-            depths = [
-                depth if (first + row + 0.5) * _SILVER % 1 < share else 0 for row, depth in enumerate(wanted)
-            ]
+            lucks = [_spread(len(sequence.history), sequence.index, _SILVER) for sequence in running]
+            depths = [depth if luck < share else 0 for luck, depth in zip(lucks, wanted, strict=True)]
         tree = drafter.shape(max(depths)) if any(depths) else Tree.chain(0)
         return tree, [min(depth, tree.depth) for depth in depths]
 
@@ -161,12 +165,11 @@ class Decoder:
     def _forced(self, depths: list[int]) -> list[int]:
         if self.options.forced is None:
             return [FREE] * len(depths)
-        counts = []
-        for depth in depths:
-            self._draws += depth > 0
-            luck = (self._draws - 0.5) * _GOLDEN % 1
-            counts.append(sum(share > luck for share in self.options.forced.survival[:depth]))
-        return counts
+        survival = self.options.forced.survival
+        lucks = [_spread(sequence.drafts, sequence.index, _GOLDEN) for sequence in self._running]
+        return [
+            sum(share > luck for share in survival[:depth]) for luck, depth in zip(lucks, depths, strict=True)
+        ]
 
     def _extend(self, sequence: _Sequence, depth: int, result: list[int], tree: Tree) -> int:
         """Add a round's tokens, as far as a stop token or the cap. Returns how many that was."""
@@ -183,6 +186,7 @@ class Decoder:
         output += tokens
         sequence.tokens += tokens
         sequence.history.append((depth, accepted))
+        sequence.drafts += depth > 0
         sequence.ended = stop is not None or len(output) == self.options.max_new_tokens
         sequence.unread = (
             min(accepted + 1, drafter.reads(tree)) if drafter and tree.depth else sequence.unread + 1

@@ -69,6 +69,8 @@ class Drafter(ABC):
     max_depth: int | None = None
     has_logits = True
     """Whether it fills drafts through `Draft.choose`. If not, it writes `Draft.tokens` itself."""
+    shares_cache = False
+    """Whether it drafts in the target's cache."""
     tokens_only = False
     """Whether its guess depends only on the tokens before it, however many of them it drafted itself."""
 

@@ -55,6 +55,8 @@ class DraftModel(Drafter):
 class SelfDrafter(Drafter):
     """The target with fewer layers or experts. It drafts in the target's cache, which verifying rewrites."""
 
+    shares_cache = True
+
     def __init__(self, exit_layer: int | None = None, experts: int | None = None) -> None:
         self.exit_layer, self.experts = exit_layer, experts
         self.tokens_only = experts is None

@@ -1,5 +1,6 @@
 """Any transformers model that lets us supply its attention: its own modules, over our cache."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,9 +21,8 @@ _IMPLEMENTATION = "specplan"
 
 @dataclass
 class _Pass:
-    """Travels through the model's keyword arguments to each of its attention layers."""
+    """The pass that a model is in the middle of."""
 
-    model: Model
     layout: Layout
     layers: Iterator[LayerCache] | None
     """None in the pass that discovers the shapes of the cache."""
@@ -36,12 +36,13 @@ class _Pass:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, specplan_pass: _Pass, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """The model sees all rows as one sequence, [1, heads, tokens, dim]; here they are told apart."""
-    model, layout = specplan_pass.model, specplan_pass.layout
+    model: GeneralModel = module.specplan_owner
+    layout = model.current.layout
     query, key, value = (layout.unpack(x[0].transpose(0, 1)) for x in (query, key, value))
-    cache = specplan_pass.next_cache(key, value)
+    cache = model.current.next_cache(key, value)
     cache.store(layout, key, value)
     scoring = Scoring(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
@@ -60,20 +61,22 @@ class GeneralModel(Model):
         super().__init__(source, kernel)
         source.set_attn_implementation(_IMPLEMENTATION)
         self._source: Any = adopt(source, kernel)
+        for module in source.modules():  # not every model hands keyword arguments down to its attention
+            module.specplan_owner = weakref.proxy(self)
         self.embed, self.head = source.get_input_embeddings(), source.get_output_embeddings()
         zero = torch.zeros(1, dtype=torch.long, device=self.device)
-        discovery = _Pass(self, Layout.causal(slice(0, 1), zero, 0, 1), None)
+        discovery = _Pass(Layout.causal(slice(0, 1), zero, 0, 1), None)
         with torch.inference_mode():
             self._call(zero, zero, discovery)
         self.cache_shapes = discovery.shapes
 
     def _transform(self, states: Tensor, positions: Tensor, layout: Layout, cache: Cache) -> Tensor:
+        self.current = _Pass(layout, iter(cache))
         output = self._source.base_model(
             inputs_embeds=states[None],
             attention_mask=torch.ones_like(positions[None]),
             position_ids=positions[None],
             use_cache=False,
-            specplan_pass=_Pass(self, layout, iter(cache)),
         )
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
@@ -91,7 +94,7 @@ class GeneralModel(Model):
             output = self._call(
                 ids,
                 positions,
-                _Pass(self, layout, iter(cache)),
+                _Pass(layout, iter(cache)),
                 logits_to_keep=0 if wanted is None else wanted,
                 output_hidden_states=bool(feature_layers),
             )
@@ -99,12 +102,12 @@ class GeneralModel(Model):
         return output.logits[0], torch.cat(features, -1) if features else None
 
     def _call(self, ids: Tensor, positions: Tensor, state: _Pass, **options: Any) -> Any:
+        self.current = state
         return self._source(
             input_ids=ids[None],
             attention_mask=torch.ones_like(ids[None]),  # unused, but without one the model looks for padding
             position_ids=positions[None],
             use_cache=False,
-            specplan_pass=state,
             **options,
         )
 

@@ -103,4 +103,4 @@ class Layout:
     def unpack(self, packed: Tensor) -> Tensor:
         """[tokens, ...] -> [rows, width, ...]"""
         flat = packed if self.packing is None else packed[self.packing.source]
-        return flat.unflatten(0, (self.count, self.width))
+        return torch.unflatten(flat, 0, (self.count, self.width))

@@ -37,7 +37,14 @@ def stored_dtype(config: Any) -> Dtype:
 
 def check_runnable(configs: Sequence[Any], kernel: Kernel) -> None:
     """Refuse, before any weight is fetched, models that cannot be rolled back or do not fit together."""
-    parameters = sum(_skeleton(config).num_parameters() for config in configs)
+    skeletons = [_skeleton(config) for config in configs]
+    # On a CPU, a head that is tied to the embedding gets a copy in the kernel's own layout.
+    shared_once = kernel.device.type != "cpu"
+    parameters = sum(
+        weight.numel()
+        for skeleton in skeletons
+        for _, weight in skeleton.named_parameters(remove_duplicate=shared_once)
+    )
     require_memory(
         kernel.device,
         parameters * TORCH_DTYPES[kernel.weight_dtype].itemsize,
@@ -72,12 +79,9 @@ def load_model(location: str, kernel: Kernel, *, random_weights: bool = False) -
         )
     check_runnable([config], kernel)
     folder = locate(location, weights=True)
-    # The checkpoint's own 16-bit format is kept, so that weights are rounded once at most: by the kernel.
-    dtype = (
-        kernel.weight_dtype
-        if kernel.device.type != "cpu" or kernel.weight_dtype == Dtype.FP32
-        else stored_dtype(config)
-    )
+    # The checkpoint's own format is kept, so that weights are rounded once at most: by the kernel.
+    repacked = kernel.device.type == "cpu" and kernel.weight_dtype != Dtype.FP32
+    dtype = stored_dtype(config) if repacked else kernel.weight_dtype
     with reading(location):
         source, report = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -86,7 +90,13 @@ def load_model(location: str, kernel: Kernel, *, random_weights: bool = False) -
             use_safetensors=True,
             trust_remote_code=False,
             attn_implementation="eager",
+            ignore_mismatched_sizes=True,  # reported below, by name
             output_loading_info=True,
+        )
+    if report["mismatched_keys"]:
+        raise SpecplanError(
+            f"{location} has weights of another shape than its config says, such as "
+            f"{min(report['mismatched_keys'])[0]}. Use the config that they were saved with."
         )
     if report["missing_keys"]:
         raise SpecplanError(
@@ -141,10 +151,10 @@ def randomize(module: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def from_transformers(source: Any, kernel: Kernel, *, fuse: bool = True) -> Model:
+def from_transformers(source: Any, kernel: Kernel) -> Model:
     """Take over a transformers model, which is of no other use afterwards."""
     source.eval().requires_grad_(False).to(kernel.device)
-    build = FusedModel if fuse and FusedModel.suits(source.config) else GeneralModel
+    build = FusedModel if FusedModel.suits(source.config) else GeneralModel
     if kernel.device.type == "meta":  # there are no values to compare
         return build(source, kernel)
     name = f"{source.config.name_or_path} ({source.config.model_type})"
@@ -152,6 +162,8 @@ def from_transformers(source: Any, kernel: Kernel, *, fuse: bool = True) -> Mode
     tokens = (torch.arange(1, _PROBE_TOKENS + 1, device=kernel.device) * 101 % vocab_size)[None]
     tolerance = max(_TOLERANCE[source.dtype], _TOLERANCE[TORCH_DTYPES[kernel.weight_dtype]])
     with reading(name):
+        if kernel.device.type == "cpu":  # its grouped products refuse some widths
+            source.set_experts_implementation("eager")
         expected = source(input_ids=tokens, use_cache=False).logits[0].float()
     if not expected.isfinite().all():
         raise SpecplanError(
@@ -164,10 +176,8 @@ def from_transformers(source: Any, kernel: Kernel, *, fuse: bool = True) -> Mode
         logits = _probe(model, tokens)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise SpecplanError(f"The runner cannot drive {name}: {summary(error)} {_OTHERWISE}") from error
-    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    difference = logits - expected
     # The median, since rounding may send a single token to another expert.
-    deviation = ((difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / (spread + 1e-9)).median()
+    deviation = ((logits - expected).std(-1) / (expected.std(-1) + 1e-9)).median()
     if not deviation <= tolerance:
         raise SpecplanError(
             f"The runner's logits for {name} differ from transformers' by {deviation:.1%}, so it does "

@@ -77,8 +77,8 @@ class Model(ABC):
         `only` [rows] picks the one token of each row that needs logits. `feature_layers` count as in
         transformers' `hidden_states`: 0 is the embedding, and the layer count is the final norm's output.
         """
-        # Drafts may run past the last position, or hold ids from the padding of another model's vocabulary.
         positions = self._positions(layout)
+        # An id may come from the padding of another model's vocabulary.
         ids = layout.pack(tokens).clamp(max=self.vocab_size - 1)
         wanted = (
             None if only is None else only + layout.width * torch.arange(layout.count, device=self.device)
@@ -94,6 +94,7 @@ class Model(ABC):
         return self._transform(states, self._positions(layout), layout, cache)
 
     def _positions(self, layout: Layout) -> Tensor:
+        """Drafts may run past the last position, though no token there is ever kept."""
         return layout.pack(layout.positions).clamp(max=self.max_positions - 1)
 
     def _transform(self, states: Tensor, positions: Tensor, layout: Layout, cache: Cache) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specplan.core.acceptance import MeasuredAcceptance
+from specplan.runner.batch import upload
 from specplan.runner.drafter import Draft, Drafter
 from specplan.runner.model import Model
 from specplan.runner.rounds import PREFILL_TOKENS, Rounds
@@ -130,7 +131,10 @@ def replay(
 def _starts(rounds: Rounds, tree: Tree, text: list[int], prompt_length: int) -> list[Start]:
     drafter = rounds.drafter
     assert drafter is not None
-    rounds.prefill(0, text)
+    if drafter.feature_layers or drafter.shares_cache:
+        rounds.prefill(0, text)
+    else:
+        upload(rounds.batch.tokens[0], text)
     rounds.catch_up(0, 0, len(text) - 1)
     tokens = rounds.batch.tokens[0, : len(text)]
     chances = None if rounds.sampler.sampling.greedy else _target_chances(rounds, tokens)

@@ -1,5 +1,6 @@
 """In float32, greedy output is transformers' own, whatever drafts it."""
 
+import copy
 import itertools
 import random
 
@@ -9,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Method
 from specplan.runner import rounds
 from specplan.runner.checkpoints import locate
 from specplan.runner.decoder import Decoder, generate
 from specplan.runner.drafters import DraftModel, Ngram, expert_skip, layer_skip
+from specplan.runner.kernels import available_kernels
 from specplan.runner.pair import load_pair
 from specplan.runner.records import Options
 from specplan.runner.tree import Tree
@@ -191,3 +194,17 @@ def test_gpt2_drafted_by_distilgpt2():
     reference = AutoModelForCausalLM.from_pretrained(folder)
     assert result.outputs == [tiny.greedy(reference, prompt, 16) for prompt in prompts]
     assert 1.5 < result.accept_length < 4
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gemma2", "phi"])
+def test_bfloat16_weights_decode_as_their_float32_copies_do(family):
+    """Wide enough for every linear layer to go through the kernel, which keeps activations in float32."""
+    kernel = available_kernels(tiny.CPU, Dtype.BF16)[0]
+    if kernel.product_dtype != torch.float32:
+        pytest.skip(f"{kernel.name} rounds activations")
+    wide = copy.deepcopy(tiny.source(family, hidden_size=256, intermediate_size=260, initializer_range=0.1))
+    for parameter in wide.parameters():
+        parameter.data = parameter.data.bfloat16()
+    target = tiny.ours(wide, kernel)
+    result = generate(target, layer_skip(target), PROMPTS[:2], Options(12, 2, batch=2))
+    assert result.outputs == [tiny.greedy(wide.float(), prompt, 12) for prompt in PROMPTS[:2]]

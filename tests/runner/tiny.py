@@ -71,8 +71,8 @@ def source(family="llama", noise=0.0, **changes):
     return model
 
 
-def ours(model, kernel=None, **options):
-    return from_transformers(copy.deepcopy(model), kernel or available_kernels(CPU, Dtype.FP32)[0], **options)
+def ours(model, kernel=None):
+    return from_transformers(copy.deepcopy(model), kernel or available_kernels(CPU, Dtype.FP32)[0])
 
 
 @cache

@@ -26,9 +26,13 @@ typedef struct {
 /* exp(x) for x <= 0, to about 2e-7, in a form that vectorises. NaN stays NaN. */
 INLINE float decay(float x) {
     float bounded = x < -87.0f ? -87.0f : x;
-    union { float value; uint32_t bits; } power = {bounded * 1.44269504f + 12582912.0f}; /* rounds */
+    union {
+        float value;
+        uint32_t bits;
+    } power = {bounded * 1.44269504f + 12582912.0f}; /* rounds */
     float n = power.value - 12582912.0f, r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    float series = 1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f))))));
+    float series =
+        1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f))))));
     power.bits = (power.bits + 127) << 23;
     return x < -87.0f ? 0 : series * power.value;
 }
@@ -79,9 +83,11 @@ INLINE void fold(int64_t dim, const float *restrict query, const float *keys, co
 }
 
 /* One head of one row, for the pass's tokens from `first`: they share each chunk of keys while it is hot. */
-INLINE void attend_tile(int64_t dim, const Heads *heads, const Layout *layout, const Cache *cache, int64_t row,
-                        int64_t head, int64_t first, const float *queries, int64_t stride, float *out) {
-    int64_t offset = cache_offset(cache, heads, layout->first_row + row, head / (heads->heads / heads->kv_heads));
+INLINE void attend_tile(int64_t dim, const Heads *heads, const Layout *layout, const Cache *cache,
+                        int64_t row, int64_t head, int64_t first, const float *queries, int64_t stride,
+                        float *out) {
+    int64_t offset =
+        cache_offset(cache, heads, layout->first_row + row, head / (heads->heads / heads->kv_heads));
     int64_t start = layout->start[row], end = start + layout->block, window = heads->window;
     int64_t count = MIN(QUERY_TILE, layout->width - first);
     int64_t oldest = window && start > window ? (start - window) / KEY_CHUNK * KEY_CHUNK : 0;
@@ -97,8 +103,10 @@ INLINE void attend_tile(int64_t dim, const Heads *heads, const Layout *layout, c
             if (window || chunk + KEY_CHUNK > start) {
                 used = 0;
                 for (int64_t s = 0; s < KEY_CHUNK; s++)
-                    if (chunk + s < end && visible(layout, window, first + j, chunk + s - start)) used = s + 1;
-                    else scores[s] = -INFINITY;
+                    if (chunk + s < end && visible(layout, window, first + j, chunk + s - start))
+                        used = s + 1;
+                    else
+                        scores[s] = -INFINITY;
             }
             if (used)
                 fold(dim, queries + token * stride + head * dim, cache->keys + offset + chunk * dim,
@@ -120,8 +128,11 @@ static void attend_all(const Heads *heads, const Layout *layout, const Cache *ca
         for (int64_t row = 0; row < layout->rows; row++)
             for (int64_t first = 0; first < layout->width; first += QUERY_TILE) {
                 /* With the usual sizes as constants, a head's vectors stay in registers. */
-                if (heads->dim == 64) attend_tile(64, heads, layout, cache, row, head, first, queries, stride, out);
-                else if (heads->dim == 128) attend_tile(128, heads, layout, cache, row, head, first, queries, stride, out);
-                else attend_tile(heads->dim, heads, layout, cache, row, head, first, queries, stride, out);
+                if (heads->dim == 64)
+                    attend_tile(64, heads, layout, cache, row, head, first, queries, stride, out);
+                else if (heads->dim == 128)
+                    attend_tile(128, heads, layout, cache, row, head, first, queries, stride, out);
+                else
+                    attend_tile(heads->dim, heads, layout, cache, row, head, first, queries, stride, out);
             }
 }

@@ -37,8 +37,8 @@ static void project(const Matrix *matrix, const Norm *norm, const float *x, int6
 }
 
 /* Rotate each token's queries and keys in place, and write its keys and values to the cache. */
-static void rotate_and_store(const Layer *layer, const Layout *layout, const Cache *cache, const float *cosines,
-                             const float *sines, float *qkv) {
+static void rotate_and_store(const Layer *layer, const Layout *layout, const Cache *cache,
+                             const float *cosines, const float *sines, float *qkv) {
     const Heads *heads = &layer->heads;
     int64_t dim = heads->dim, half = dim / 2;
 #pragma omp for schedule(static)
@@ -56,7 +56,8 @@ static void rotate_and_store(const Layer *layer, const Layout *layout, const Cac
                 x[d + half] = second * c[d] + first * s[d];
             }
             if (head < heads->heads) continue;
-            int64_t at = cache_offset(cache, heads, layout->first_row + row, head - heads->heads) + slot * dim;
+            int64_t at =
+                cache_offset(cache, heads, layout->first_row + row, head - heads->heads) + slot * dim;
             memcpy(cache->keys + at, x, dim * sizeof(float));
             memcpy(cache->values + at, x + heads->kv_heads * dim, dim * sizeof(float));
         }
@@ -79,7 +80,7 @@ static void gate_and_project(const Matrix *down, float *wide, int64_t rows, floa
     multiply(down, staged, rows, x, 1);
 }
 
-/* scratch: [rows][inputs] */
+/* scratch: [rows][inputs + LINE] */
 void linear(const Matrix *matrix, const float *x, int64_t rows, float *y, float *scratch, int threads) {
 #pragma omp parallel num_threads(threads)
     project(matrix, NULL, x, rows, scratch, y, 0);
@@ -91,7 +92,8 @@ void attention(const Heads *heads, const Layout *layout, const Cache *cache, con
     attend_all(heads, layout, cache, queries, heads->heads * heads->dim, out);
 }
 
-/* Updates x [tokens][hidden] in place. scratch: three parts of [tokens][widest input or output]. */
+/* Updates x [tokens][hidden] in place. scratch: three parts of [tokens][widest], which is
+ * the largest input or output of a matrix, plus LINE. */
 void decoder_layer(const Layer *layer, const Layout *layout, const Cache *cache, const float *cosines,
                    const float *sines, float *x, float *scratch, int64_t widest, int threads) {
     int64_t tokens = layout->tokens;

@@ -8,7 +8,7 @@ from torch import Tensor
 from specplan.runner.attention import LayerCache
 from specplan.runner.layout import Layout
 from specplan.runner.native.library import CHeads, CLayer, CNorm
-from specplan.runner.native.ops import Matrix, address, describe
+from specplan.runner.native.ops import LINE, Matrix, address, describe
 
 if TYPE_CHECKING:
     from specplan.runner.fused import GatedMlp, Layer, Norm, Rotation
@@ -23,7 +23,7 @@ class NativeLayer:
         matrices = cast(list[Matrix], linears)
         self._layer, self._dense, self._library = layer, mlp is not None, matrices[0].library
         self._hidden = matrices[0].inputs
-        self._widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices)
+        self._widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + LINE
         shape = attention.shape
         self._heads = CHeads(
             attention.heads, shape.kv_heads, shape.key_dim, scoring.window or 0, scoring.scale

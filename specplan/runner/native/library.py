@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from ctypes import POINTER, Structure, c_float, c_int, c_int64, c_void_p
 from functools import cache
@@ -62,6 +63,8 @@ def library(dtype: Dtype) -> ctypes.CDLL:
 
     It is built afresh in each process, so no stale or foreign binary can ever be loaded.
     """
+    if sys.platform != "linux":  # elsewhere its OpenMP runtime would not be the one that torch has loaded
+        raise OSError("the C kernels need Linux")
     with tempfile.TemporaryDirectory(prefix="specplan-", ignore_cleanup_errors=True) as folder:
         built = Path(folder, "kernels.so")
         try:

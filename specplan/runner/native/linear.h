@@ -17,7 +17,8 @@ enum { LANES = 16, TILE_ROWS = 12 };
 enum { LANES = 8, TILE_ROWS = 6 };
 #define WIDEN_FP16(p) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p)))
 static inline float SUM_LANES(__m256 v) {
-    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    __m128 two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
 }
 #elif defined(__aarch64__)
@@ -40,7 +41,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(2), may_al
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-enum { PANEL = 2 * LANES, PREFETCH_BYTES = 4096 };
+enum { PANEL = 2 * LANES, LINE = 16, PREFETCH_BYTES = 4096 };
 
 typedef struct {
     const weight *panels; /* [outputs / PANEL, rounded up][inputs][PANEL] */
@@ -68,27 +69,35 @@ INLINE void widen(const weight *source, floats *low, floats *high) {
 INLINE int64_t tile_count(int64_t rows) { return (rows + TILE_ROWS - 1) / TILE_ROWS; }
 INLINE int64_t tile_start(int64_t tile, int64_t rows) { return tile * rows / tile_count(rows); }
 
-/* Put one row where `multiply` reads it: each tile is stored as [inputs][its rows]. */
+INLINE int64_t whole_lines(int64_t inputs) { return (inputs + LINE - 1) / LINE * LINE; }
+
+/* Put one row where `multiply` reads it. Each tile is stored as [inputs / LINE][its rows][LINE]: it is read
+ * in one stream, and threads that stage different rows never write to the same cache line. */
 static void stage(const float *values, int64_t row, int64_t rows, int64_t inputs, float *staged) {
     int64_t tile = ((row + 1) * tile_count(rows) - 1) / rows, first = tile_start(tile, rows);
     int64_t height = tile_start(tile + 1, rows) - first;
-    float *column = staged + first * inputs + row - first;
-    for (int64_t k = 0; k < inputs; k++) column[k * height] = values[k];
+    float *line = staged + first * whole_lines(inputs) + (row - first) * LINE;
+    int64_t k = 0;
+    for (; k + LINE <= inputs; k += LINE) memcpy(line + k * height, values + k, LINE * sizeof(float));
+    memcpy(line + k * height, values + k, (inputs - k) * sizeof(float));
 }
 
 /* `rows` is a constant wherever this is inlined, which keeps the sums in registers. */
 INLINE void multiply_tile(int rows, const weight *panel, const float *x, int64_t inputs, uintptr_t ahead,
                           int64_t ahead_step, floats sums[][2]) {
     floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
-    for (int64_t k = 0; k < inputs; k++, panel += PANEL, x += rows, ahead += ahead_step) {
-        floats weights_low, weights_high;
-        __builtin_prefetch((const void *)ahead, 0, 2);
-        if (PANEL * sizeof(weight) > 64) __builtin_prefetch((const void *)(ahead + 64), 0, 2);
-        widen(panel, &weights_low, &weights_high);
+    for (int64_t left = inputs; left > 0; left -= LINE, x += rows * LINE) {
+#pragma GCC unroll 1
+        for (int64_t k = 0; k < MIN(left, LINE); k++, panel += PANEL, ahead += ahead_step) {
+            floats weights_low, weights_high;
+            __builtin_prefetch((const void *)ahead, 0, 2);
+            if (PANEL * sizeof(weight) > 64) __builtin_prefetch((const void *)(ahead + 64), 0, 2);
+            widen(panel, &weights_low, &weights_high);
 #pragma GCC unroll 16
-        for (int r = 0; r < rows; r++) {
-            low[r] += weights_low * x[r];
-            high[r] += weights_high * x[r];
+            for (int r = 0; r < rows; r++) {
+                low[r] += weights_low * x[r * LINE + k];
+                high[r] += weights_high * x[r * LINE + k];
+            }
         }
     }
 #pragma GCC unroll 16
@@ -111,13 +120,14 @@ static void multiply(const Matrix *matrix, const float *staged, int64_t rows, fl
             floats sums[TILE_ROWS][2];
 #define TILE(n)                                                                                  \
     if (n <= TILE_ROWS && height == n)                                                           \
-        multiply_tile(n, panel, staged + first * inputs, inputs, ahead, ahead_step, sums);
+        multiply_tile(n, panel, staged + first * whole_lines(inputs), inputs, ahead, ahead_step, sums);
             TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
             for (int64_t r = 0; r < height; r++) {
                 const float *sum = (const float *)sums[r];
                 float *out = y + (first + r) * outputs + column;
+                const float *bias = matrix->bias;
                 for (int64_t c = 0; c < MIN(PANEL, outputs - column); c++)
-                    out[c] = sum[c] + (matrix->bias ? matrix->bias[column + c] : 0) + (accumulate ? out[c] : 0);
+                    out[c] = sum[c] + (bias ? bias[column + c] : 0) + (accumulate ? out[c] : 0);
             }
         }
     }

@@ -15,6 +15,8 @@ from specplan.runner.native.library import CCache, CHeads, CLayout, CMatrix
 
 _ARENA_BYTES = 64 * 2**20
 _LINE_BYTES = 64
+LINE = _LINE_BYTES // 4
+"""Floats in a cache line, as in linear.h."""
 
 
 class _Arena:
@@ -67,8 +69,8 @@ class Matrix:
         if x.shape[-1] != self.inputs:
             raise ValueError(f"a layer with {self.inputs} inputs was given {x.shape[-1]}")
         x = x.contiguous()
-        y, scratch = x.new_empty((*x.shape[:-1], self.outputs)), torch.empty_like(x)
         rows = x.numel() // self.inputs
+        y, scratch = x.new_empty((*x.shape[:-1], self.outputs)), x.new_empty(rows * (self.inputs + LINE))
         self.library.linear(
             self.struct, address(x), rows, y.data_ptr(), scratch.data_ptr(), torch.get_num_threads()
         )
