@@ -1,5 +1,7 @@
 """Against stand-in engines whose true speedup is known: rounds of 3 drafts that accept 2, 1, 3 and 0."""
 
+from pathlib import Path
+
 import pytest
 
 import specplan
@@ -198,3 +200,12 @@ def test_acceptance_from_a_servers_address(start, validate):
     assert read_acceptance(f"{speculative.url}/metrics?token=secret").source.endswith("/metrics")
     with pytest.raises(SpecplanError, match="HTTP 404"):
         read_acceptance(f"{speculative.url}/other")
+
+
+def test_a_stored_baseline_is_still_joined(start, validate, tmp_path):
+    (tmp_path / "prompts.txt").write_text("One.\nTwo.\n")
+    stored = Path(__file__).parents[2] / "fixtures/v1/server-baseline.json"
+    load = {"prompts": tmp_path / "prompts.txt", "max_new_tokens": 7}
+    report = validate(None, start(**DRAFTING), baseline_from=stored, **load)
+    assert (report.baseline_tokens_per_s, report.lossless) == (100, True)
+    assert "measured earlier" in report.conditions["Baseline"]
