@@ -20,10 +20,13 @@ def outcome(met: bool) -> str:
 
 
 def write_report(name: str, title: str, sample: Validation, *paragraphs: str) -> None:
-    """reports/NAME.md, headed by its command and by the machine of `sample`."""
+    write_page(name, title, f"{sample.conditions['Device']}; {sample.conditions['Software']}", *paragraphs)
+
+
+def write_page(name: str, title: str, machine: str, *paragraphs: str) -> None:
+    """reports/NAME.md, headed by its command and its machine."""
     origin = (
-        f"Written by `python -m benchmarks.{name.replace('-', '_')}` on {datetime.date.today()}. "
-        f"{sample.conditions['Device']}; {sample.conditions['Software']}."
+        f"Written by `python -m benchmarks.{name.replace('-', '_')}` on {datetime.date.today()}. {machine}."
     )
     text = "\n\n".join([f"# {title}", origin, *paragraphs]) + "\n"
     path = Path(__file__).parent.parent / "reports" / f"{name}.md"

@@ -75,9 +75,9 @@ class Whisper(Model):
         heads, self._source_tokens = config.decoder_attention_heads, config.max_source_positions
         size = (heads, config.d_model // heads, config.d_model // heads)
         self.cache_shapes = [CacheShape(*size), CacheShape(*size, self._source_tokens)] * self.layer_count
-        self._suppressed = torch.zeros(2, self.vocab_size, dtype=self.dtype, device=self.device)
-        """Added to the logits: at every position, and for the transcript's first token."""
-        self._suppressed[:, self.settings.suppress_tokens or []] = -torch.inf
+        self._suppressed = torch.zeros(3, self.vocab_size, dtype=self.dtype, device=self.device)
+        """Added to the logits: within the prompt, for the transcript's first token, and for the rest."""
+        self._suppressed[1:, self.settings.suppress_tokens or []] = -torch.inf
         self._suppressed[1, self.settings.begin_suppress_tokens or []] = -torch.inf
 
     def encode(self, features: Tensor) -> int:
@@ -103,7 +103,8 @@ class Whisper(Model):
             x = layer(x, layout, own, whole, source)
         if wanted is not None:
             x, positions = x[wanted], positions[wanted]
-        return self.head(self._norm(x)) + self._suppressed[(positions == self.prompt_length - 1).long()], None
+        stage = (positions + 2 - self.prompt_length).clamp(0, 2)
+        return self.head(self._norm(x)) + self._suppressed[stage], None
 
     def _seat_clips(self, layout: Layout, clips: list[int], sources: Cache) -> None:
         for row, clip in enumerate(clips, layout.rows.start):

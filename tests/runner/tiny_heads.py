@@ -83,7 +83,7 @@ def logits_after(target, drafter, text, length, depth):
     rounds = Rounds(target, drafter, Sampling(), size=1, longest=len(text), largest=Tree.chain(depth))
     rounds.prefill(0, text[:length])
     rounds.catch_up(0, 0, length - 1)
-    draft = Watched((text + [0])[length - 1 : length + depth], rounds.sampler, target.vocab_size)
+    draft = Watched([*text, 0][length - 1 : length + depth], rounds.sampler, target.vocab_size)
     rounds.drafter.propose(rounds.row(0, length), draft)
     return torch.stack(draft.logits)
 
