@@ -54,7 +54,8 @@ def build_app(arguments: list[str]) -> typer.Typer:
     """The application, holding only the command that `arguments` names if they name one."""
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for name in [name for name in arguments[:1] if name in COMMANDS] or COMMANDS:
+    named = [name for name in arguments[:1] if name in COMMANDS]
+    for name in named if named or arguments == ["--version"] else COMMANDS:
         app.command(name)(import_module(f"specplan.cli.{name.replace('-', '_')}").command)
     return app
 

@@ -21,7 +21,7 @@ class Record(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            problems = " ".join(_explain(cls, problem) for problem in error.errors()[:5])
+            problems = " ".join(_explain(cls, problem, bool(source)) for problem in error.errors()[:5])
             raise SpecplanError(f"{source}: {problems}" if source else problems) from None
 
     @classmethod
@@ -44,14 +44,14 @@ class Result(Record):
     schema_version: int = 1
 
 
-def _explain(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
+def _explain(model: type[BaseModel], problem: Mapping[str, Any], in_file: bool) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         known = _keys_beside(model, problem["loc"])
         hint = did_you_mean(str(problem["loc"][-1]), known) or f" The keys are {', '.join(known)}."
         return f"Unknown key {key}.{hint}"
     if problem["type"] == "missing":
-        return f"{key} is required: add it."
+        return f"{key} is required: add {'it' if in_file else '--' + key.replace('_', '-')}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
     sentence = reason if reason.endswith("?") else f"{reason}."
     if not key:

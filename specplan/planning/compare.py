@@ -72,6 +72,10 @@ def compare(**settings: Any) -> Comparison:
     """
     drafts, methods, gpus = (_listed(settings.pop(key, None)) for key in LISTED)
     shared = CompareSettings.parse(settings)
+    if shared.draft_length == 0:
+        raise SpecplanError(
+            "At draft_length 0 no drafter runs, so there is nothing to compare: leave it out."
+        )
     target = read_target(shared.model)
     scenarios = [
         CompareSettings.parse({**settings, "draft": draft, "method": method, "gpu": gpu})

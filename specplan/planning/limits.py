@@ -28,7 +28,13 @@ def tile_for(setup: Setup, verified_tokens: int = 1) -> Tile:
         origin = setup.profile.tile_rows.origin
     if group is None:
         return Tile(
-            rows=rows, group_size=None, draft_length=None, utilization=None, origin=origin, kernel=kernel.name
+            rows=rows,
+            group_size=None,
+            draft_length=None,
+            utilization=None,
+            origin=origin,
+            kernel=kernel.name,
+            packs=kernel.packs,
         )
     packed = group if kernel.packs else 1
     return Tile(
@@ -38,6 +44,7 @@ def tile_for(setup: Setup, verified_tokens: int = 1) -> Tile:
         utilization=float(group * verified_tokens / padded_rows(kernel, group, verified_tokens)),
         origin=origin,
         kernel=kernel.name,
+        packs=kernel.packs,
     )
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from specplan.core.names import EngineName
 from specplan.engines.export import DraftRange, EnginePlan, EngineSettings, export
 from specplan.engines.kernels import backend_name
+from specplan.planning.evaluate import drafts
 from specplan.planning.setup import Setup
 from specplan.speculation.methods import WEIGHTLESS
+from specplan.speculation.round import at
 
 
 def engine_settings(
@@ -26,7 +28,7 @@ def engine_settings(
         is_schedule=is_schedule,
         tp=setup.deployment.tp,
         ep=setup.deployment.ep,
-        tree_tokens=scenario.tree_tokens,
+        tree_tokens=scenario.tree_tokens and _tree_tokens(setup, ranges),
         exit_layer=drafter.exit_layer,
         mtp_modules=max(setup.target.mtp_layers, 1),
         depth_limit=drafter.max_draft_length,
@@ -43,3 +45,9 @@ def _backend(setup: Setup, engine: EngineName) -> str | None:
     given, main = setup.scenario.attention_backend, setup.target.main_attention
     latent = main is not None and main.value_in_key
     return given and backend_name(engine, given, setup.profile.compute_capability, latent=latent)
+
+
+def _tree_tokens(setup: Setup, ranges: Sequence[DraftRange]) -> int | None:
+    """A shallow tree may not use its whole budget."""
+    depth = max(one.draft_length for one in ranges)
+    return round(at(drafts(setup, [depth])[0].verified, 0)) if depth else setup.scenario.tree_tokens

@@ -19,6 +19,7 @@ class Tile(Record):
     """Verified rows over padded rows, at the plan's draft length."""
     origin: Origin | Literal["given", "engine"]
     kernel: str
+    packs: bool
 
 
 class Ridge(Record):

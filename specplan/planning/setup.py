@@ -97,6 +97,7 @@ def resolve(
     method = choose_method(scenario, target, draft, needs_method or has_acceptance, notes)
     setup = _deploy(scenario, target, draft, method, profile, notes)
     _note_limits(setup, draft)
+    _note_unused(scenario, method, acceptance is not None, notes)
     if setup.drafter is None:
         return setup
     if draft:
@@ -143,3 +144,14 @@ def _note_limits(setup: Setup, draft: Architecture | None) -> None:
             f"A tree of {scenario.tree_tokens} tokens, root included, cannot be {scenario.draft_length} "
             "deep: raise tree_tokens (--tree-tokens) or lower draft_length."
         )
+
+
+def _note_unused(scenario: Scenario, method: Method | None, measured: bool, notes: Notes) -> None:
+    needs = {
+        "exit_layer": ("--method layer-skip", method is Method.LAYER_SKIP),
+        "draft_experts": ("--method expert-skip", method is Method.EXPERT_SKIP),
+        "accept_length_at": ("--accept-length or --acceptance-from", measured or scenario.accept_length),
+    }
+    for key, (remedy, used) in needs.items():
+        if getattr(scenario, key) is not None and not used:
+            notes.warn(f"{key} does nothing without {remedy}.")

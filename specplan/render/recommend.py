@@ -34,15 +34,19 @@ def headline(result: Recommendation) -> str:
     if result.basis == "hardware":
         if result.scenario.draft_length is not None:
             return f"Draft length {length}, as given (hardware basis)"
-        sums = f": {tile_arithmetic(tile)}" if length == tile.draft_length else ""
-        return f"Draft at most {length} token{'s' * (length != 1)}{sums}"
+        sums = (
+            tile_arithmetic(tile)
+            if length == tile.draft_length
+            else f"the ridge, at batch {result.scenario.batch}"
+        )
+        return f"Draft at most {length} token{'s' * (length != 1)}: {sums}"
     if result.speedup is None or result.speedup_range is None:
         return f"Acceptance is unknown for {result.method}: here is what it needs to break even"
     if length == 0:
         return "Do not speculate: draft length 0"
     what = f"Draft {length} token{'s' * (length != 1)}"
-    if tokens := result.scenario.tree_tokens:
-        what = f"Draft a tree of {tokens} tokens, {length} deep"
+    if result.scenario.tree_tokens:
+        what = f"Draft a tree of {result.chosen.verified_tokens} tokens, {length} deep"
     verdict = ". Do not speculate at this length" if result.speedup < 1 else ""
     return f"{what}: {units.times(result.speedup)} (80% range {span(result.speedup_range)}){verdict}"
 
@@ -77,7 +81,8 @@ def _tile_field(tile: Tile) -> list[tuple[str, str]]:
     if tile.group_size is None:
         return []
     origin = _TILE_ORIGINS.get(tile.origin, tile.kernel)
-    return [("Tile", f"{tile_arithmetic(tile)}: {tile.rows} rows ({origin}), G = {tile.group_size}")]
+    group = f"G = {tile.group_size}" if tile.packs else "which does not pack a group, so G counts as 1"
+    return [("Tile", f"{tile_arithmetic(tile)}: {tile.rows} rows ({origin}), {group}")]
 
 
 def show_ceiling(page: Page, result: Recommendation) -> None:
@@ -116,7 +121,10 @@ def show_speedup(page: Page, result: Recommendation) -> None:
         fields.append(("Acceptance", acceptance_text(result.acceptance)))
     if result.speedup is not None:
         plain = 1 / result.baseline_step_s
-        rate = f"{plain * result.speedup:,.1f} tokens/s for each user, against {plain:,.1f}"
+        rate = (
+            f"{plain * result.speedup:,.1f} tokens/s for each user, against {plain:,.1f}, at "
+            f"{result.chosen.accept_length:.2f} tokens a round"
+        )
         fields += [("Speed", rate if result.draft_length else f"{plain:,.1f} tokens/s for each user")]
         fields += [("Break-even", break_even_text(result))]
     page.fields([*fields, ("Memory", memory_text(result)), *_request_field(result)])
@@ -189,16 +197,18 @@ def _show_chart(page: Page, result: Recommendation) -> None:
     page.heading("Speedup by draft length")
     candidates, tile = _charted(result), result.tile
     fastest = max(one.speedup or 0 for one in candidates)
-    fitting = [one for one in candidates if one.verified_tokens <= (tile.draft_length or 0) + 1]
+    # A tree's rows are its nodes, whatever its depth.
+    edge = None if result.scenario.tree_tokens else tile.draft_length
+    inside = [one for one in candidates if edge is not None and one.verified_tokens <= edge + 1]
     for one in candidates:
         speedup = one.speedup or 0
         bar = "█" * max(round(_BAR_COLUMNS * speedup / fastest), 1)
         mark = "  ← best" if one.draft_length == result.draft_length else ""
         page.verbatim(f"  {one.draft_length:>3}  {bar:<{_BAR_COLUMNS}}  {units.times(speedup)}{mark}")
-        if tile.group_size and one is fitting[-1] and one is not candidates[-1]:
-            page.verbatim(f"       {f' tile edge: {tile.rows} rows ':─^{_BAR_COLUMNS}}", "dim")
-    if tile.group_size and fitting[-1] is candidates[-1]:
-        page.verbatim(f"       {f' tile edge at {tile.draft_length} ':─^{_BAR_COLUMNS}}", "dim")
+        if inside and one is inside[-1]:
+            page.verbatim(f"       {f' tile edge: {tile_arithmetic(tile)} ':─^{_BAR_COLUMNS}}", "dim")
+    if result.scenario.tree_tokens and tile.utilization:
+        page.text(f"The tree's nodes fill {tile.utilization:.0%} of their attention tiles.", prefix="  ")
 
 
 def _show_break_even(page: Page, result: Recommendation) -> None:

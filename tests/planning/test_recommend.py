@@ -91,6 +91,11 @@ class TestSpeedupBasis:
         assert plan(method="eagle3", tree_tokens=32).tile.utilization == 1
         assert plan(method="eagle3", tree_tokens=33).tile.utilization == 4 * 33 / 256
 
+    def test_the_engine_is_given_the_tree_that_was_costed(self, plan):
+        result = plan(method="eagle3", tree_tokens=64, draft_length=1, engine="sglang")
+        assert result.chosen.verified_tokens == 17
+        assert "--speculative-num-draft-tokens 17" in result.engine_settings.text
+
     def test_acceptance_alone_assumes_mtp_else_eagle3(self, plan, config):
         assert plan(alpha=0.7).method == "eagle3"
         assert plan(config(num_nextn_predict_layers=1), alpha=0.7).method == "mtp"
@@ -187,6 +192,10 @@ class TestMismatches:
         ):
             assert mentions(result.warnings, words)
         assert not plan(draft=head).warnings
+
+    @pytest.mark.parametrize("key", ["exit_layer", "draft_experts", "accept_length_at"])
+    def test_a_setting_that_does_nothing(self, plan, key):
+        assert mentions(plan(method="eagle3", **{key: 2}).warnings, key, "does nothing")
 
     def test_a_context_past_the_targets_limit(self, plan, config):
         model = config(max_position_embeddings=1024)
