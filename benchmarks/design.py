@@ -1,7 +1,6 @@
 """Confirm a pair of `specplan design`'s variants with real runs, and time the search.
 
-Run `python -m benchmarks.design` on an idle machine. It takes about two minutes, and profiles the CPU first
-if no profile is saved.
+Run `python -m benchmarks.design` on an idle machine. It profiles the CPU, and takes about two minutes.
 """
 
 import json
@@ -13,7 +12,7 @@ import specplan
 from benchmarks.design_speed import speed_table
 from benchmarks.local_runs import outcome, table, write_report
 from specplan.core import units
-from specplan.hardware.local import CPU, saved_profile
+from specplan.hardware.local import CPU
 from specplan.planning.design.result import Variant
 from specplan.validation.report import Validation
 
@@ -30,7 +29,7 @@ ORIGINAL = {
 }
 LOAD = {"gpu": CPU, "method": "eagle3", "alpha": 0.7, "draft_length": 3, "batch": 2, "context": 1536}
 KV_HEADS = 4
-TURNS = 2
+TURNS = 3
 TOLERANCE = 0.15
 
 
@@ -48,17 +47,18 @@ def designed_pair(folder: Path) -> tuple[Variant, Variant]:
 
 
 def run(variant: Variant) -> Validation:
-    return specplan.validate(model=variant.config, random_weights=True, timed_prompts=LOAD["batch"], **LOAD)
+    return specplan.validate(
+        model=variant.config, random_weights=True, timed_prompts=LOAD["batch"], max_new_tokens=128, **LOAD
+    )
 
 
 def main() -> None:
-    if saved_profile(CPU) is None:
-        specplan.profile_gpu(CPU)
+    specplan.profile_gpu(CPU)
     with tempfile.TemporaryDirectory() as folder:
         pair = designed_pair(Path(folder))
         turns = [[run(variant) for variant in pair] for _ in range(TURNS)]  # in turn, so that drift is shared
     rates = [[turn[index].runs[0].tokens_per_s for turn in turns] for index in (0, 1)]
-    measured = [statistics.fmean(own) for own in rates]
+    measured = [statistics.median(own) for own in rates]
     rows = [
         (
             one.name,
@@ -78,12 +78,16 @@ def main() -> None:
         "Architecture search",
         turns[0][0],
         "## One pair, predicted and run",
-        f"`specplan design` searched the KV heads of a small Llama, and wrote the original and the variant with "
-        f"{KV_HEADS}. `specplan validate --random-weights` then ran each {TURNS} times, in turn ({settings}). "
+        "`specplan design` searched the KV heads of a small Llama, and wrote the original and the variant "
+        f"with {KV_HEADS}. `specplan validate --random-weights` then ran each {TURNS} times, in turn "
+        f"({settings}). "
         "Acceptance is forced, so this confirms costs alone, and on a CPU alone.",
-        table(("Variant", "Parameters", "G", "Predicted tokens/s", "Measured tokens/s", "Error"), rows),
-        f"The variant was predicted to be {units.times(pair[1].gain)} as fast and measured {units.times(gain)}: "
-        f"an error of {error:+.0%}. Within {TOLERANCE:.0%}: {outcome(abs(error) <= TOLERANCE)}.",
+        table(
+            ("Variant", "Parameters", "G", "Predicted tokens/s", "Measured tokens/s", "Error at the median"),
+            rows,
+        ),
+        f"Predicted gain: {units.times(pair[1].gain)}. Measured: {units.times(gain)}. "
+        f"Error: {error:+.0%}. Within {TOLERANCE:.0%}: {outcome(abs(error) <= TOLERANCE)}.",
         "## Time to score 1,000 variants",
         "The whole command by the wall clock, with its start-up and its JSON output.",
         speed_table(),

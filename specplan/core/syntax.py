@@ -19,10 +19,10 @@ _WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", _unwrapped(text)))
+    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", unwrapped(text)))
 
 
-def _unwrapped(text: str) -> str:
+def unwrapped(text: str) -> str:
     """Without a byte-order mark, or the fence of a Markdown block that it was pasted from."""
     text = text.lstrip("\ufeff")
     fence = re.match(r"(\s*+)```\w*", text)
@@ -31,7 +31,7 @@ def _unwrapped(text: str) -> str:
 
 def parse_value(text: str, source: str) -> Any:
     """The value in `text`. JSON may have comments and trailing commas, or be a printed Python dict."""
-    text = _unwrapped(text)
+    text = unwrapped(text)
     try:
         if looks_like_json(text):
             return _parse_json(text, source)

@@ -70,7 +70,7 @@ class Case:
 
     def changed(self, change: Change) -> "Case":
         target = self.source.template.build(change.sizes) if change.sizes else self.target
-        if target is None or not self.source.template.allows(change.sizes):
+        if target is None:
             raise SpecplanError("These sizes make no valid model.")
         settings = self.scenario.model_dump(exclude_unset=True) | dict(change.settings)
         return replace(self, scenario=Scenario.parse(settings), target=target)

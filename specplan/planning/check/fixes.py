@@ -64,7 +64,8 @@ def _in_design(entry: Entry, key: str, old: Value | None, new: Value) -> Edit:
 def _fix(edits: list[Edit], caveat: str) -> Fix:
     def words(edit: Edit) -> str:
         key = re.sub(r"^scenarios\.\d+\.", "", edit.key)
-        return f"{key} to {edit.new}" if edit.old is None else f"{key} from {edit.old} to {edit.new}"
+        old, new = (str(value).removesuffix(".0") for value in (edit.old, edit.new))
+        return f"{key} to {new}" if edit.old is None else f"{key} from {old} to {new}"
 
     first = edits[0]
     place = f"{first.file}:{first.line}" if first.line else first.file

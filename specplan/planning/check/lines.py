@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from specplan.core.syntax import looks_like_json
+from specplan.core.syntax import looks_like_json, unwrapped
 
 _TOKEN = re.compile(
     r"""//[^\n]*|\#[^\n]*|/\*.*?\*/|(?P<text>"(?:[^"\\]|\\.)*+"|'[^'\n]*+'|[\w.$-]++)(?P<colon>\s*+:)?|[\[\]{},]""",
@@ -15,6 +15,7 @@ _TOKEN = re.compile(
 
 def key_lines(text: str) -> dict[str, int]:
     """By dotted key, in which a list's items are numbered from 0. Lines count from 1."""
+    text = unwrapped(text)
     if looks_like_json(text):
         return dict(_json_lines(text))
     try:

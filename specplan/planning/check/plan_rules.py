@@ -28,12 +28,15 @@ def min_tile_utilization(case: Case, least: float) -> Verdict:
         )
     if case.scenario.draft_length is None and plan.method:
         _require_speedup(case, "min_tile_utilization without a draft_length")
-    fill = tile_fill(case.setup.deployment.kernel, group, plan.chosen.verified_tokens)
+    kernel = case.setup.deployment.kernel
+    fill = tile_fill(kernel, group, plan.chosen.verified_tokens)
     passed = fill.utilization >= least
     text = (
         f"G = {group} fills {fill.rows} of {fill.padded_rows} rows at D = {plan.draft_length}: "
         f"a utilization of {_beside(fill.utilization, least, 3)}, {_floor(passed)} {least:g}."
     )
+    if not kernel.packs:
+        text += f" {kernel.name} does not pack a group's heads: another attention_backend may."
     return Verdict(passed, fill.utilization, text, Axis.KV_HEADS)
 
 

@@ -10,10 +10,16 @@ from specplan.cost.deployment import divides
 from specplan.models.architecture import Architecture
 from specplan.planning.design.result import Shape
 from specplan.planning.design.settings import Axis, DesignSettings
-from specplan.planning.design.template import Sizes, Template, nearest_first, shape_of
+from specplan.planning.design.template import (
+    HEAD_DIMS,
+    UNCOUNTED_AXES,
+    Sizes,
+    Template,
+    nearest_first,
+    shape_of,
+)
 from specplan.speculation.methods import WEIGHTLESS
 
-_HEAD_DIMS = (64, 128, 256)  # those that attention kernels are built for
 _WINDOW_PERIODS = (1, 2, 4)  # no windowed layers, half of them, three quarters
 _SAME_SIZE = 0.01
 """How near the MLP's width should bring the parameter count, so that no variant wins by being smaller."""
@@ -56,6 +62,7 @@ class Search:
     """Group sizes that fill the tile, to be tried beside the powers of two."""
     too_far: int = field(default=0, init=False)
     """Variants that were dropped for their parameter count."""
+    _cores: dict[tuple[tuple[Axis, int], ...], Candidate | None] = field(default_factory=dict, init=False)
     _step_parameters: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     """What one step of MLP width adds, by hidden size and depth."""
 
@@ -71,8 +78,7 @@ class Search:
         """Distinct variants, those with the fewest and smallest changes first. The original is not one."""
         seen = {self.template.shape}
         for sizes in nearest_first(self.template.shape, self._combinations()):
-            found = self._built(sizes)
-            found = self._balanced(found) if found and self._acceptable(found) else None
+            found = self._candidate(sizes)
             if found is None or found.shape in seen:
                 continue
             seen.add(found.shape)
@@ -101,7 +107,7 @@ class Search:
             case Axis.QUERY_HEADS:
                 options = self._query_heads()
             case Axis.HEAD_DIM:
-                options = {size for size in _HEAD_DIMS if now / 2 <= size <= now * 2}
+                options = {size for size in HEAD_DIMS if now / 2 <= size <= now * 2}
             case Axis.HIDDEN_SIZE:
                 options = self._hidden_sizes()
             case Axis.INTERMEDIATE_SIZE:
@@ -146,6 +152,15 @@ class Search:
         """Whole GEMM tiles on each GPU, unless the MLP is too narrow for so coarse a step."""
         return min(_power_of_two(self.template.shape.intermediate_size // 12), 128 * max(self.tp, 2))
 
+    def _candidate(self, sizes: Sizes) -> Candidate | None:
+        """Variants that differ only in windows or MTP layers share one balanced core."""
+        core = tuple((axis, size) for axis, size in sizes.items() if axis not in UNCOUNTED_AXES)
+        if core not in self._cores:
+            found = self._built(dict(core))
+            self._cores[core] = self._balanced(found) if found and self._acceptable(found) else None
+        found = self._cores[core]
+        return self._built({**found.sizes, **sizes}) if found and len(core) < len(sizes) else found
+
     def _balanced(self, one: Candidate) -> Candidate | None:
         """The variant with the MLP width that brings its parameter count back to the original's."""
         axis, step, now = Axis.INTERMEDIATE_SIZE, self._width_step, one.shape.intermediate_size
@@ -177,17 +192,15 @@ class Search:
         )
 
     def _built(self, sizes: Sizes) -> Candidate | None:
-        model = self.template.build(sizes) if self.template.allows(sizes) else None
+        model = self.template.build(sizes)
         return Candidate(sizes, model, shape_of(model)) if model else None
 
     def _acceptable(self, one: Candidate) -> bool:
         now, new = self.template.shape, one.shape
         # A size that the config derives follows the others. So does the count of windowed layers.
         held = (axis for axis in self.settings.fix if axis is not Axis.SLIDING_LAYERS)
-        head_dims = () if self.template.rope_fixes_head_dim else _HEAD_DIMS
         return (
             all(getattr(new, axis) == getattr(now, axis) for axis in held)
-            and (new.head_dim == now.head_dim or new.head_dim in head_dims)
             and 2 * new.query_heads * new.head_dim >= now.query_heads * now.head_dim
             and new.query_heads * new.head_dim <= 2 * now.query_heads * now.head_dim
             and self.keeps_floor(new)

@@ -19,6 +19,8 @@ from specplan.planning.design.settings import KEYS, Axis
 Sizes = Mapping[Axis, int]
 """New sizes. SLIDING_LAYERS is a period: every nth layer has full attention, and the rest a window."""
 
+UNCOUNTED_AXES = (Axis.SLIDING_LAYERS, Axis.MTP_LAYERS)  # they leave the parameter count as it is
+HEAD_DIMS = (64, 128, 256)  # those that attention kernels are built for
 USUAL_WINDOW = 1024
 _SHARED_WIDTH = "shared_expert_intermediate_size"
 
@@ -73,7 +75,7 @@ def nearest_first(now: Shape, options: Iterable[Sizes]) -> list[Sizes]:
     """By the number of sizes that change, then by the factor that they change by."""
 
     def distance(sizes: Sizes) -> tuple[int, float]:
-        scaled = (axis for axis in sizes if axis not in (Axis.SLIDING_LAYERS, Axis.MTP_LAYERS))
+        scaled = (axis for axis in sizes if axis not in UNCOUNTED_AXES)
         return len(sizes), sum(abs(math.log(sizes[axis] / getattr(now, axis))) for axis in scaled)
 
     return sorted(options, key=distance)
@@ -95,7 +97,7 @@ class Template:
         return next((block.window for block in self._attention if block.window), USUAL_WINDOW)
 
     @cached_property
-    def rope_fixes_head_dim(self) -> bool:
+    def _rope_fixes_head_dim(self) -> bool:
         """LongRoPE has a factor for each frequency, and multimodal RoPE divides them into sections."""
         rope = self._fields.flat.get("rope_scaling") or self._fields.flat.get("rope_parameters")
         return isinstance(rope, Mapping) and any(isinstance(value, list) for value in rope.values())
@@ -153,11 +155,16 @@ class Template:
         return with_values(self.config, self.values(sizes))
 
     def build(self, sizes: Sizes) -> Architecture | None:
-        """None where the sizes make no valid model."""
+        """None where the sizes make no valid model, or imply a head size that is no use."""
+        if not self.allows(sizes):
+            return None
         try:
-            return read_config(self.edited(sizes), self.model.name)
+            model = read_config(self.edited(sizes), self.model.name)
         except SpecplanError:
             return None
+        head_dim = model.main_attention.key_dim if model.main_attention else 0
+        usable = head_dim == self.shape.head_dim or (head_dim in HEAD_DIMS and not self._rope_fixes_head_dim)
+        return model if usable else None
 
     @cached_property
     def _per_layer_lists(self) -> dict[str, list[Any]]:
@@ -204,7 +211,7 @@ class Template:
         return "latent attention caches one vector for all heads" if self.latent else None
 
     def _rigid_head_dim(self) -> str | None:
-        if self.rope_fixes_head_dim:
+        if self._rope_fixes_head_dim:
             return "the RoPE settings are written for this head size"
         key = self._fields.path("head_dim").rpartition(".")[2]
         if key != "head_dim" and "head_dim" in self._fields.family.defaults:

@@ -143,6 +143,7 @@ def test_the_line_at_fault_is_found_in_the_file_as_written(
 def test_json_and_yaml_number_list_items_alike():
     text = '{"a": [{"b": "x: {"},\n{"b": [1, 2],\n"c": 3}],\n"d": 4}'
     assert key_lines(text) == {"a": 1, "a.0.b": 1, "a.1.b": 2, "a.1.c": 3, "d": 4}
+    assert key_lines("```yaml\na: 1\n```") == {"a": 2}
     assert key_lines("a:\n- b: x\n- b: [1, 2]\n  c: 3\nd: 4") == {
         "a": 1,
         "a.0.b": 2,
