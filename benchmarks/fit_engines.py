@@ -79,6 +79,7 @@ class Evidence:
             [r.setup.scenario.accept_length / r.speedup if r.speedup else np.nan for r in runs]
         )
 
+        self._prefill_s = np.array([run.prefill_s for run in runs])
         self._bare = np.array([_times(run, {}) for run in runs])
         counts = [[_times(run, {name: 1e-6}) for name in _START] for run in runs]
         self._counts = (np.array(counts) - self._bare[:, None]) / 1e-6  # [run, overhead, 2]
@@ -93,7 +94,10 @@ class Evidence:
 
         def residuals(parameters: np.ndarray) -> np.ndarray:
             step_s, round_s = self._predict(Fit.of(parameters)).T
-            errors = [np.log(step_s / self._step_s)[timed], np.log(round_s / step_s / self._ratio)[sped]]
+            errors = [
+                np.log((step_s + self._prefill_s) / self._step_s)[timed],
+                np.log(round_s / step_s / self._ratio)[sped],
+            ]
             return np.append(
                 scales * np.arcsinh(np.concatenate(errors) / _NOISE), parameters / _PRIOR_SPREADS
             )

@@ -13,6 +13,7 @@ from specplan.engines.overheads import Overheads
 from specplan.hardware.catalogue import load_profile
 from specplan.models.reader import read_config, read_model
 from specplan.planning.setup import Setup, resolve
+from specplan.speculation.round import prefill_s
 
 _profile = cache(load_profile)
 _model = cache(read_model)
@@ -31,6 +32,8 @@ class Run:
     sweep: str
     step_s: float | None = None
     speedup: float | None = None
+    prefill_s: float = 0
+    """The part of `step_s` that went to other requests' prompts."""
 
     @property
     def engine(self) -> EngineName:
@@ -84,8 +87,16 @@ def decode_steps(data: Path, quantised_kv: str | None = None) -> list[Run]:
         )
         setup = resolve(scenario, target=model, profile=_profile(row["gpu"]))
         sweep = f"{model.name} {engine} {row['gpu']}"
-        runs.append(Run(row, setup, sweep, step_s=float(row["tpot_us"]) / 1e6))
+        run = Run(row, setup, sweep, step_s=float(row["tpot_us"]) / 1e6)
+        runs.append(replace(run, prefill_s=_others_prefill_s(run)))
     return runs
+
+
+def _others_prefill_s(run: Run) -> float:
+    """During one reply, each of the other requests is replaced once. This is that, for each token."""
+    setup = run.served_with(Overheads())
+    prompt_s = prefill_s(setup.deployment, setup.target, 1, int(run.row["input_tokens"]), 0)
+    return (setup.scenario.batch - 1) * prompt_s / int(run.row["output_tokens"])
 
 
 def speedup_cases(data: Path) -> list[Run]:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from specplan.core.names import Method
 from specplan.models.architecture import Architecture, Attention, Role
 from specplan.speculation.drafter import Draft, Drafter, Held, Pass, Request
@@ -47,7 +49,8 @@ def _block_drafter(request: Request, method: Method, name: str, usual_length: in
         rows = draft.depth + 1
         # Its cache is projected from the target's states, for the tokens just verified.
         context = [Pass(part, rows, logits=0.0, launched=False) for part in (fuse, keys_values)]
-        return [Pass(network, rows, logits=draft.depth), *context]
+        block = rows if method is Method.DFLASH else np.maximum(draft.depth, 1)  # its anchor predicts too
+        return [Pass(network, block, logits=draft.depth), *context]
 
     note = (
         f"The {name} drafter is assumed to be {_BLOCK_LAYERS} dense layers of the target's width, "
