@@ -29,7 +29,7 @@ ORIGINAL = {
 }
 LOAD = {"gpu": CPU, "method": "eagle3", "alpha": 0.7, "draft_length": 3, "batch": 2, "context": 1536}
 KV_HEADS = 4
-TURNS = 3
+TURNS = 2
 TOLERANCE = 0.15
 
 
@@ -58,7 +58,7 @@ def main() -> None:
         pair = designed_pair(Path(folder))
         turns = [[run(variant) for variant in pair] for _ in range(TURNS)]  # in turn, so that drift is shared
     rates = [[turn[index].runs[0].tokens_per_s for turn in turns] for index in (0, 1)]
-    measured = [statistics.median(own) for own in rates]
+    measured = [statistics.fmean(own) for own in rates]
     rows = [
         (
             one.name,
@@ -83,7 +83,7 @@ def main() -> None:
         f"({settings}). "
         "Acceptance is forced, so this confirms costs alone, and on a CPU alone.",
         table(
-            ("Variant", "Parameters", "G", "Predicted tokens/s", "Measured tokens/s", "Error at the median"),
+            ("Variant", "Parameters", "G", "Predicted tokens/s", "Measured tokens/s", "Error"),
             rows,
         ),
         f"Predicted gain: {units.times(pair[1].gain)}. Measured: {units.times(gain)}. "
