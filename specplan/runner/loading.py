@@ -23,6 +23,7 @@ from specplan.runner.model import Model
 _ROLLBACK_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _RECURRENT = ("mamba", "linear", "conv", "hybrid", "recurrent", "rwkv", "xlstm")
 _NOISE_VALUES = 1_000_003  # a prime, so that no two rows of a matrix come out alike
+_LOUD_EMBEDDINGS = 500
 _PROBE_TOKENS = 6
 # Relative error in the logits. Rounding stays well below these; a missing operation is near 1.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
@@ -56,11 +57,14 @@ def check_runnable(configs: Sequence[Any], kernel: Kernel) -> None:
 def _skeleton(config: Any) -> Any:
     name = f"{config.name_or_path} ({config.model_type})"
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise SpecplanError(f"{name} is not a causal language model. Give a decoder-only model.")
+        raise SpecplanError(
+            f"{name} is not a causal language model on its own. Give a decoder of text alone."
+        )
     with reading(name), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
     others = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ROLLBACK_LAYERS
-    if any(word in kind for kind in (*others, config.model_type) for word in _RECURRENT):
+    stateful = getattr(skeleton, "_is_stateful", False)  # how earlier releases of transformers say it
+    if stateful or any(word in kind for kind in (*others, config.model_type) for word in _RECURRENT):
         raise SpecplanError(
             f"{name} keeps a recurrent state, which cannot be rolled back after a rejection. {_OTHERWISE}"
         )
@@ -116,8 +120,13 @@ def random_model(config: Any, kernel: Kernel) -> Model:
             trust_remote_code=False,
             attn_implementation="eager",
         )
-    source.tie_weights()
-    return from_transformers(randomize(source), kernel)
+    if not any(hasattr(module, "experts") for module in source.modules()):
+        source.tie_weights()
+        return from_transformers(randomize(source), kernel)
+    # Random layers blur all tokens into one state, which would route them to the same few experts and make
+    # verifying look cheap. Loud embeddings keep them apart, and an untied head keeps the text from repeating.
+    randomize(source).get_input_embeddings().weight.data *= _LOUD_EMBEDDINGS
+    return from_transformers(source, kernel)
 
 
 def synthetic_model(
@@ -176,9 +185,9 @@ def from_transformers(source: Any, kernel: Kernel) -> Model:
         logits = _probe(model, tokens)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise SpecplanError(f"The runner cannot drive {name}: {summary(error)} {_OTHERWISE}") from error
-    # The median, since rounding may send a single token to another expert.
+    # Rounding may send a token to another expert: hence the median, and more room for such models.
     deviation = ((logits - expected).std(-1) / (expected.std(-1) + 1e-9)).median()
-    if not deviation <= tolerance:
+    if not deviation <= tolerance * (2 if model.experts_per_token else 1):
         raise SpecplanError(
             f"The runner's logits for {name} differ from transformers' by {deviation:.1%}, so it does "
             f"something that the runner does not. {_OTHERWISE}"

@@ -18,6 +18,7 @@ from specplan.runner.checkpoints import read_config
 from specplan.runner.decoder import generate
 from specplan.runner.fused import FusedModel
 from specplan.runner.general import GeneralModel
+from specplan.runner.modules import KernelExperts
 from specplan.runner.pair import load_pair
 from specplan.runner.records import Options
 from specplan.runner.sampling import Sampling
@@ -238,3 +239,25 @@ def test_a_model_on_paper_that_no_family_builds(tmp_path):
 def test_a_window_that_the_family_ignores_is_ignored(folder):
     change_config(folder, sliding_window=8)
     assert generate(load(folder).target, None, PROMPTS, Options(20)).outputs == tiny.expected()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_random_weights_spread_a_draft_over_the_experts(tmp_path, monkeypatch, tied):
+    used, forward = [], KernelExperts.forward
+
+    def counting(self, x, routes, weights):
+        used.extend([len(routes.unique())] * (len(routes) == 5))
+        return forward(self, x, routes, weights)
+
+    monkeypatch.setattr(KernelExperts, "forward", counting)
+    sizes = {
+        "hidden_size": 256,
+        "head_dim": 64,
+        "vocab_size": 4000,
+        "num_hidden_layers": 4,
+        "num_experts": 32,
+    }
+    config = tiny.config("qwen3_moe", tie_word_embeddings=tied, **sizes)
+    pair = load(config_file(tmp_path, config), Method.EXPERT_SKIP, random_weights=True)
+    generate(pair.target, pair.drafter, PROMPTS[:1], Options(30, 4))
+    assert sum(used) / len(used) == pytest.approx(32 * (1 - (1 - 4 / 32) ** 5), rel=0.1)
