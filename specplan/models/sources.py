@@ -17,7 +17,7 @@ MAX_CONFIG_CHARACTERS = 16 * 2**20
 
 CONFIG_FILES = ("config.json", "params.json", "adapter_config.json")
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-_FILE_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml", ".gguf", ".txt", ".safetensors", ".bin")
+FILE_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml", ".gguf", ".txt", ".safetensors", ".bin")
 # Keys of transformers that change no size.
 _COPIED_ALONG = re.compile(r"^rope_|_eps$|_token_id$|_bias$|dropout$|^initializer_range$|^use_cache$")
 _HUB_ID = re.compile(
@@ -43,7 +43,7 @@ def hub_reference(location: str) -> tuple[str, str | None] | None:
     if os.path.lexists(path):
         return None
     match = _HUB_ID.fullmatch(location.strip())
-    if not match or match["id"].lower().endswith(_FILE_SUFFIXES):
+    if not match or match["id"].lower().endswith(FILE_SUFFIXES):
         raise _not_found(
             location, path, "Pass a config file, a model folder, or a hub id such as Qwen/Qwen3-8B."
         )
@@ -59,7 +59,7 @@ def model_name(config: Mapping[str, Any], location: str) -> str:
     path = Path(location)
     if path.name in CONFIG_FILES or location == ".":
         return (path.absolute().parent if path.name else path.absolute()).name or location
-    if path.suffix.lower() in _FILE_SUFFIXES:
+    if path.suffix.lower() in FILE_SUFFIXES:
         return path.stem
     return path.name if _is_folder(path) else location
 

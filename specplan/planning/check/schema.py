@@ -64,7 +64,7 @@ _Overrides: Any = create_model(
     | {
         "model": (
             Location | None,
-            Field(None, description="A config file or model folder, or hf://org/name."),
+            Field(None, description="A config file, a model folder or a hub id."),
         ),
         "draft": (Location | None, Field(None, description="The drafter, given as the model is.")),
         "gpu": (Location | None, Field(None, description="A name from `specplan gpus`, or a profile file.")),

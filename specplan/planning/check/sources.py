@@ -13,7 +13,7 @@ from specplan.hardware.catalogue import load_profile, match_nvml_name, shipped_n
 from specplan.hardware.local import CPU
 from specplan.hardware.profile import Profile
 from specplan.models.reader import key_path, load_config, read_target
-from specplan.models.sources import CONFIG_FILES
+from specplan.models.sources import CONFIG_FILES, FILE_SUFFIXES
 from specplan.planning.check.lines import key_lines
 from specplan.planning.design.template import Template
 
@@ -25,22 +25,23 @@ def beside(file: Path, location: str) -> str:
     return str(file.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
+def hub_id(location: str, folder: Path) -> str | None:
+    """`location` with hf:// before it, if it is org/name and cannot be a mistyped path from `folder`."""
+    is_id = re.fullmatch(r"\w[\w.-]*/[\w.@-]+", location) and not location.lower().endswith(FILE_SUFFIXES)
+    return f"hf://{location}" if is_id and not os.path.lexists(folder / location.partition("/")[0]) else None
+
+
 def model_location(file: Path, key: str, location: str) -> str:
-    """Only a location that says so is taken to the hub, so that a mistyped path uses no network."""
     if _HUB.match(location):
         return location
     path = beside(file, location)
-    if not os.path.lexists(path):
-        hub = (
-            f" For a model on the hub, write hf://{location}."
-            if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location)
-            else ""
-        )
-        raise SpecplanError(
-            f"{key} is {location}, but no file or folder is at {path}. Paths are relative to {file.name}."
-            f"{hub * (not location.endswith(('.json', '.yaml', '.yml')))}"
-        )
-    return path
+    if os.path.lexists(path):
+        return path
+    if on_hub := hub_id(location, file.parent):
+        return on_hub
+    raise SpecplanError(
+        f"{key} is {location}, but no file or folder is at {path}. Paths are relative to {file.name}."
+    )
 
 
 def acceptance_location(file: Path, location: str) -> str:

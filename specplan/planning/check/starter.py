@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,6 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> boo
     limits: dict[str, Any] = {"min_speedup": _EXAMPLES["min_speedup"], "fits_memory": True}
     stated = scenario.model_dump(mode="json", exclude_unset=True)
     if has_model:
-        stated |= {key: _hub_id(stated[key]) for key in ("model", "draft") if key in stated}
         case = Entry(Path(file.name), UNNAMED, Scenario.parse(stated), {}, "", {}).read(None)
         method = choose_method(case.scenario, case.target, case.draft, True, Notes())
         stated["method"] = str(method)
@@ -67,16 +65,6 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> boo
             stated[key] = Path(os.path.relpath(stated[key], file.absolute().parent.resolve())).as_posix()
     write_text(file, _text(stated, limits))
     return has_model
-
-
-def _hub_id(location: str) -> str:
-    """On the command line, what is not a path is a hub id. A design file has to say so."""
-    is_id = re.fullmatch(r"\w[\w.-]*/[\w.@-]+", location) and not os.path.lexists(location.partition("/")[0])
-    return (
-        f"hf://{location}"
-        if is_id and not location.endswith((".json", ".yaml", ".yml", ".gguf"))
-        else location
-    )
 
 
 def _limits(case: Case) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from specplan import SpecplanError
 from specplan.hardware.catalogue import load_profile, save_profile
 from specplan.planning.check.lines import key_lines
 from specplan.planning.check.schema import json_schema
+from specplan.planning.check.sources import model_location
 
 ROOT = Path(__file__).parents[3]
 FITS = {"fits_memory": True}
@@ -49,7 +50,6 @@ def test_a_version_1_file_and_its_baseline_open():
         (FITS, {"scenarios": [{"name": "a", "contxt": 4}]}, "Did you mean context"),
         (FITS, {"scenarios": [{"name": "a"}, {"name": "a"}]}, "two scenarios named a"),
         (FITS, {"model": None}, "model is required"),
-        (FITS, {"model": "modls/new"}, "write hf://modls/new"),
         (FITS, {"model": "confg"}, "no file or folder is at"),
         (FITS, {"draft": "drafts/head.json"}, "no file or folder is at"),
         (FITS, {"gpu": "cpu"}, "depends on files alone"),
@@ -61,6 +61,14 @@ def test_a_version_1_file_and_its_baseline_open():
 def test_a_file_that_cannot_be_judged_never_passes(project, checks, settings, message):
     with pytest.raises(SpecplanError, match=message):
         specplan.check(project(checks, **settings))
+
+
+def test_org_and_name_is_a_hub_id_unless_such_a_folder_is_beside_the_file(tmp_path):
+    file = tmp_path / "specplan.yaml"
+    assert model_location(file, "model", "models/new") == "hf://models/new"
+    (tmp_path / "models").mkdir()
+    with pytest.raises(SpecplanError, match="no file or folder is at"):
+        model_location(file, "model", "models/new")
 
 
 def test_paths_start_at_the_file(project, tmp_path, monkeypatch):
