@@ -75,6 +75,8 @@ def row(label: str, report: Validation) -> str:
 
 def write_up(profile: Profile, seen: Validation, unseen: list[Validation]) -> str:
     worst = max(abs(report.runs[0].error) for report in unseen)
+    runs = [report.runs[0] for report in (seen, *unseen)]
+    noise = max(run.measured_range[1] / run.measured_speedup - 1 for run in runs)
     outcome = "meets" if worst <= TARGET_ERROR else "**misses**"
     said = subprocess.run([find_server(), "--version"], capture_output=True, text=True, check=True)
     version = next(line for line in (said.stdout + said.stderr).splitlines() if line.startswith("version"))
@@ -89,7 +91,8 @@ worst error of {worst:.1%}, which {outcome} the target of {TARGET_ERROR:.0%}.
 |--:|---|--:|--:|--:|--:|--:|--:|---|
 {rows}
 
-Cells with two figures are predicted / measured.
+Cells with two figures are predicted / measured. The measured speedups are themselves known to within
+{noise:.0%}. Before the fit, the CPU's profile describes specplan's own kernels and not this server's.
 
 ## Method
 
