@@ -1,5 +1,6 @@
 """How a verify step's rows fall into an attention kernel's tiles."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,9 @@ def tiling(kernel: AttentionKernel, group_size: float, query_tokens: Numbers) ->
 
 
 def padded_rows(kernel: AttentionKernel, group_size: float, query_tokens: Numbers) -> Numbers:
-    """The rows that the kernel multiplies for one KV head of one sequence, padding included."""
-    blocks, tile_rows = tiling(kernel, group_size, query_tokens)
+    """One KV head's rows, padded to whole tiles of the kernel's largest: the measure of utilization.
+
+    A smaller tile saves time, which `tiling` counts, but leaves the rest of the hardware's tile unused.
+    """
+    blocks, tile_rows = tiling(replace(kernel, tiles=kernel.tiles[-1:]), group_size, query_tokens)
     return blocks * tile_rows

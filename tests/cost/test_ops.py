@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
 from specplan.cost.device import Heads
 from specplan.cost.ops import FittedDevice
-from specplan.cost.tiles import padded_rows
+from specplan.cost.tiles import padded_rows, tiling
 from specplan.engines import kernels
 from specplan.hardware.catalogue import load_profile, shipped_names
 from specplan.hardware.profile import Profile, Quantity
@@ -86,16 +86,23 @@ def test_the_ridge_is_where_the_two_sides_meet():
         (kernels.FA3, 8, 16, 128),
         (kernels.FA3, 8, 17, 256),
         (kernels.FA3, 7, 18, 128),
-        (kernels.FLASHINFER, 4, 4, 16),
-        (kernels.FLASHINFER, 4, 5, 64),
+        (kernels.FLASHINFER, 4, 4, 128),
         (kernels.FA2_PAGED, 8, 1, 64),
         (kernels.FA2_PAGED, 8, 2, 8 * 64),
         (kernels.FA2_PAGED, 8, 65, 8 * 128),
-        (kernels.TRTLLM_GEN_MLA, 16, 3, 3 * 16),
+        (kernels.TRTLLM_GEN_MLA, 16, 3, 3 * 64),
     ],
 )
 def test_padded_rows(kernel, group_size, tokens, rows):
     assert padded_rows(kernel, group_size, float(tokens)) == rows
+
+
+def test_a_kernel_multiplies_the_smallest_tile_that_holds_the_rows():
+    assert [tuple(tiling(kernels.FLASHINFER, 4, tokens)) for tokens in (4, 5, 33)] == [
+        (1, 16),
+        (1, 64),
+        (2, 128),
+    ]
 
 
 def test_verify_attention_steps_up_past_the_tile():

@@ -140,5 +140,7 @@ def tile_fills(setup: Setup, draft_length: int) -> TileFills | None:
     if setup.target.main_attention is None:
         return None
     kernel, tokens = setup.deployment.kernel, verified_tokens(setup, draft_length)
-    groups = sorted({max(tile // tokens, 1) for tile in kernel.tiles}, reverse=True) if kernel.packs else []
+    groups = (
+        sorted({max(tiles * kernel.tiles[-1] // tokens, 1) for tiles in (1, 2, 3)}) if kernel.packs else []
+    )
     return TileFills(draft_length=draft_length, groups=[tile_fill(kernel, group, tokens) for group in groups])

@@ -72,7 +72,7 @@ def test_the_tile_both_ways(search, examples):
     assert (result.original.group_size, result.original.tile_utilization) == (7, 112 / 128)
     eights = next(one for one in result.pareto_set if one.group_size == 8)
     assert "G = 8 fills 128 of 128 rows at D = 15" in eights.reasons[0]
-    assert [fill.group_size for fill in result.tile_fills.groups] == [8, 4, 2, 1]
+    assert [fill.group_size for fill in result.tile_fills.groups] == [8, 16, 24]
     fills = search(draft_length=6, tile=64, max_variants=1).tile_fills.groups
     assert (fills[0].group_size, fills[0].rows, fills[0].padded_rows) == (9, 63, 64)
     assert search(engine="vllm", gpu="a100", max_variants=1).tile_fills.groups == []
