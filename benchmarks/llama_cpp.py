@@ -21,6 +21,7 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -40,7 +41,8 @@ from specplan.runner.records import Options
 from specplan.validation.prompts import read_prompts, split_prompts
 from specplan.validation.session import tokenize
 
-PROMPTS, NEW_TOKENS = 3, 64
+PROMPTS, NEW_TOKENS = 3, 40
+PLAIN_TOKENS = 16  # every plain step costs the same
 LENGTHS = (0, 2, 3, 5, 7)
 UNSURE = (12, 0.75)
 """llama.cpp can also end a draft early: at most this length, while the drafter is at least this sure."""
@@ -55,10 +57,17 @@ class Reply:
     text: str
 
 
+@cache
+def tokenizer():
+    return load_tokenizer(TARGET)
+
+
 def ours(pair: Pair, prompt: list[int], length: int) -> Reply:
-    result = generate(pair.target, pair.drafter, [prompt], Options(NEW_TOKENS, length))
-    text = load_tokenizer(TARGET).decode(result.outputs[0], skip_special_tokens=True)
-    return Reply(result.tokens, result.decode_s, text)
+    """A last round counts whole, as it does in llama.cpp."""
+    options = Options(NEW_TOKENS if length else PLAIN_TOKENS, length)
+    result = generate(pair.target, pair.drafter, [prompt], options)
+    text = tokenizer().decode(result.outputs[0], skip_special_tokens=True)
+    return Reply(sum(1 + played.accepted[0] for played in result.rounds), result.decode_s, text)
 
 
 def theirs(binaries: Path, prompt: str, length: int, least_chance: float = 0.0) -> Reply:
@@ -71,7 +80,8 @@ def theirs(binaries: Path, prompt: str, length: int, least_chance: float = 0.0) 
     else:
         command = [binaries / "llama-completion", "-no-cnv"]
         pattern = r"  eval time = +(?P<time>[\d.]+) (?P<unit>ms) / +(?P<tokens>\d+) runs"
-    command += ["-m", convert(TARGET, "F16"), "-p", prompt, "--no-escape", "-n", NEW_TOKENS, "-c", 512]
+    command += ["-m", convert(TARGET, "F16"), "-p", prompt, "--no-escape", "-c", 512]
+    command += ["-n", NEW_TOKENS if length else PLAIN_TOKENS]
     command += ["--temp", 0, "--top-k", 1, "-t", torch.get_num_threads()]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL)
     found = re.search(pattern, done.stderr + done.stdout)
@@ -101,7 +111,7 @@ def race(binaries: Path, pair: Pair) -> tuple[dict, dict, float]:
     generate(pair.target, pair.drafter, prompts[:1], Options(8, 3))  # warm up
     for number, prompt in enumerate(prompts, 1):
         print(f"Prompt {number} of {PROMPTS}", file=sys.stderr)
-        text = load_tokenizer(TARGET).decode(prompt)
+        text = tokenizer().decode(prompt)
         for length in LENGTHS:
             bandwidths += [read_bytes_per_s(buffer) for _ in range(3)]
             our_replies[length].append(ours(pair, prompt, length))
@@ -129,9 +139,8 @@ def main() -> None:
     leads = [rate([a]) / rate([b]) for a, b in zip(mine[our_best], peer[their_best], strict=True)]
     step_bytes = 2 * read_model(TARGET).parameters  # the embedding is also the output head
     share = rate(mine[0]) * step_bytes / bandwidth
-    alike = [
-        a.text.strip() in b.text for replies in peer.values() for a, b in zip(mine[0], replies, strict=True)
-    ]
+    drafted = [zip(mine[LENGTHS[-1]], replies, strict=True) for way, replies in peer.items() if way]
+    alike = [a.text.strip() in b.text for pairs in drafted for a, b in pairs]
     figures = [
         ("Plain decoding's share of the read bandwidth", f"{share:.0%}", "80%", outcome(share >= 0.8)),
         (
@@ -152,16 +161,16 @@ def main() -> None:
         f"{identify(CPU).name}, {torch.get_num_threads()} threads; torch {version('torch')} with the "
         f"{pair.target.kernel.name} kernel; llama.cpp {commit}, compiled for this CPU",
         f"{TARGET} drafted by {DRAFT}, with float16 weights on both sides: batch 1, greedy, {PROMPTS} "
-        f"built-in prompts, up to {NEW_TOKENS} new tokens each, prefill apart. The two take turns on each "
-        "prompt and length, and each is then judged at its own best.",
+        f"built-in prompts, up to {NEW_TOKENS} new tokens each ({PLAIN_TOKENS} for plain decoding), prefill "
+        "apart. The two take turns on each prompt and length, and each is then judged at its own best.",
         table(("Figure", "Measured", "Target", ""), figures),
         table(("Draft length", "specplan, tokens/s", "llama.cpp, tokens/s"), rates),
         f"A plain step reads {step_bytes / 1e9:.2f} GB of weights. Summing a buffer of 1 GiB between the "
         f"runs read {bandwidth / 1e9:.1f} GB/s at the median; a kernel that prefetches can pass that. "
         f"llama.cpp's plain decoding reached {rate(peer[0]) * step_bytes / bandwidth:.0%} of it, with its "
         "sampling not counted.",
-        f"Of llama.cpp's {len(alike)} replies, {sum(alike)} are the same text as ours. Its cache is float16 "
-        "and ours float32, so a near-tie can go either way.",
+        f"Of llama.cpp's {len(alike)} drafted replies, {sum(alike)} are the same text as ours. Its cache is "
+        "float16 and ours float32, so a near-tie can go either way.",
     )
 
 

@@ -26,11 +26,11 @@ TEXTS = (
     "went up as well. We will open the new office in the spring, if we can find enough people for it.",
     "Tomorrow will start cold and cloudy, with some rain in the north. The wind will drop in the afternoon, "
     "and most of the country can look forward to a dry and pleasant evening under clear skies.",
-    "When a star has burned all its fuel, it can no longer hold up its own weight. The centre falls in, the "
+    "When a star has burned its fuel, it can no longer hold up its own weight. The centre falls in, the "
     "outer layers are thrown into space, and what remains is smaller than a city but heavier than the sun.",
-    "I am calling about the order that I placed last week. The box arrived this morning, but one of the parts "
+    "I am calling about the order that I placed last week. The box came this morning, but one of the parts "
     "is missing and another is broken. Could you send me new ones, or should I return the whole thing?",
-    "The old man walked down to the harbour every evening to watch the boats come in. He knew each of them by "
+    "The old man walked down to the harbour every evening to watch the boats come in. He knew each one by "
     "the sound of its engine, and he could tell from the birds whether the day had been a good one.",
     "Before you install the update, save your work and close every other program. The computer will restart "
     "several times. Do not turn off the power until you see a message saying that everything is complete.",

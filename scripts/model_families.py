@@ -17,9 +17,11 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto as auto
 
+from specplan.core.errors import SpecplanError
 from specplan.models.doubts import UNMODELLED
 from specplan.models.families import DATA_PATH
 from specplan.models.keys import DECODER_SECTIONS, SPELLINGS, flatten, respell
+from specplan.models.reader import read_config
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -204,6 +206,21 @@ def families() -> dict[str, Any]:
     }
 
 
+def derived_keys(model_type: str) -> list[str]:
+    """The keys without which the reader, with the shipped defaults, gives other layers."""
+    try:
+        saved = CONFIG_MAPPING[model_type]().to_dict()
+        layers = read_config(saved, model_type).layers
+    except Exception:
+        return []
+    keys = []
+    for key in (key for key, value in saved.items() if isinstance(value, int | list | dict)):
+        with suppress(SpecplanError):
+            if read_config({k: v for k, v in saved.items() if k != key}, model_type).layers != layers:
+                keys.append(key)
+    return keys
+
+
 def _text_classes(config_class: type[PreTrainedConfig]) -> list[type[PreTrainedConfig]]:
     subs = [sub for key, sub in config_class.sub_configs.items() if key in DECODER_SECTIONS]
     return [sub for sub in subs if hasattr(sub, "model_type")]
@@ -223,4 +240,9 @@ def as_text(data: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     quiet()
-    DATA_PATH.write_text(as_text(families()), encoding="utf-8")
+    data = families()
+    DATA_PATH.write_text(as_text(data), encoding="utf-8")  # derived_keys reads with these defaults
+    for name, entry in data["decoders"].items():
+        if keys := derived_keys(name):
+            entry["derived"] = keys
+    DATA_PATH.write_text(as_text(data), encoding="utf-8")

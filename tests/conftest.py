@@ -38,6 +38,24 @@ def examples():
     return ROOT / "examples"
 
 
+@pytest.fixture(scope="session")
+def opens_whole():
+    """Whether a stored JSON file parses as `result`, with every one of its values kept."""
+
+    def kept(stored, read):
+        if isinstance(stored, dict):
+            return all(key in read and kept(value, read[key]) for key, value in stored.items())
+        if isinstance(stored, list):
+            return len(stored) == len(read) and all(map(kept, stored, read))
+        return stored == read
+
+    def check(result, name):
+        stored = json.loads((ROOT / "tests/fixtures" / name).read_text(encoding="utf-8"))
+        return kept(stored, result.parse(stored).model_dump(mode="json"))
+
+    return check
+
+
 @dataclass
 class Outcome:
     code: int

@@ -5,7 +5,7 @@ import re
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_serializer, model_validator
 
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import did_you_mean
@@ -148,6 +148,11 @@ class Scenario(Settings):
     draft_experts: Count | None = Field(
         None, ge=1, description="expert-skip: experts per token while drafting. Default: a quarter of them."
     )
+
+    @field_serializer("acceptance_from", when_used="json-unless-none")
+    def _without_query(self, location: str) -> str:
+        """A report is passed around, and a URL's query may hold a token."""
+        return re.sub(r"(?is)^(\s*https?://[^?#]*).*", r"\1", location)
 
     @model_validator(mode="after")
     def _one_acceptance(self) -> Self:

@@ -56,7 +56,7 @@ class Device(Protocol):
         """Seconds for one all-reduce, over NVLink or PCIe, and between nodes beyond eight GPUs."""
 
     def small_ops(self, count: float, moved_bytes: Numbers) -> Numbers:
-        """Seconds for `count` element-wise ops (norms, RoPE, activations) that together move `moved_bytes`."""
+        """Seconds for `count` element-wise ops (norms, RoPE, activations) that move `moved_bytes` in all."""
 
     def ridge_rows(self, weight: WeightFormat) -> float:
         """The rows at which a large linear layer's arithmetic takes as long as reading its weights."""

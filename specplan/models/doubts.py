@@ -73,6 +73,11 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
             f"These keys may change the model's shape and were not read: {', '.join(unread[:8])}"
             f"{' and more' if unread[8:] else ''}.{hint}"
         )
+    if underived := [key for key in family.derived if not _states(fields, key)]:
+        fields.warn(
+            f"The config has no {' or '.join(underived)}, which {family.model_type} works out in code, so "
+            "the layers may differ from the real ones. Save the config with transformers, which fills it in."
+        )
     # Nested configs leave out what equals the default. A whole config that does so has probably lost a line.
     missing = [
         name
@@ -83,6 +88,11 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
         fields.warn(
             f"The config has no {' or '.join(missing)}, so the default of its type was used: check it."
         )
+
+
+def _states(fields: Fields, key: str) -> bool:
+    spelt = any(fields.has(name) for name in MEANINGS.get(key, ()))
+    return spelt or any(str(given).partition(".")[0] == key for given in fields.flat)
 
 
 def _is_set(value: Any) -> bool:

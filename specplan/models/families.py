@@ -29,6 +29,8 @@ class Family:
     first_layers: Sequence[str] = ()
     repeated_layers: Sequence[str] = ()
     """The layer types of a config that lists none: `first_layers`, then these over and over."""
+    derived: Sequence[str] = ()
+    """Keys whose default the class works out in code, in a way that the reader cannot repeat."""
 
 
 @cache

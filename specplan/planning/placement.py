@@ -123,5 +123,14 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
         notes.assume(f"Kernel times are fitted to timings of the {profile.name}.")
     else:
         notes.assume(f"Kernel times come from the {profile.name}'s datasheet and fits to other GPUs.")
+    if (
+        profile.kind == "cpu"
+        and engine not in (None, EngineName.SPECPLAN)
+        and serving.origin is not Origin.MEASURED
+    ):
+        notes.warn(
+            f"This CPU was profiled with specplan's kernels, and {engine}'s may be several times slower on "
+            "a draft's extra rows. Confirm with validate --baseline-url, then calibrate --from-validation."
+        )
     if serving.origin is Origin.ASSUMED:
         notes.assume(f"{engine or 'The engine'}'s overheads are assumed: no published timings were fitted.")

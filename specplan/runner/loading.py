@@ -125,7 +125,8 @@ def random_model(config: Any, kernel: Kernel) -> Model:
         return from_transformers(randomize(source), kernel)
     # Random layers blur all tokens into one state, which would route them to the same few experts and make
     # verifying look cheap. Loud embeddings keep them apart, and an untied head keeps the text from repeating.
-    randomize(source).get_input_embeddings().weight.data *= _LOUD_EMBEDDINGS
+    randomize(source)
+    source.get_input_embeddings().weight.data *= _LOUD_EMBEDDINGS
     return from_transformers(source, kernel)
 
 

@@ -27,8 +27,8 @@ class CostTable:
     def round_s(self, batch: int, deepest: Array, mean: Array) -> Array:
         verify_s = self.verify_s[batch - 1]
         depth = deepest if self.padded else mean
-        draft_s: Array = self.draft_s[batch - 1, deepest.astype(int)]
-        return draft_s + np.interp(depth, np.arange(len(verify_s)), verify_s)
+        draft_s = self.draft_s[batch - 1, deepest.astype(int)]
+        return np.asarray(draft_s + np.interp(depth, np.arange(len(verify_s)), verify_s))
 
 
 def choose_depths(alphas: Sequence[float], table: CostTable, fade: float = 1.0) -> list[int]:

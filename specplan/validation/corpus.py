@@ -47,8 +47,9 @@ def gather(settings: ValidationSettings, target: Architecture, *, measures_accep
     tokens = tokenize(settings.model, [*timed, *held_out])
     if settings.prompts and (longest := max(map(len, tokens[: len(timed)]))) > room:
         raise SpecplanError(
-            f"A prompt in {name} has {longest:,} tokens, and with {settings.max_new_tokens:,} new ones passes "
-            f"the {target.max_positions:,} positions of {target.name}. Shorten it, or lower --max-new-tokens."
+            f"A prompt in {name} has {longest:,} tokens, and with {settings.max_new_tokens:,} new ones "
+            f"passes the {target.max_positions:,} positions of {target.name}. "
+            "Shorten it, or lower --max-new-tokens."
         )
     tokens = [prompt[-room:] for prompt in tokens]
     amount = f"all {len(timed)}" if len(timed) == len(prompts) else f"{len(timed)} of the {len(prompts):,}"

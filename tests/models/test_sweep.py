@@ -9,11 +9,6 @@ from specplan.models.families import shipped  # noqa: E402
 from specplan.models.reader import read_config  # noqa: E402
 
 REGENERATE = "run python -m scripts.model_families"
-# These classes compute some lists or sizes in code, with no declared default. Their saved configs state them.
-DERIVED_LAYOUTS = {
-    "bailing_hybrid", "beam", "dots3_note_text", "flint", "gpt_neo", "hy_v4", "kolibri1_1", "longcat_flash",
-    "nemotron_h", "olmo_hybrid", "recurrent_gemma",
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -40,21 +35,25 @@ def test_no_cache_is_silently_wrong(unwarned):
     assert [name for name, (built, read) in widths.items() if built != read] == []
 
 
-def test_a_config_that_omits_everything_reads_as_its_defaults(unwarned):
-    bare = [
-        (read_config({"model_type": outcome.model_type}, "bare"), outcome.model)
-        for outcome in unwarned
-        if "text_config" not in outcome.config and outcome.model_type not in DERIVED_LAYOUTS
-    ]
-    assert len(bare) > 100
-    assert [model.model_type for model, saved in bare if model.layers != saved.layers] == []
+def test_a_config_that_omits_its_defaults_reads_the_same_or_says_so(unwarned):
+    sizes = ("model_type", "hidden_size", "num_hidden_layers", "num_layers", "num_attention_heads")
+    same, silent = [], []
+    for outcome in (outcome for outcome in unwarned if "text_config" not in outcome.config):
+        bare = read_config({key: outcome.config[key] for key in sizes if key in outcome.config}, "bare")
+        if bare.layers == outcome.model.layers:
+            same.append(outcome.model_type)
+        elif not any("works out in code" in warning for warning in bare.warnings):
+            silent.append(outcome.model_type)
+    assert len(same) > 100
+    assert silent == []
 
 
 def test_shipped_facts_match_the_built_models(outcomes):
     decoders = shipped()["decoders"]
     for outcome in (outcome for outcome in outcomes if outcome.model_type in decoders):
         config = transformers.CONFIG_MAPPING[outcome.model_type]()
-        assert model_families.family_entry(config, outcome.shapes) == decoders[outcome.model_type], REGENERATE
+        facts = {key: value for key, value in decoders[outcome.model_type].items() if key != "derived"}
+        assert model_families.family_entry(config, outcome.shapes) == facts, REGENERATE
 
 
 def test_shipped_defaults_match_every_class():

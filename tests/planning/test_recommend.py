@@ -1,9 +1,9 @@
 import csv
-import json
 
 import pytest
 
 from specplan import SpecplanError, recommend
+from specplan.core.settings import Scenario
 from specplan.planning.recommendation import Recommendation
 
 
@@ -242,6 +242,19 @@ def test_every_decoder_in_the_corpus_is_planned(data):
         assert 1 < result.speedup < result.chosen.accept_length, file
 
 
-def test_a_stored_plan_opens_whole(examples):
-    stored = json.loads((examples.parent / "tests/fixtures/v1/recommendation.json").read_text())
-    assert Recommendation.parse(stored).model_dump(mode="json", exclude_unset=True) == stored
+def test_a_cpu_profile_does_not_vouch_for_another_engines_kernels(plan, examples):
+    settings = {"gpu": examples.parent / "tests/fixtures/v1/cpu-profile.yaml", "method": "ngram"}
+    assert mentions(plan(**settings, engine="llama.cpp").warnings, "llama.cpp", "--from-validation")
+    assert not mentions(plan(**settings).warnings, "--from-validation")
+
+
+def test_a_saved_plan_drops_the_query_of_a_metrics_url():
+    scenario = Scenario(model="m", acceptance_from="http://host:8000/metrics?token=secret")
+    assert scenario.model_dump(mode="json")["acceptance_from"] == "http://host:8000/metrics"
+    assert (
+        Scenario(model="m", acceptance_from="a?.log").model_dump(mode="json")["acceptance_from"] == "a?.log"
+    )
+
+
+def test_a_stored_plan_opens_whole(opens_whole):
+    assert opens_whole(Recommendation, "v1/recommendation.json")

@@ -81,9 +81,8 @@ def test_a_schedule_needs_an_acceptance(examples):
         schedule(model=examples / "qwen3-32b.json", method="lookahead")
 
 
-def test_a_stored_schedule_opens_whole(examples):
-    stored = json.loads((examples.parent / "tests/fixtures/v1/schedule.json").read_text())
-    assert Schedule.parse(stored).model_dump(mode="json", exclude_unset=True) == stored
+def test_a_stored_schedule_opens_whole(opens_whole):
+    assert opens_whole(Schedule, "v1/schedule.json")
 
 
 class TestCompare:

@@ -50,6 +50,7 @@ def edited(folder, name, config=None, weights=None):
         ("eagle3", {"num_key_value_heads": 3}, {}, "do not divide"),
         ("eagle3", {"hidden_act": "gelu"}, {}, "hidden_act is 'gelu'"),
         ("eagle3", {"partial_rotary_factor": 0.5}, {}, "rotary embedding"),
+        ("eagle3", {"rope_parameters": {"sliding_attention": {"rope_theta": 5}}}, {}, "rotary embedding"),
         ("eagle3", {}, {"d2t": None}, "no d2t"),
         ("eagle3", {}, {"d2t": torch.full((10,), 20)}, "ids outside the target's 24"),
         ("eagle3", {}, {"fc.weight": torch.zeros(16, 48, dtype=torch.int8)}, "16- and 32-bit weights"),

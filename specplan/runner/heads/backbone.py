@@ -33,7 +33,8 @@ class Backbone:
                 rope_parameters=rope,
             )
             partial = rope.get("partial_rotary_factor", config.partial_rotary_factor) != 1
-            if partial or not FusedModel.suits(self._config):
+            by_layer = any(isinstance(value, dict) for value in rope.values())
+            if partial or by_layer or not FusedModel.suits(self._config):
                 raise parts.fault("the runner's heads lack its kind of rotary embedding")
             self.rotary = Rotary(Qwen3RotaryEmbedding(self._config), parts.kernel)
         if heads % self._config.num_key_value_heads or self._config.head_dim % 2:

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import specplan
+from specplan.core.dtypes import WEIGHT_FORMATS, Dtype
+from specplan.core.errors import SpecplanError
+from specplan.cost.device import Heads
+from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.engines.kernels import FOLDED_SDPA
+from specplan.hardware.catalogue import save_profile
+from specplan.hardware.measurements import Curve, RunnerCosts
+from tests.profiler import devices
+
+DEVICE = MeasuredDevice(devices.profile())
+BF16 = WEIGHT_FORMATS[Dtype.BF16]
+
+
+@given(st.integers(1, 33), st.integers(16, 8192), st.integers(16, 150_000))
+def test_any_matrix_is_costed_from_the_three_that_were_measured(rows, inputs, outputs):
+    expected_s = devices.linear_s(rows, inputs * outputs)
+    assert DEVICE.linear(rows, inputs, outputs, BF16).total_s == pytest.approx(expected_s)
+
+
+def test_past_the_curve_time_grows_with_rows():
+    at_128, at_1024 = DEVICE.linear(np.array([128.0, 1024.0]), 4096, 4096, BF16).total_s
+    assert at_1024 == pytest.approx(8 * at_128)
+
+
+def test_a_narrower_weight_that_was_not_measured_reads_fewer_bytes():
+    time_s = DEVICE.linear(1, 4096, 4096, WEIGHT_FORMATS[Dtype.INT8]).total_s
+    assert time_s == pytest.approx(10e-6 + 4096**2 / 20e9)
+
+
+@given(st.integers(1, 64), st.integers(1, 8), st.integers(1, 100_000))
+def test_attention_scales_with_heads_and_context(batch, tokens, context):
+    heads = Heads(query_heads=32, kv_heads=8, key_dim=64, value_dim=64, entry_bytes=512)
+    expected_s = devices.attention_s(4 * tokens, batch * 8, context / 2)  # half as wide as those measured
+    assert DEVICE.attention(FOLDED_SDPA, heads, batch, tokens, context).total_s == pytest.approx(expected_s)
+
+
+def test_only_unfused_models_pay_for_transformers_modules():
+    profile = devices.profile(runner=RunnerCosts(layer_s=1e-5, unfused_layer_s=3e-4, round_s=1e-3))
+    assert (runner_overheads(profile).layer_s, runner_overheads(profile).round_s) == (1e-5, 1e-3)
+    assert runner_overheads(profile, fused=False).layer_s == pytest.approx(3.1e-4)
+
+
+def test_the_plan_stops_at_the_linear_kernels_step(tmp_path, examples):
+    save_profile(devices.profile(), tmp_path / "cpu.yaml")
+    model = examples / "llama-3.1-8b.json"
+    plan = specplan.recommend(model=model, gpu=tmp_path / "cpu.yaml", method="eagle3", alpha=0.85)
+    assert plan.draft_length == 5  # six rows
+
+
+@pytest.mark.parametrize(("rows", "message"), [([1, 2, 3], "one length"), ([2, 1], "rise")])
+def test_a_damaged_curve_is_refused(rows, message):
+    with pytest.raises(SpecplanError, match=message):
+        Curve.parse({"rows": rows, "time_s": [1, 2], "spread_s": [0, 0], "samples": 3})

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import isotonic_regression
+
+import specplan
+from specplan.runner.decoder import generate
+from specplan.runner.drafters import DraftModel
+from specplan.runner.records import Options
+from specplan.validation.curves import from_rounds, never_rising
+from tests.runner import tiny
+
+
+def test_one_measurement_gives_the_accept_length_of_a_real_run_at_each_length(pair):
+    report = specplan.acceptance(model=pair.model, draft=pair.draft, prompts=pair.prompts, max_new_tokens=150)
+    drafter = DraftModel(tiny.model("llama", 0.02))
+    for length in (1, 3, 8):
+        run = generate(tiny.model(), drafter, pair.prompt_ids, Options(150, length, batch=3))
+        assert 1.1 < run.accept_length < length + 0.9
+        assert report.tasks[0].accept_lengths[length - 1] == pytest.approx(run.accept_length, rel=0.03)
+
+
+def test_categories_are_shown_and_the_json_feeds_a_plan(cli, pair, tmp_path):
+    prompts, saved = tmp_path / "mine.jsonl", tmp_path / "acceptance.json"
+    items = [("code", "def f"), ("[red]chat", "hello"), ("code", "import os")]
+    prompts.write_text("\n".join(json.dumps({"category": kind, "prompt": text}) for kind, text in items))
+    models = ("--model", pair.model, "--draft", pair.draft)
+    shown = cli("acceptance", *models, "--prompts", prompts, "--max-new-tokens", 10, "--output", saved)
+    tasks = json.loads(saved.read_text())["tasks"]
+    assert [(task["category"], task["tokens"]) for task in tasks] == [
+        (None, 30),
+        ("code", 20),
+        ("[red]chat", 10),
+    ]
+    assert all(text in shown.out for text in ("[red]chat", "only a rough curve"))
+    plan = cli("recommend", *models, "--acceptance-from", saved, "--draft-length", 3, "--format", "json").json
+    assert plan["candidates"][0]["accept_length"] == pytest.approx(tasks[0]["accept_lengths"][2])
+
+
+@given(st.lists(st.floats(-1, 1), min_size=1, max_size=16))
+def test_pooling_agrees_with_scipy(values):
+    assert never_rising(values) == pytest.approx(
+        isotonic_regression(values, increasing=False).x.tolist(), abs=1e-9
+    )
+
+
+def test_counted_rounds_in_each_spelling():
+    counted = from_rounds([(3, 3), (3, 1), (0, 0), (2, 0), (0, 0), (0, 0)], "test")
+    assert counted.per_position == pytest.approx([2 / 3, 1 / 3, 1 / 3])
+    assert (counted.accept_length, counted.accepted_per_drafted) == pytest.approx((1 + 4 / 3, 4 / 8))
+    assert counted.drafting_share == 0.5
+    assert from_rounds([(0, 0)], "test") is None

@@ -1,0 +1,88 @@
+"""Interleaving, the reduction of rounds to rates, and the choice of prompts and lengths."""
+
+import pytest
+
+from specplan.core.dtypes import Dtype
+from specplan.core.names import Method
+from specplan.core.settings import Scenario
+from specplan.models.reader import read_model
+from specplan.planning.setup import resolve
+from specplan.runner.decoder import Decoder
+from specplan.runner.drafters import DraftModel
+from specplan.runner.records import Options, Round
+from specplan.runner.sampling import Sampling
+from specplan.validation.corpus import gather
+from specplan.validation.forecast import usual_lengths
+from specplan.validation.interleave import Timing, interleave, speedup_samples
+from specplan.validation.session import Session
+from specplan.validation.settings import ValidationSettings
+from tests.runner import tiny
+
+
+def timing(times_s, accepted=0, captured=()):
+    rounds = [
+        Round(
+            (0, 1),
+            (9, 9),
+            (accepted,) * 2,
+            (accepted,) * 2,
+            (accepted + 1,) * 2,
+            time_s,
+            0,
+            0,
+            index in captured,
+        )
+        for index, time_s in enumerate(times_s)
+    ]
+    return Timing(rounds, blocks=[4 * index // len(rounds) for index in range(len(rounds))])
+
+
+def test_warm_up_and_graph_capture_are_not_timed():
+    result = timing([9, 0.1, 0.1, 9, 0.1], accepted=2, captured={3})
+    assert result.tokens_per_s == pytest.approx(2 * 3 / 0.1)
+
+
+def test_a_slow_spell_that_both_sides_share_is_no_noise():
+    plain, spell = timing([0.1] * 8 + [0.2] * 8), timing([0.15] * 4 + [0.3] * 4, accepted=2)
+    samples = speedup_samples(plain, spell, random_acceptance=False)
+    assert samples == pytest.approx([3 * 0.1 / 0.15] * 4)
+    alone = speedup_samples(timing([0.1] * 16), spell, random_acceptance=False)
+    assert alone == pytest.approx([2, 2, 1, 1])
+
+
+def test_decoders_take_turns_and_batches_stay_full(monkeypatch):
+    order, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", lambda self: order.append(self.options.draft_length) or step(self))
+    drafter = DraftModel(tiny.model("llama", 0.02))
+    session = Session(tiny.model(), drafter, Method.DRAFT_MODEL, Dtype.FP32, Sampling(), 20)
+    ways = [Options(20, length, batch=2) for length in (0, 3)]
+    timings = interleave(session, tiny.PROMPTS, ways, 2, lambda share: None)
+    assert "0" * 9 not in "".join(map(str, order))
+    for one in timings:
+        assert one.outputs == tiny.expected()
+        assert {len(played.prompts) for played in one.rounds} == {2}
+        assert set(one.blocks) == set(range(16))
+
+
+@pytest.mark.parametrize(
+    ("count", "timed", "held_out", "borrowed"), [(5, 5, 24, True), (20, 8, 12, False), (99, 8, 24, False)]
+)
+def test_acceptance_is_measured_on_other_prompts_than_the_timed(
+    pair, tmp_path, count, timed, held_out, borrowed
+):
+    (tmp_path / "p.txt").write_text("\n".join("a" * (index + 1) for index in range(count)))
+    settings = ValidationSettings.parse({"model": pair.model, "prompts": tmp_path / "p.txt"})
+    corpus = gather(settings, read_model(str(pair.model)), measures_acceptance=True)
+    assert (len(corpus.timed), len(corpus.held_out), corpus.borrowed) == (timed, held_out, borrowed)
+    assert not any(prompt in corpus.held_out for prompt in corpus.timed)
+
+
+@pytest.mark.parametrize(
+    ("model", "recommended", "lengths"),
+    [("70b", 4, [3, 4, 5, 15]), ("70b", 1, [1, 2, 15]), ("70b", 0, [1, 2]), ("8b", 4, [3, 4, 5])],
+)
+def test_the_tiles_length_is_run_only_where_it_is_short(examples, model, recommended, lengths):
+    setup = resolve(
+        Scenario.parse({"model": examples / f"llama-3.1-{model}.json", "method": "eagle3", "gpu": "h100"})
+    )
+    assert usual_lengths(setup, recommended) == lengths
