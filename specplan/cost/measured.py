@@ -1,6 +1,7 @@
 """The time of each op, read from the curves that `profile-gpu` measured with the runner's kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,25 +18,38 @@ class Surface:
     """Time against rows and size, from curves against rows at a few sizes.
 
     Rows keep their steps, since the small counts were all measured. In size, time is a fixed cost plus a
-    rate, so that it is a straight line between two curves and beyond the outer ones.
+    rate, so that it is a straight line between two curves and beyond the outer ones. Dips are taken for
+    noise and levelled, so that more work never takes less time.
     """
 
     def __init__(self, by_size: Mapping[int, Curve]) -> None:
-        self._sizes = np.array(sorted(by_size), dtype=float)
-        self._curves = [(np.array(c.rows), np.array(c.time_s)) for _, c in sorted(by_size.items())]
+        sizes = sorted(by_size)
+        self._rows = np.unique(np.concatenate([curve.rows for curve in by_size.values()]))
+        measured = [_at(self._rows, by_size[size].rows, by_size[size].time_s) for size in sizes]
+        times = np.maximum.accumulate(_rising(np.array(measured)))
+        slopes = np.diff(times, axis=0) / np.diff(sizes)[:, None]
+        fixed = np.minimum(_rising(np.maximum(times[0] - slopes[0] * sizes[0], 0)), times[0])
+        self._sizes, self._times = [0, *sizes], [fixed, *times]
+        self._last_slope = _rising(slopes[-1])
 
     def time_s(self, rows: Numbers, size: Numbers) -> Array:
-        # Past the most rows measured, a kernel is bound by arithmetic.
-        times = [np.interp(rows, xs, ys) * np.maximum(rows / xs[-1], 1) for xs, ys in self._curves]
-        sizes = self._sizes
-        total = times[0]
-        for index in range(1, len(sizes)):
-            slope = np.maximum(times[index] - times[index - 1], 0) / (sizes[index] - sizes[index - 1])
-            low = -np.inf if index == 1 else sizes[index - 1]
-            high = np.inf if index == len(sizes) - 1 else sizes[index]
-            total = total + slope * (np.clip(size, low, high) - sizes[index - 1])
-        # Noise must not make the fixed cost negative.
-        return np.asarray(np.maximum(total, times[0] * np.minimum(size / sizes[0], 1)))
+        times = [_at(rows, self._rows, curve) for curve in self._times]
+        total = times[0] + _at(rows, self._rows, self._last_slope) * np.maximum(size - self._sizes[-1], 0)
+        for (low, high), (low_s, high_s) in zip(pairwise(self._sizes), pairwise(times), strict=True):
+            total = total + (high_s - low_s) * np.clip((size - low) / (high - low), 0, 1)
+        return np.asarray(total)
+
+
+def _at(rows: Numbers, measured_rows: Sequence[int] | Array, times: Sequence[float] | Array) -> Array:
+    """Past the most rows measured, a kernel is bound by arithmetic."""
+    return np.asarray(np.interp(rows, measured_rows, times) * np.maximum(rows / measured_rows[-1], 1))
+
+
+def _rising(values: Array) -> Array:
+    """Along the last axis, midway between the least rising curve above and the greatest one below."""
+    above = np.maximum.accumulate(values, axis=-1)
+    below = np.flip(np.minimum.accumulate(np.flip(values, -1), axis=-1), -1)
+    return np.asarray((above + below) / 2)
 
 
 class MeasuredDevice:

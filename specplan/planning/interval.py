@@ -32,7 +32,7 @@ def speedup_range(
     """The doubt lies in what speculation adds to a step, so no bound passes the accept length."""
     if length == 0:
         return 1.0, 1.0
-    added = accept_length / speedup - 1
+    added = max(accept_length / speedup - 1, 0)
     factor = math.exp(_cost_error(setup, fitted_error))
     slower = math.log((1 + added * factor) / (1 + added))
     faster = math.log((1 + added) / (1 + added / factor))

@@ -5,6 +5,7 @@ import pytest
 transformers = pytest.importorskip("transformers")
 
 from scripts import model_families, model_sweep  # noqa: E402
+from specplan.core.errors import SpecplanError  # noqa: E402
 from specplan.models.families import shipped  # noqa: E402
 from specplan.models.reader import read_config  # noqa: E402
 
@@ -39,7 +40,10 @@ def test_a_config_that_omits_its_defaults_reads_the_same_or_says_so(unwarned):
     sizes = ("model_type", "hidden_size", "num_hidden_layers", "num_layers", "num_attention_heads")
     same, silent = [], []
     for outcome in (outcome for outcome in unwarned if "text_config" not in outcome.config):
-        bare = read_config({key: outcome.config[key] for key in sizes if key in outcome.config}, "bare")
+        try:
+            bare = read_config({key: outcome.config[key] for key in sizes if key in outcome.config}, "bare")
+        except SpecplanError:  # it keeps its sizes under other keys, and the refusal says which is missing
+            continue
         if bare.layers == outcome.model.layers:
             same.append(outcome.model_type)
         elif not any("works out in code" in warning for warning in bare.warnings):

@@ -7,7 +7,7 @@ import specplan
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.cost.device import Heads
-from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.cost.measured import MeasuredDevice, Surface, runner_overheads
 from specplan.engines.kernels import FOLDED_SDPA
 from specplan.hardware.catalogue import save_profile
 from specplan.hardware.measurements import Curve, RunnerCosts
@@ -21,6 +21,18 @@ BF16 = WEIGHT_FORMATS[Dtype.BF16]
 def test_any_matrix_is_costed_from_the_three_that_were_measured(rows, inputs, outputs):
     expected_s = devices.linear_s(rows, inputs * outputs)
     assert DEVICE.linear(rows, inputs, outputs, BF16).total_s == pytest.approx(expected_s)
+
+
+@given(st.integers(0, 1000))
+def test_noisy_curves_never_make_more_work_take_less_time(seed):
+    noise, rows = np.random.default_rng(seed), [1, 2, 4, 8, 16]
+    curves = {
+        size: Curve(rows=rows, time_s=noise.uniform(1e-6, 1e-4, 5).tolist(), spread_s=[0] * 5, samples=3)
+        for size in (1000, 5000, 20_000)
+    }
+    times_s = Surface(curves).time_s(np.arange(1.0, 40)[:, None], np.geomspace(10, 1e8, 30))
+    assert times_s.min() > 0
+    assert min(np.diff(times_s, axis=0).min(), np.diff(times_s, axis=1).min()) > -1e-12
 
 
 def test_past_the_curve_time_grows_with_rows():

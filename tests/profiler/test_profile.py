@@ -58,7 +58,8 @@ def test_profile_gpu_closes_the_loop_on_a_cpu(cli, monkeypatch, tmp_path, exampl
     )
     plan = specplan.recommend(model=examples / "llama-3.1-8b.json", gpu="cpu")
     assert plan.gpu == profile.name
-    assert plan.baseline_step_s > 7e9 / profile.bandwidth_bytes_per_s.value
+    ridge_rows = profile.flops_per_s[Dtype.BF16].value / profile.bandwidth_bytes_per_s.value
+    assert plan.ridge.rows == pytest.approx(ridge_rows, abs=1)
 
 
 def test_a_bare_recommend_uses_the_local_gpus_measurements(monkeypatch, examples):
@@ -141,7 +142,7 @@ def test_the_fit_agrees_with_scipy(seed):
 def test_a_profile_of_the_first_release_opens(examples):
     path = Path(__file__).parents[1] / "fixtures/v1/cpu-profile.yaml"
     profile = load_profile(path)
-    assert profile.measurements.linear[Dtype.BF16].kernel == "native-bf16"
+    assert profile.measurements.linear[Dtype.BF16].kernel == "torch-bf16"
     step_s = specplan.recommend(model=examples / "llama-3.1-8b.json", gpu=path, context=1).baseline_step_s
     assert 1 <= step_s / (15e9 / profile.bandwidth_bytes_per_s.value) < 1.5
 

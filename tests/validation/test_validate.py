@@ -202,7 +202,8 @@ def test_ctrl_c_leaves_the_old_report(cli, settings, tmp_path, monkeypatch):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("report.json", "old")]
 
 
-def test_a_report_of_the_first_release_opens(pair, capsys):
+def test_a_report_of_the_first_release_opens(pair, capsys, opens_whole):
+    assert opens_whole(Validation, "v1/validation.json")
     path = pair.profile.with_name("validation.json")
     report = Validation.parse(json.loads(path.read_text()))
     print_validation(report)
