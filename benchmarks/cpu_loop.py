@@ -1,6 +1,6 @@
 """Profile, predict and confirm on this CPU, and race transformers. Writes reports/cpu-loop.md.
 
-Run `python -m benchmarks.cpu_loop` on an idle machine. It takes about seven minutes and 12 GB of memory.
+Run `python -m benchmarks.cpu_loop` on an idle machine. It takes about ten minutes and 16 GB of memory.
 """
 
 import time

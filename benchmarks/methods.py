@@ -1,6 +1,6 @@
 """Each drafting method's predicted and measured round time. Writes reports/methods.md.
 
-Run `python -m benchmarks.methods` on an idle machine. It profiles the CPU, and takes about five minutes.
+Run `python -m benchmarks.methods` on an idle machine. It takes about twenty minutes.
 """
 
 import json
@@ -29,6 +29,8 @@ EXPERTS = {
     "vocab_size": 32000,
 }
 HEADS = ("medusa", "eagle", "eagle3", "mtp", "dflash", "dspark")
+PASSES = 3
+"""A shared host has slow spells of a minute or so, which a median over passes leaves out."""
 
 
 def cases(experts: Path) -> dict[str, dict[str, object]]:
@@ -52,37 +54,41 @@ def run_case(settings: dict[str, object]) -> Validation:
     return specplan.validate(**usual | given | {"timed_prompts": prompts} | settings)
 
 
-def errors(run: Run) -> tuple[float, float]:
-    """Of the round's time, and of the round counted in plain steps."""
-    return run.predicted_round_s / run.round_s - 1, run.cost_factor - 1
-
-
 def main() -> None:
+    passes = []
     with showing_progress(), tempfile.TemporaryDirectory() as scratch:
         experts = Path(scratch, "experts.json")
         experts.write_text(json.dumps(EXPERTS))
-        specplan.profile_gpu("cpu")
-        reports = {name: run_case(settings) for name, settings in cases(experts).items()}
-    write_up(reports)
+        for _ in range(PASSES):
+            specplan.profile_gpu("cpu")
+            passes.append({name: run_case(settings) for name, settings in cases(experts).items()})
+    write_up(passes)
 
 
-def write_up(reports: dict[str, Validation]) -> None:
-    runs = [(name, report, run) for name, report in reports.items() for run in report.runs]
-    missed = [abs(errors(run)[0]) for _, _, run in runs]
+def summary(runs: tuple[Run, ...]) -> tuple[float, tuple[object, ...]]:
+    """The error in one case's round time, and its cells in the table."""
+    predicted_s = statistics.median(run.predicted_round_s for run in runs)
+    times_s = [run.round_s for run in runs]
+    error = predicted_s / statistics.median(times_s) - 1
+    return error, (
+        runs[0].batch,
+        runs[0].draft_length,
+        f"{runs[0].accept_length:.2f}",
+        seconds(predicted_s),
+        f"{seconds(statistics.median(times_s))} ({seconds(min(times_s))} to {seconds(max(times_s))})",
+        f"{error:+.0%}",
+        f"{statistics.median(run.cost_factor for run in runs) - 1:+.0%}",
+    )
+
+
+def write_up(passes: list[dict[str, Validation]]) -> None:
+    reports, missed, rows = passes[0], [], []
+    for name, report in reports.items():
+        for runs in zip(*(one[name].runs for one in passes), strict=True):
+            error, cells = summary(runs)
+            missed.append(abs(error))
+            rows.append((name, "forced" if report.acceptance_origin == "forced" else "real", *cells))
     median, worst = statistics.median(missed), max(missed)
-    rows = [
-        (
-            name,
-            "forced" if report.acceptance_origin == "forced" else "real",
-            run.batch,
-            run.draft_length,
-            f"{run.accept_length:.2f}",
-            seconds(run.predicted_round_s),
-            seconds(run.round_s),
-            *(f"{error:+.0%}" for error in errors(run)),
-        )
-        for name, report, run in runs
-    ]
     header = (
         "Method",
         "Acceptance",
@@ -90,7 +96,7 @@ def write_up(reports: dict[str, Validation]) -> None:
         "Length",
         "Tokens a round",
         "Predicted",
-        "Measured",
+        "Measured (range)",
         "Error",
         "In steps",
     )
@@ -101,7 +107,8 @@ def write_up(reports: dict[str, Validation]) -> None:
         f"The target is {TARGET}, with {DRAFT} as the draft model. Rows with forced acceptance have random "
         "weights, and heads of the shape that the planner assumes. expert-skip runs a model of "
         f"{EXPERTS['num_hidden_layers']} layers with {EXPERTS['num_experts']} experts. "
-        "Predictions come from the configs and from a profile made just before.",
+        f"Each time is the median of {PASSES} passes. A pass profiles the CPU, predicts from that profile "
+        "and the configs, and then runs every method.",
         table(
             ("Error in round time", "Measured", "Target", ""),
             [

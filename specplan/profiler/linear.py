@@ -11,7 +11,7 @@ from torch import Tensor
 from specplan.core.dtypes import bytes_per_value
 from specplan.hardware.measurements import LinearTimes
 from specplan.profiler.sizes import Sizes
-from specplan.profiler.steps import find_tile
+from specplan.profiler.steps import find_first_step, find_tile
 from specplan.profiler.timing import Series, Timer, summarize
 from specplan.runner.kernels import Kernel, Linear
 
@@ -50,9 +50,9 @@ class LinearSweep:
             math.prod(shape): summarize(rows, per_call_s[:, :, index])
             for index, shape in enumerate(self._sizes.matrices)
         }
-        return LinearTimes(
-            kernel=self._kernel.name, tile_rows=find_tile(curves[max(curves)]), by_weights=curves
-        )
+        largest = curves[max(curves)]
+        tile_rows = find_tile(largest) or find_first_step(largest)
+        return LinearTimes(kernel=self._kernel.name, tile_rows=tile_rows, by_weights=curves)
 
 
 def _pool(kernel: Kernel, shape: tuple[int, int], least_bytes: int) -> _Pool:

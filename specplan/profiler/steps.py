@@ -6,6 +6,8 @@ from specplan.hardware.measurements import Curve
 
 _LEAST_STEP = 0.04
 """As a share of the time. A smaller jump would not move a plan, whatever its cause."""
+_LEAST_LONE_STEP = 0.15
+"""A step that does not recur must be plainer."""
 _NOISE_MARGIN = 3.0
 """Standard errors that a jump must clear."""
 _LEAST_SAMPLES = 3
@@ -30,7 +32,18 @@ def find_tile(curve: Curve) -> int | None:
     return None
 
 
-def _jumps(curve: Curve, edge: int, tile: int) -> bool:
+def find_first_step(curve: Curve) -> int | None:
+    """The fewest rows after which time jumps.
+
+    A linear kernel that splits its rows evenly over its tiles shows only this step, and then a ramp.
+    """
+    if curve.samples < _LEAST_SAMPLES:
+        return None
+    edges = (rows for rows in curve.rows if rows >= _LEAST_TILE and rows + 1 in curve.rows)
+    return next((rows for rows in edges if _jumps(curve, rows, rows, _LEAST_LONE_STEP)), None)
+
+
+def _jumps(curve: Curve, edge: int, tile: int, least_step: float = _LEAST_STEP) -> bool:
     """Whether every time in the tile after `edge` lies clearly above every time in the tile before it.
 
     So a stray slow point is no step. Nor is a ramp, whose slope is taken off.
@@ -43,4 +56,4 @@ def _jumps(curve: Curve, edge: int, tile: int) -> bool:
     slope_s = (level_s - before[0][1]) / max(edge - before[0][0], 1)
     # For normal noise, a median's standard error is 0.93 of the interquartile range over root n.
     noise_s = 0.93 * math.hypot(curve.spread_s[at], curve.spread_s[at + 1]) / math.sqrt(curve.samples)
-    return after_s - level_s - 2 * slope_s > max(_NOISE_MARGIN * noise_s, _LEAST_STEP * level_s)
+    return after_s - level_s - 2 * slope_s > max(_NOISE_MARGIN * noise_s, least_step * level_s)

@@ -87,7 +87,7 @@ def _linear_chart(page: Page, times: LinearTimes) -> None:
     wanted = {*_SHOWN_ROWS, *([times.tile_rows, times.tile_rows + 1] if times.tile_rows else [])}
     points = zip(curve.rows, curve.time_s, strict=True)
     shown = {rows: time_s / curve.time_s[0] for rows, time_s in points if rows in wanted}
-    step = f"a step every {times.tile_rows} rows" if times.tile_rows else "no clear step"
+    step = f"a step after {times.tile_rows} rows" if times.tile_rows else "no clear step"
     page.heading(f"A large linear layer against one row ({times.kernel}): {step}")
     scale = _BAR_WIDTH / max(shown.values())
     rows = [(str(rows), units.times(ratio), "█" * round(ratio * scale)) for rows, ratio in shown.items()]

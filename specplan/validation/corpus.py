@@ -69,6 +69,6 @@ def _random(settings: ValidationSettings, vocab_size: int, room: int) -> Corpus:
         else min(_RANDOM_PROMPT_TOKENS, room)
     )
     draw = random.Random(settings.seed)
-    count = settings.timed_prompts or max(settings.batches)
+    count = max(settings.timed_prompts or 1, *settings.batches)  # equal rows would share their experts
     prompts = [draw.choices(range(vocab_size), k=length) for _ in range(count)]
     return Corpus(prompts, [], f"{count} of {length:,} random tokens")

@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from specplan.models.architecture import Moe
 from specplan.planning.setup import Setup
 from specplan.profiler.identity import identify
 from specplan.validation.corpus import LEAST_TO_SPLIT, Corpus
@@ -49,11 +50,13 @@ def write_up(
         baselines=[baseline for baseline, _ in results],
         runs=runs,
         assumptions=[text for text in setup.notes.assumptions if "--memory-fraction" not in text],
-        warnings=_warnings(settings, setup, [baseline for baseline, _ in results]),
+        warnings=_warnings(settings, setup, corpus, [baseline for baseline, _ in results]),
     )
 
 
-def _warnings(settings: ValidationSettings, setup: Setup, baselines: list[Baseline]) -> list[str]:
+def _warnings(
+    settings: ValidationSettings, setup: Setup, corpus: Corpus, baselines: list[Baseline]
+) -> list[str]:
     warnings, measured = list(setup.notes.warnings), setup.profile.measurements
     if measured:
         warnings += [f"When the profile was made: {text}" for text in measured.warnings]
@@ -62,6 +65,12 @@ def _warnings(settings: ValidationSettings, setup: Setup, baselines: list[Baseli
     for key in ("kv_dtype", "workload"):
         if getattr(settings, key):
             warnings.append(f"--{key.replace('_', '-')} was ignored: the runner has no choice in it.")
+    batch = max(settings.batches)
+    if len(corpus.timed) < batch and any(isinstance(block, Moe) for block in setup.target.blocks):
+        warnings.append(
+            f"A batch of {batch} repeats its prompts. Equal rows share their experts, so it runs faster than "
+            f"real traffic would. Time at least {batch} different prompts."
+        )
     ratios = [one.step_s / one.predicted_step_s for one in baselines if one.predicted_step_s]
     if any(not 1 / _STALE_RATIO < ratio < _STALE_RATIO for ratio in ratios):
         warnings.append(

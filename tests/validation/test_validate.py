@@ -11,6 +11,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import Method
 from specplan.render.validate import print_validation
 from specplan.runner import decoder, rounds
+from specplan.runner.checkpoints import load_tokenizer
 from specplan.validation import local
 from specplan.validation.report import Validation, Verdict
 from tests.runner import tiny
@@ -133,6 +134,17 @@ def test_random_weights_run_every_method_from_a_config_at_the_forced_acceptance(
     assert (report.acceptance_origin, report.lossless, report.method) == ("forced", None, method)
     assert report.runs[0].accept_length == pytest.approx(1.75, abs=0.1)
     assert report.baselines[0].context == pytest.approx(60, abs=3)
+
+
+def test_a_batch_of_experts_has_different_prompts_or_a_warning(settings, pair, tmp_path):
+    tiny.source("mixtral", 0.0).save_pretrained(tmp_path)
+    load_tokenizer(str(pair.model)).save_pretrained(tmp_path)
+    settings |= {"model": tmp_path, "draft": None, "method": "expert-skip", "alpha": 0.5, "batch": 4}
+    assert any("share their experts" in text for text in specplan.validate(**settings).warnings)
+
+    drawn = specplan.validate(**settings | {"prompts": None, "random_weights": True, "timed_prompts": 2})
+    assert drawn.conditions["Prompts"].startswith("4 of")
+    assert not any("share their experts" in text for text in drawn.warnings)
 
 
 def test_a_saved_plan_gives_the_models_and_the_length(cli, pair, tmp_path):
