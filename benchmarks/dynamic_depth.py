@@ -1,6 +1,6 @@
 """Dynamic depth against fixed lengths, and with a useless drafter. Writes reports/dynamic-depth.md.
 
-Run `python -m benchmarks.dynamic_depth` on an idle machine. It takes about four minutes.
+Run `python -m benchmarks.dynamic_depth` on an idle machine. It takes about twelve minutes.
 """
 
 import tempfile
@@ -20,6 +20,12 @@ PROMPTS = (
     "Invent a legend that explains why cats dislike water.",
     "Write a Python function that reverses a linked list.",
     "Describe an imaginary city in the voice of a weary detective.",
+    "Write a SQL statement that creates a table of customers with an id, a name and an email address.",
+    "Tell of a quarrel between a lighthouse and the moon.",
+    "Write the multiplication table of seven, one product on each line.",
+    "Write a letter from a sailor to the island that he never found.",
+    "Write a Python class for a stack, with push, pop and peek.",
+    "Make up the opening of a novel about a clockmaker who forgets his own name.",
 )
 PRIOR_ALPHA = 0.7
 
@@ -29,9 +35,7 @@ def main() -> None:
         prompts = Path(scratch, "prompts.txt")
         prompts.write_text("\n".join(PROMPTS))
         usual = {"model": TARGET, "device": "cpu", "prompts": prompts, "dynamic": True, "alpha": PRIOR_ALPHA}
-        mixed = specplan.validate(
-            **usual, draft=DRAFT, draft_lengths=(2, 3, 5), batch=(1, 4), max_new_tokens=48
-        )
+        mixed = specplan.validate(**usual, draft=DRAFT, draft_lengths=(1, 3, 4, 5), batch=(1, 4))
         useless = specplan.validate(**usual, method="layer-skip", draft_lengths=1, timed_prompts=3)
     write_report(
         "dynamic-depth",

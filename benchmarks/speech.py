@@ -1,7 +1,7 @@
 """Whisper drafted by a smaller Whisper, predicted and measured. Writes reports/speech.md.
 
 Run `python -m benchmarks.speech` on an idle machine. It needs espeak-ng to speak its texts, uses the saved
-profile of this CPU or else makes one, and takes about two minutes.
+profile of this CPU or else makes one, and takes about three minutes.
 """
 
 import shutil
@@ -34,6 +34,22 @@ TEXTS = (
     "the sound of its engine, and he could tell from the birds whether the day had been a good one.",
     "Before you install the update, save your work and close every other program. The computer will restart "
     "several times. Do not turn off the power until you see a message saying that everything is complete.",
+    "The museum is closed on Mondays, but on every other day it opens at nine. Children may enter for free, "
+    "and there is a guided tour of the main hall each afternoon, which lasts a little less than an hour.",
+    "Our team played well in the first half and scored twice. After the break we grew tired, gave the ball "
+    "away too often, and were lucky that the other side could not find the goal before the final whistle.",
+    "Plant the seeds in early spring, in a place that gets plenty of sun. Water them lightly every morning, "
+    "and when the young plants are as tall as your hand, move the strongest ones into the open garden.",
+    "The doctor told her to rest for a week and to drink plenty of water. If the fever had not gone by "
+    "Friday, she was to come back for a blood test, and to stay away from work until the results came.",
+    "To reach the station, walk past the bank and turn left at the second corner. Cross the bridge, keep "
+    "the park on your right, and you will see the entrance at the end of the street, beside the hotel.",
+    "The council met last night to discuss the new road. Several people spoke against the plan, saying that "
+    "it would bring more noise to the village, and the vote was put off until the end of next month.",
+    "Bees find their way by the position of the sun. When one of them has found flowers, she returns to the "
+    "hive and performs a dance that tells the others how far they must fly, and in which direction.",
+    "I learned to play the piano from my grandmother, who lived in the house next to ours. She never raised "
+    "her voice, but she would make me repeat a single line until I could play it with my eyes closed.",
 )
 
 
