@@ -14,6 +14,7 @@ import time
 from benchmarks.public_data import ROOT
 
 _REPEATS = 15
+_TARGET = 1.5
 _LLAMA = ["--model", "examples/llama-3.1-70b.json"]
 _QWEN = ["--model", "examples/qwen3-32b.json", "--method", "eagle3"]
 _COMMANDS = {
@@ -53,6 +54,10 @@ def report() -> str:
             "| Process | Time | Over the first row | Over the second |",
             "| --- | --- | --- | --- |",
             *rows,
+            "",
+            f"The target for `recommend` is {_TARGET} times the first row: "
+            f"{'met' if medians[2] <= _TARGET * medians[0] else '**missed**'}. Most of the excess is in "
+            "defining classes and building pydantic's validators.",
             "",
         ]
     )
