@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from specplan.cli.options import FORMAT, Format
-from specplan.core.errors import SpecplanError
 
 
 def command(
@@ -42,7 +41,7 @@ def command(
       specplan recommend --model examples/llama-3.1-70b.json --gpu my-h20.yaml
       specplan calibrate --from-validation report.json --output my-server.yaml
     """
-    from specplan.core.files import check_writable
+    from specplan.core.files import check_writable, keep_inputs
     from specplan.hardware.catalogue import save_profile
     from specplan.planning.calibrate import any_calibration
     from specplan.planning.calibrate_deployment import DeploymentCalibration
@@ -54,7 +53,7 @@ def command(
     paths = [*(timings or []), *(more_timings or [])]
     if output:
         check_writable(output)
-        _keep_inputs(output, [*paths, *(from_validation or [])])
+        keep_inputs(output, [*paths, *(from_validation or [])])
     result = any_calibration(gpu, paths, from_validation or [])
     if output:
         save_profile(result.profile, output)
@@ -65,8 +64,3 @@ def command(
         print_deployment_calibration(result, output)
     else:
         print_calibration(result, output)
-
-
-def _keep_inputs(output: Path, inputs: list[Path]) -> None:
-    if output.expanduser().resolve() in {path.expanduser().resolve() for path in inputs}:
-        raise SpecplanError(f"--output {output} would replace a file of timings. Choose another path.")

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 from specplan.cli.options import PlanFormat
 from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
+from specplan.core.files import keep_inputs
+from specplan.models.sources import CONFIG_FILES
 from specplan.render.engine import print_engine_settings
 
 if TYPE_CHECKING:
@@ -17,6 +19,11 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
+    scenario = plan.scenario
+    models = [
+        Path(one, name) for one in (scenario.model, scenario.draft) if one for name in ("", *CONFIG_FILES)
+    ]
+    keep_inputs(output, [*models, scenario.gpu, scenario.acceptance_from])
     deliver(plan, output_format, output, _print_for_engine if output_format is PlanFormat.ENGINE else show)
 
 

@@ -4,8 +4,8 @@ import codecs
 import io
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -154,6 +154,16 @@ def check_writable(path: Path) -> None:
     needed = [nearest, target.resolve().parent] if target.is_file() else [nearest]
     if not all(os.access(place, os.W_OK) for place in needed):
         raise _unwritable(path, "permission denied")
+
+
+def keep_inputs(output: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """Refuse to write over a file that the command reads."""
+    if output is None or not os.path.isfile(at_home(output)):  # noqa: PTH113 (Path.is_file can raise)
+        return
+    for given in filter(None, inputs):
+        with suppress(OSError, ValueError):
+            if at_home(output).samefile(at_home(given)):
+                raise SpecplanError(f"--output {output} would replace an input. Choose another path.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -8,6 +8,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from specplan.core.errors import SpecplanError, did_you_mean
 
+_PLAINER = {
+    "int_parsing": "it should be one whole number, with no separators",
+    "float_parsing": "it should be one plain number, such as 0.8",
+}
+
 
 class Record(BaseModel):
     """Frozen, with no unknown keys. Validators are built on first use, which keeps start-up short."""
@@ -44,6 +49,13 @@ class Result(Record):
     schema_version: int = 1
 
 
+def without_nulls(model: type[BaseModel], data: Any) -> Any:
+    """`null` for a known key asks for its default."""
+    if not isinstance(data, dict):
+        return data
+    return {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
+
+
 def _explain(model: type[BaseModel], problem: Mapping[str, Any], in_file: bool) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
@@ -53,6 +65,7 @@ def _explain(model: type[BaseModel], problem: Mapping[str, Any], in_file: bool) 
     if problem["type"] == "missing":
         return f"{key} is required: add {'it' if in_file else '--' + key.replace('_', '-')}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    reason = _PLAINER.get(problem["type"], reason)
     sentence = reason if reason.endswith("?") else f"{reason}."
     if not key:
         return sentence

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_serializer, model_validator
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import did_you_mean
 from specplan.core.names import EngineName, Method, Workload
-from specplan.core.records import Record
+from specplan.core.records import Record, without_nulls
 
 MAX_BATCH = 65_536
 MAX_TOKENS = 2**27
@@ -40,6 +40,8 @@ def _count(value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
+    if type(value) is int:  # YAML reads `gpu: 4090` as a number
+        return str(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -72,9 +74,7 @@ class Settings(Record):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        return without_nulls(cls, data)
 
 
 class Scenario(Settings):

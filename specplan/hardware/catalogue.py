@@ -29,6 +29,8 @@ _SHORT_FORMS = {
     "pro6000": "rtx-pro-6000-server",
 }
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
+_SLICE = re.compile(r"\bMIG\b|-\d+[ABCQ]\s*$")  # the second is a virtual GPU, such as NVIDIA A40-8Q
+_SEVERAL = re.compile(r"(?i),|^\s*\d{1,3}\s*[x×*]|[\s\d][x×*]\s*\d{1,3}\s*$|:\d{1,3}\s*$")
 
 
 class Catalogue(Result):
@@ -74,6 +76,10 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
         return _shipped(name)
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return _read(Path(text))
+    if _SEVERAL.search(text):
+        raise SpecplanError(
+            f"{text!r} is not one GPU's name. Give the number of GPUs as --tp, and repeat --gpu to compare."
+        )
     if profile := match_nvml_name(text):
         return profile
     raise SpecplanError(
@@ -83,8 +89,8 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
 
 
 def match_nvml_name(name: str) -> Profile | None:
-    """The shipped profile of the GPU that NVML calls `name`."""
-    profiles = shipped_profiles()
+    """The shipped profile of the GPU that NVML calls `name`. A slice of a card has none."""
+    profiles = () if _SLICE.search(name) else shipped_profiles()
     return next((p for p in profiles if p.nvml_name and re.search(p.nvml_name, name.strip())), None)
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from specplan.core.dtypes import Dtype
 from specplan.core.names import Origin
-from specplan.core.records import Record, Result
+from specplan.core.records import Record, Result, without_nulls
+from specplan.core.settings import DtypeSetting
 from specplan.hardware.engine_fit import EngineFit
 from specplan.hardware.kernel_fit import KernelFit
 from specplan.hardware.measurements import Measurements
@@ -42,6 +42,13 @@ def _capability(value: Any) -> Any:
     return (match[1] or match[3], match[2] or match[4] or 0) if match else value
 
 
+def _stated(rates: Any) -> Any:
+    """A null rate is a type that the device lacks."""
+    return (
+        {key: rate for key, rate in rates.items() if rate is not None} if isinstance(rates, dict) else rates
+    )
+
+
 _Count = Annotated[Quantity, _within(1, 2**20, "plain units")]
 _Bytes = Annotated[Quantity, _within(2**14, 1e16, "bytes (80 GiB is 85899345920)")]
 _BytesPerS = Annotated[Quantity, _within(1e6, 1e18, "bytes a second (3,350 GB/s is 3.35e+12)")]
@@ -63,7 +70,7 @@ class Profile(Result):
     bandwidth_bytes_per_s: _BytesPerS
     inline_ecc: bool = False
     """Check bits share the memory bus, as on data-centre cards with GDDR6."""
-    flops_per_s: Annotated[dict[Dtype, _FlopsPerS], Field(min_length=1)]
+    flops_per_s: Annotated[dict[DtypeSetting, _FlopsPerS], Field(min_length=1), BeforeValidator(_stated)]
     """Dense matrix rates."""
     l2_bytes: _Bytes | None = None
     nvlink_bytes_per_s: _BytesPerS | None = None
@@ -75,3 +82,8 @@ class Profile(Result):
     measurements: Measurements | None = None
     engine_fits: list[EngineFit] | None = None
     """At most one for each engine."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return without_nulls(cls, data)

@@ -23,6 +23,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _POOR_MEDIAN_ERROR = 0.2
 _FEW_ROWS = 10
 _ABOVE_PEAK = 1.1
+_FAR_SLOWER = 5
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def calibrate_to(profile: Profile, tables: Sequence[Table], donors: Donors = Non
     tables, skipped = _kernel_tables(tables)
     own = _own_rows(profile, tables)
     skipped += [f"{table.path} has no rows for {profile.name}." for table in own if not len(table)]
+    skipped += _strangers(tables, own)
     used = [table for table in own if len(table)]
 
     fitted, errors = fit_profile(profile, used, donors)
@@ -113,6 +115,15 @@ def _own_rows(profile: Profile, tables: Sequence[Table]) -> list[Table]:
     return [table.take(np.isin(table.text("gpu"), [*own, ""])) for table in tables]
 
 
+def _strangers(tables: Sequence[Table], own: Sequence[Table]) -> Iterator[str]:
+    """Rows of another shipped GPU are passed over quietly. Any other name may be this GPU's, mistyped."""
+    for table, kept in zip(tables, own, strict=True):
+        others = sorted(name for name in {*table.text("gpu")} - {*kept.text("gpu")} if not shipped_name(name))
+        if others and len(kept):
+            names = ", ".join(repr(name[:40]) for name in others[:5])
+            yield f"{table.path}: the rows whose gpu is {names} were left out."
+
+
 def _identity(name: str) -> str:
     return shipped_name(name) or re.sub(r"[\W_]", "", name.lower())
 
@@ -125,6 +136,11 @@ def _doubts(profile: Profile, errors: Sequence[SectionErrors]) -> Iterator[str]:
         assert fit
         if any(value > _ABOVE_PEAK for key, value in fit if key.endswith("_share")):
             yield f"{name}: the timings beat the profile's peak rates. Check the GPU and the unit (µs)."
+        elif (slower := 1 / np.median(1 + section.before)) > _FAR_SLOWER:
+            yield (
+                f"{name}: the timings are {slower:,.0f} times what this GPU should take. Check the GPU and "
+                "the unit (µs), and that each row times one call."
+            )
         elif median > _POOR_MEDIAN_ERROR:
             yield f"{name}: the fit misses by {median:.0%} at the median. Check the sizes and the unit (µs)."
         elif len(section.after) < _FEW_ROWS:

@@ -158,12 +158,14 @@ def memory_text(result: Recommendation) -> str:
     memory = result.memory
     start = "Fits" if memory.fits else "Does not fit"
     weights = f"weights {units.size(memory.weight_bytes)}{' per GPU' * (result.tp > 1)}"
-    if memory.kv_tokens == memory.baseline_kv_tokens:
+    if memory.drafter_bytes:
+        weights += f", drafter {units.size(memory.drafter_bytes)}"
+    lost = 1 - memory.kv_tokens / memory.baseline_kv_tokens if memory.baseline_kv_tokens else 0
+    if round(lost, 2) == 0:
         return f"{start}: {weights}, KV cache for {memory.kv_tokens:,} tokens"
-    lost = 1 - memory.kv_tokens / memory.baseline_kv_tokens
     return (
-        f"{start}: {weights}, drafter {units.size(memory.drafter_bytes)}. Speculation costs {lost:.0%} of "
-        f"the KV cache: {memory.kv_tokens:,} tokens in place of {memory.baseline_kv_tokens:,}"
+        f"{start}: {weights}. Speculation costs {lost:.0%} of the KV cache: {memory.kv_tokens:,} tokens in "
+        f"place of {memory.baseline_kv_tokens:,}"
     )
 
 

@@ -117,3 +117,21 @@ def test_the_shell_completes_commands():
         [sys.executable, "-m", "specplan"], capture_output=True, text=True, env=os.environ | words
     )
     assert done.stdout.split() == ["recommend"]
+
+
+@pytest.mark.parametrize("command", ["recommend", "schedule"])
+def test_the_output_never_replaces_the_config(cli, examples, tmp_path, command):
+    text, config = (examples / "llama-3.1-8b.json").read_text(), tmp_path / "config.json"
+    config.write_text(text)
+    for model in (config, tmp_path):
+        outcome = cli(command, "--model", model, "--gpu", "h200", "--output", config)
+        assert (outcome.code, config.read_text()) == (2, text)
+        assert "would replace an input" in outcome.err
+
+
+def test_a_method_with_no_weights_shows_no_drafter_in_memory(cli, llama):
+    assert "drafter 0 B" not in cli("recommend", *llama, "--method", "ngram").out
+
+
+def test_a_gpu_may_be_a_number_as_yaml_reads_it(examples):
+    assert specplan.recommend(model=examples / "llama-3.1-8b.json", gpu=4090).gpu == "rtx-4090"

@@ -86,6 +86,8 @@ def test_a_mistyped_name_gets_suggestions(typed, offered):
         ("NVIDIA L4", "l4"),
         ("NVIDIA H200 NVL", None),
         ("NVIDIA L40", None),
+        ("NVIDIA A40-8Q", None),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
@@ -141,3 +143,19 @@ def test_gpus_shows_one_profile_with_its_origins(cli, tmp_path):
     (tmp_path / "gpu.json").write_text(cli("gpus", "h200", "--format", "json").out)
     assert load_profile(tmp_path / "gpu.json") == load_profile("h200")
     assert cli("gpus", "h1000").code == 2
+
+
+@pytest.mark.parametrize("typed", ["8 x B200", "2xH100", "L4 x2", "L4:4", "L4,T4"])
+def test_several_gpus_are_not_read_as_one(typed):
+    with pytest.raises(SpecplanError, match="--tp"):
+        load_profile(typed)
+
+
+def test_a_typed_profile_may_leave_keys_null_and_spell_types_freely(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "name: mine\nsm_count: 80\nmemory_bytes: 3e10\nbandwidth_bytes_per_s: 9e11\n"
+        "flops_per_s: {bfloat16: 1e14, FP8: 2e14, nvfp4: null}\ninline_ecc:\ntile_rows: null\nsource:\n"
+    )
+    profile = load_profile(tmp_path / "mine.yaml")
+    assert {str(key): rate.value for key, rate in profile.flops_per_s.items()} == {"bf16": 1e14, "fp8": 2e14}
+    assert (profile.inline_ecc, profile.tile_rows.value) == (False, 128)

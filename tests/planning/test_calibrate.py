@@ -141,3 +141,22 @@ def test_held_out_errors_meet_their_targets(public_tables):
     errors = {(result.table, result.left_out): result.errors() for result in results}
     for key, target in kernel_accuracy.TARGETS.items():
         assert np.less(errors[key], target).all(), key
+
+
+def test_timings_in_nanoseconds_are_doubted_however_well_they_fit(tmp_path):
+    table = gemm_table(tmp_path / "ns.csv", latency_us=lambda *shape: 1000 * roofline_us(*shape))
+    assert "times what this GPU should take" in calibration("h20", table).warnings[0]
+
+
+def test_rows_left_out_for_an_unknown_gpu_are_named(gemm):
+    gemm.write_text(gemm.read_text() + "\nh2O,bf16,64,64,1,5\nh200,bf16,64,64,1,5")
+    assert calibration("h20", gemm).warnings == [f"{gemm}: the rows whose gpu is 'h2O' were left out."]
+
+
+def test_types_may_be_spelt_as_torch_prints_them(tmp_path):
+    def predicted(*dtypes):
+        (tmp_path / "t.csv").write_text("\n".join(["dtype,n,k,m", *(f"{d},4096,4096,8" for d in dtypes)]))
+        return specplan.predict_timings(tmp_path / "t.csv", "h200")
+
+    spelt = predicted("torch.bfloat16", "torch.float8_e4m3fn", "fp8_e5m2", "float32")
+    assert spelt == predicted("bf16", "fp8", "fp8", "fp32")

@@ -29,6 +29,7 @@ LATENCY = "latency_us"
 _LATENT_KEY_DIM, _LATENT_VALUE_DIM = 576, 512
 _MOST_EXPERTS = 2**16
 _FORMATS = {str(dtype): weight for dtype, weight in WEIGHT_FORMATS.items()} | {
+    "float32": WEIGHT_FORMATS[Dtype.FP32],
     "bfloat16": WEIGHT_FORMATS[Dtype.BF16],
     "float16": WEIGHT_FORMATS[Dtype.FP16],
     "fp8_block": WEIGHT_FORMATS[Dtype.FP8],
@@ -48,7 +49,7 @@ _KERNELS = {
 
 
 def _format(rows: Table, column: str) -> WeightFormat:
-    name = rows.text(column)[0].lower()
+    name = re.sub(r"^(fp|float)8_e\dm\d\w*$", "fp8", rows.text(column)[0].lower().removeprefix("torch."))
     if name not in _FORMATS:
         raise rows.unknown(0, column, _FORMATS)
     return _FORMATS[name]
