@@ -1,6 +1,6 @@
 """Prompts: the built-in set, and users' text and JSONL files."""
 
-import json
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,15 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import read_text
+from specplan.core.syntax import parse_value, unwrapped
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_OTHER_SUFFIXES = (".csv", ".tsv", ".yaml", ".yml")
+# After any comments: a bracket alone on its line, or a whole line of JSON with a quoted key or item.
+_JSON_START = re.compile(
+    r"""(?m)(?:\s++|(?:#|//).*+)*+(?:[\[{ ]++$|(?:\{|\[ *\{?) *["'].*[}\]],?\s*(?://.*)?$)"""
+)
 _TEXT_KEYS = ("prompt", "turns", "text", "question", "instruction", "input", "content")
 _CHAT_KEYS = ("messages", "conversations")
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -30,18 +37,20 @@ class Prompt:
 
 def read_prompts(location: str | None) -> list[Prompt]:
     """The prompts in a file, or the built-in ones for None."""
-    path = _BUILT_IN if location is None else Path(location).expanduser()
-    text = read_text(path)
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
+    path = _BUILT_IN if location is None else Path(location)
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix in _OTHER_SUFFIXES:
+        raise SpecplanError(
+            f"{path} is {suffix[1:].upper()}, whose lines are not prompts. Save them as JSONL, or as a .txt "
+            "file with one on each line."
+        )
+    if suffix in _JSON_SUFFIXES or _JSON_START.match(unwrapped(text)):
+        prompts = [_from_json(item, place) for place, item in _json_items(unwrapped(text), path)]
+    else:
+        prompts = [Prompt([{"role": "user", "content": line}]) for _, line in _lines(text)]
+    if not prompts:
         raise SpecplanError(f"{path} holds no prompts. Put one on each line, as text or as JSON.")
-    if isinstance(whole := _json_or_none(text), list) and whole:
-        return [_from_json(item, f"{path}, item {number}") for number, item in enumerate(whole, 1)]
-    if isinstance(whole, dict):
-        return [_from_json(whole, str(path))]
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or isinstance(_json_or_none(lines[0][1]), dict):
-        return [_from_json(_json_or_none(line), f"{path}, line {number}") for number, line in lines]
-    return [Prompt([{"role": "user", "content": line}]) for _, line in lines]
+    return prompts
 
 
 def split_prompts(prompts: Sequence[Prompt], timed: int) -> tuple[list[Prompt], list[Prompt]]:
@@ -54,10 +63,26 @@ def split_prompts(prompts: Sequence[Prompt], timed: int) -> tuple[list[Prompt], 
     return order[:timed], order[timed:]
 
 
-def _json_or_none(text: str) -> Any:
+def _lines(text: str) -> list[tuple[int, str]]:
+    return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _json_items(text: str, path: Path) -> list[tuple[str, Any]]:
+    """The records of JSON Lines or of one JSON value, each with its place."""
+    lines = [(number, line) for number, line in _lines(text) if not re.match(r"#|//|/\*.*\*/$", line)]
+    if not lines or (len(lines) > 1 and _line_value(lines[0][1]) is not None):
+        return [(f"{path}, line {number}", _line_value(line)) for number, line in lines]
+    whole = parse_value(text, str(path))
+    if isinstance(whole, list):
+        return [(f"{path}, item {number}", item) for number, item in enumerate(whole, 1)]
+    return [(str(path), whole)]
+
+
+def _line_value(line: str) -> Any:
+    """The object or string that a line holds whole, or None."""
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return parse_value(f"[{line}\n]", "")[0] if line.startswith(("{", '"')) else None
+    except SpecplanError:
         return None
 
 
@@ -70,7 +95,13 @@ def _from_json(item: Any, place: str) -> Prompt:
     if not messages:
         raise SpecplanError(f'{place} has no prompt. Give it "prompt": "..." or a list of "messages".')
     category = item.get("category")
-    return Prompt(messages, None if category is None else str(category))
+    whole = [{key: _whole_characters(text) for key, text in message.items()} for message in messages]
+    return Prompt(whole, None if category is None else _whole_characters(str(category)))
+
+
+def _whole_characters(text: str) -> str:
+    """JSON can spell half of an emoji, as text that was cut short does, and no tokenizer takes that."""
+    return re.sub("[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _single_turn(item: dict[str, Any]) -> list[dict[str, str]]:
@@ -93,7 +124,7 @@ def _chat(item: dict[str, Any]) -> list[dict[str, str]]:
     for turn in turns:
         if not isinstance(turn, dict):
             return []
-        role = str(turn.get("role", turn.get("from", "user")))
+        role = str(turn.get("role", turn.get("from", "user"))).strip().lower()
         content = turn.get("content", turn.get("value"))
         if isinstance(content, list):
             content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))

@@ -39,12 +39,48 @@ def test_text_is_one_prompt_a_line(tmp_path, encoding):
     [
         ('{"prompt": "a"}\n{"prompt": ', "line 2 is not a JSON"),
         ('{"answer": 4}', "no prompt"),
+        ('[\n  {"prompt": "a"},\n  {"prompt": ', "ends early"),
+        ("[]", "holds no prompts"),
         (" \n", "empty"),
     ],
 )
 def test_a_bad_file_is_refused_at_its_line(tmp_path, text, message):
     with pytest.raises(SpecplanError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["prompts.jsonl", "prompts.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '# mine\n{"prompt": "a // b",}\n// more\n{"prompt": "# c"} // last\n',
+        '{"prompt": "a // b"},\n{"prompt": "# c"},\n',
+        '// mine\n[\n  {"prompt": "a // b"}, /* more */\n  "# c",\n]\n',
+        '[{"prompt": "a // b"},\n {"prompt": "# c"}]\n',
+        '```json\n{"prompt": "a // b"}\n{"prompt": "# c"}\n```\n',
+        "{'prompt': 'a // b', 'id': None}\n{'prompt': '# c'}\n",
+    ],
+)
+def test_json_may_have_comments_and_trailing_commas(tmp_path, text, name):
+    assert [prompt.text for prompt in read(tmp_path, text, name)] == ["a // b", "# c"]
+
+
+@pytest.mark.parametrize("first", ["# Title", '{"a": 1} is what?', "[INST] Hi [/INST]", "{name}", '"Hi"'])
+def test_text_that_starts_like_json_stays_text(tmp_path, first):
+    assert [prompt.text for prompt in read(tmp_path, f"{first}\nWhy?\n", "prompts.txt")] == [first, "Why?"]
+
+
+def test_roles_in_any_case_and_half_an_emoji_are_read(tmp_path):
+    turns = [{"from": "Human", "value": "Why \ud83d"}, {"from": "GPT", "value": "Because."}]
+    (prompt,) = read(tmp_path, json.dumps({"conversations": turns}))
+    assert prompt.messages == [{"role": "user", "content": "Why \ufffd"}]
+
+
+def test_a_table_is_not_taken_for_lines_of_text(tmp_path):
+    with pytest.raises(SpecplanError, match="is CSV"):
+        read(tmp_path, "id,prompt\n1,Why?\n", "prompts.csv")
+    with pytest.raises(SpecplanError, match="Cannot read"):
+        read_prompts("~prompts.txt")
 
 
 def test_timed_prompts_cover_every_category_and_none_is_held_out_too():
