@@ -68,8 +68,7 @@ def read_design(file: Path) -> tuple[list[Entry], Path | None]:
     """The scenarios, and the baseline that the file names."""
     text = read_text(file)
     data = parse_mapping(text, str(file))
-    if misplaced := [key for key in data if key in Checks.model_fields]:
-        raise SpecplanError(f"{file}: {misplaced[0]} is a check. Indent it under `checks`.")
+    _refuse_misplaced(data, file)
     design = DesignFile.parse(data, str(file))
     names = [scenario.name for scenario in design.scenarios]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -86,10 +85,31 @@ def read_design(file: Path) -> tuple[list[Entry], Path | None]:
     return entries, Path(sources.beside(file, design.baseline)) if design.baseline else None
 
 
+def _refuse_misplaced(data: dict[str, Any], file: Path) -> None:
+    """Layouts that are natural to type, and that the schema would only call wrong."""
+    listed = data.get("scenarios") or []
+    if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
+        raise SpecplanError(f"{file}: scenarios should be a list. Start each with `- name: NAME`.")
+    for part in (data, *listed):
+        if isinstance(part.get("checks"), list):
+            raise SpecplanError(f"{file}: checks is a list. Write each as `rule: limit`, with no dash.")
+        for key, value in part.items():
+            if key in Checks.model_fields:
+                raise SpecplanError(f"{file}: {key} is a check. Indent it under `checks`.")
+            if key in Scenario.model_fields and isinstance(value, list):
+                raise SpecplanError(f"{file}: {key} is a list. Give each value an entry under `scenarios`.")
+
+
 def _merged(shared: dict[str, Any], own: dict[str, Any]) -> Scenario:
-    """A scenario's acceptance replaces the shared one, however either is spelled."""
+    """A scenario's acceptance replaces the shared one, however either is spelled.
+
+    A shared measurement stays one at the shared draft length, whichever length a scenario evaluates.
+    """
     if any(own.get(key) is not None for key in _ACCEPTANCE):
         shared = {key: value for key, value in shared.items() if key not in _ACCEPTANCE}
+    elif "draft_length" in own and (shared.get("accept_length") or shared.get("acceptance_from")):
+        measured_at = shared.get("accept_length_at") or shared.get("draft_length") or None
+        shared = shared | {"accept_length_at": measured_at}
     return Scenario.parse(
         {key: value for key, value in (shared | own).items() if key in Scenario.model_fields}
     )

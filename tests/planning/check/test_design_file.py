@@ -46,6 +46,9 @@ def test_a_version_1_file_and_its_baseline_open():
         (["fits_memory"], {}, "checks is a list"),
         (FITS, {"bach": 4}, "Did you mean batch"),
         (FITS, {"min_speedup": 4}, "under `checks`"),
+        (FITS, {"scenarios": [{"name": "a", "min_speedup": 4}]}, "under `checks`"),
+        (FITS, {"scenarios": {"a": {"batch": 4}}}, "- name: NAME"),
+        (FITS, {"gpu": ["h200", "b200"]}, "entry under `scenarios`"),
         (FITS, {"scenarios": [{"batch": 4}]}, "name is required"),
         (FITS, {"scenarios": [{"name": "a", "contxt": 4}]}, "Did you mean context"),
         (FITS, {"scenarios": [{"name": "a"}, {"name": "a"}]}, "two scenarios named a"),
@@ -204,3 +207,13 @@ def test_init_works_before_there_is_a_model(cli, examples, tmp_path, monkeypatch
     assert "set `model`" in cli("init").out
     shutil.copy(examples / "qwen3-32b.json", "config.json")
     assert cli("check").code == 0
+
+
+@pytest.mark.parametrize("length", [1, 8, None])
+def test_a_shared_accept_length_stays_at_the_length_it_was_measured_at(project, length):
+    measured = {"method": "eagle3", "accept_length": 3}
+    path = project(FITS, **measured, draft_length=4, scenarios=[{"name": "a", "draft_length": length}])
+    plan = specplan.recommend(
+        model=path.with_name("config.json"), gpu="h200", **measured, accept_length_at=4, draft_length=length
+    )
+    assert specplan.check(path).scenarios[0].speedup == plan.speedup
