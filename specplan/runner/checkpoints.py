@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.utils import logging
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import read_mapping
+from specplan.core.files import at_home, read_mapping
 from specplan.models.sources import hub_reference, load_config
 from specplan.runner.sketch import stand_in
 
@@ -25,7 +25,7 @@ _UNTRUSTED_KEYS = {"auto_map", "attn_implementation", "experts_implementation", 
 def locate(location: str, *, weights: bool = False) -> Path:
     """The local folder or config file of a model, downloaded first if `location` is a hub id."""
     reference = hub_reference(location)
-    path = _download(*reference, weights) if reference else Path(location).expanduser()
+    path = _download(*reference, weights) if reference else at_home(location)
     folder = path if path.is_dir() else path.parent
     if weights and not (
         any(folder.glob("*.safetensors"))
@@ -112,7 +112,8 @@ def _trusted(data: Any) -> Any:
 
 def load_tokenizer(location: str) -> Any | None:
     """None when the model comes without one, as a bare config does."""
-    folder = locate(location)
+    path = locate(location)
+    folder = path.parent if path.name == "config.json" else path
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         return None
     with reading(f"the tokenizer of {location}"):

@@ -68,6 +68,11 @@ def _random(settings: ValidationSettings, vocab_size: int, room: int) -> Corpus:
         if settings.context
         else min(_RANDOM_PROMPT_TOKENS, room)
     )
+    if length > room:
+        raise SpecplanError(
+            f"A context of {settings.context:,} passes the positions of the target while it replies. "
+            f"Lower --context to {room + settings.max_new_tokens // 2:,} or less."
+        )
     draw = random.Random(settings.seed)
     count = max(settings.timed_prompts or 1, *settings.batches)  # equal rows would share their experts
     prompts = [draw.choices(range(vocab_size), k=length) for _ in range(count)]

@@ -70,7 +70,7 @@ def predict_and_confirm(
     settings: ValidationSettings, bench: Bench, session: Session, corpus: Corpus, planned: int | None
 ) -> tuple[Validation, Setup]:
     """The report, and the setup that made its predictions."""
-    profile, given = bench.profile or measure_and_save(bench.device), bench.given
+    profile, given = bench.profile or measure_and_save(bench.device, replace=False), bench.given
     if bench.origin == "measured":
         given = survey(session, corpus.held_out).acceptance(range(len(corpus.held_out)))
 

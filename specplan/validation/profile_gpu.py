@@ -41,21 +41,26 @@ def current_profile(device: Any) -> Profile | None:
     saved = saved_profile(identity.key)
     if saved and saved.sm_count.value != identity.workers:
         listener().note(
-            f"The saved profile is not of {identity.workers} threads or SMs, so it will be replaced."
+            f"The saved profile is of {saved.sm_count.value} threads or SMs, not {identity.workers}, so this run "
+            "measures its own. `specplan profile-gpu` replaces the saved one."
         )
         return None
     return saved
 
 
-def measure_and_save(device: Any) -> Profile:
+def measure_and_save(device: Any, *, replace: bool = True) -> Profile:
+    """Without `replace`, the profile is saved only if the device has none."""
     from specplan.profiler.identity import identify
     from specplan.profiler.measure import measure, sizes_for
 
     identity = identify(device)
     path = saved_path(identity.key)
-    check_writable(path)
+    saving = replace or saved_profile(identity.key) is None
+    if saving:
+        check_writable(path)
     listener().stage(f"Profiling {identity.name}")
     profile = measure(device, sizes_for(device), listener().reached)
-    save_profile(profile, path)
-    listener().note(f"The profile is kept in {path}")
+    if saving:
+        save_profile(profile, path)
+        listener().note(f"The profile is kept in {path}")
     return profile

@@ -1,6 +1,7 @@
 """`validate` from end to end, on tiny models. Their timings mean nothing, so no test judges them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,15 @@ import torch
 import specplan
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Method
+from specplan.hardware.catalogue import load_profile, save_profile
+from specplan.hardware.local import saved_path, saved_profile
+from specplan.profiler import measure
 from specplan.render.validate import print_validation
 from specplan.runner import decoder, rounds
 from specplan.runner.checkpoints import load_tokenizer
 from specplan.validation import local
 from specplan.validation.report import Validation, Verdict
+from tests.profiler import devices
 from tests.runner import tiny
 
 TOKENS = 12
@@ -230,3 +235,25 @@ def test_a_report_of_the_first_release_opens(pair, capsys, opens_whole):
 def test_the_default_run_on_a_gpu():
     report = specplan.validate(batch=[1, 8])
     assert (report.lossless, report.verdict is Verdict.REFUTED) == (True, False)
+
+
+def test_a_models_config_file_stands_for_its_folder(settings, pair):
+    files = {"model": pair.model / "config.json", "draft": pair.draft / "config.json"}
+    report = specplan.validate(**settings | files, alpha=0.6, draft_length=2)
+    assert report.runs[0].outputs == own_outputs(pair)
+
+
+def test_a_random_context_past_the_positions_names_the_flag(settings):
+    with pytest.raises(SpecplanError, match="Lower --context to"):
+        specplan.validate(**settings | {"prompts": None}, random_weights=True, context="1M")
+
+
+@pytest.mark.parametrize("has_one", [True, False])
+def test_a_run_saves_its_profile_only_where_there_is_none(settings, pair, monkeypatch, has_one):
+    made = load_profile(pair.profile)
+    monkeypatch.setattr(measure, "measure", lambda *_: made)
+    mine = devices.profile(replace(devices.CPU, workers=torch.get_num_threads() + 1))
+    if has_one:
+        save_profile(mine, saved_path("cpu"))
+    specplan.validate(**settings | {"gpu": "cpu"}, alpha=0.6, draft_length=2)
+    assert saved_profile("cpu") == (mine if has_one else made)
