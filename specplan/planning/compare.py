@@ -1,5 +1,7 @@
 """Rank drafters and GPUs for one target."""
 
+from collections import Counter
+from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
@@ -51,12 +53,14 @@ class Entry(Record):
     break_even_at: int
     """The draft length that the break-even is for: the plan's, unless that is 0."""
     fits: bool
+    matches: bool
+    """False for a drafter that was made for another model, which no engine will run with this one."""
     training: Training | None
 
 
 class Comparison(Result):
     entries: list[Entry]
-    """Fastest first. Those that do not fit, and those whose acceptance is unknown, come last."""
+    """Fastest first. Those that do not match or fit, and those whose acceptance is unknown, come last."""
     model: str
     tp: int
     batch: int
@@ -81,6 +85,7 @@ def compare(**settings: Any) -> Comparison:
         CompareSettings.parse({**settings, "draft": draft, "method": method, "gpu": gpu})
         for (draft, method), gpu in product(_drafters(drafts, methods, shared, target), gpus or [None])
     ]
+    scenarios = _with_own_settings(list(dict.fromkeys(scenarios)))
     read = {one.draft: read_model(one.draft) for one in scenarios if one.draft}
 
     def setups(tp: int | None) -> list[Setup]:
@@ -99,10 +104,14 @@ def compare(**settings: Any) -> Comparison:
             one for one in resolved if shared.draft_length in searched_lengths(one, shared.draft_length)
         ]
     entries = [_entry(setup, shared.training_tokens, notes) for setup in resolved]
+    for key in ("draft", "gpu"):
+        entries = _told_apart(entries, key, [getattr(setup.scenario, key) for setup in resolved])
     _note_shared(resolved, entries, shared, notes)
     notes = notes.copy()
     return Comparison(
-        entries=sorted(entries, key=lambda one: (not one.fits, -(one.tokens_per_s_per_user or 0))),
+        entries=sorted(
+            entries, key=lambda one: (not one.matches, not one.fits, -(one.tokens_per_s_per_user or 0))
+        ),
         model=target.name,
         tp=tp,
         batch=shared.batch,
@@ -115,7 +124,29 @@ def compare(**settings: Any) -> Comparison:
 def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(dict.fromkeys(value)) if isinstance(value, list | tuple) else [value]
+    return (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict | Record) else [value]
+    )
+
+
+def _with_own_settings(scenarios: list[CompareSettings]) -> list[CompareSettings]:
+    """A setting of one method is kept from the other entries, which would warn that it does nothing."""
+    for key, owner in (("exit_layer", Method.LAYER_SKIP), ("draft_experts", Method.EXPERT_SKIP)):
+        if any(one.method is owner for one in scenarios):
+            scenarios = [
+                one if one.method is owner else one.model_copy(update={key: None}) for one in scenarios
+            ]
+    return scenarios
+
+
+def _told_apart(entries: list[Entry], key: str, locations: list[str | None]) -> list[Entry]:
+    """Where two files share a name, as a fitted profile and its shipped one do, each is named as given."""
+    pairs = list(zip(entries, locations, strict=True))
+    names = Counter(name for name, _ in {(getattr(entry, key), location) for entry, location in pairs})
+    return [
+        entry.model_copy(update={key: location}) if names[getattr(entry, key)] > 1 else entry
+        for entry, location in pairs
+    ]
 
 
 def _drafters(
@@ -126,8 +157,8 @@ def _drafters(
         return [(None, method) for method in methods or _possible_methods(shared, target)]
     if len(methods) not in (0, 1, len(drafts)):
         raise SpecplanError(
-            f"{len(methods)} methods cannot be paired with {len(drafts)} drafters: give one --method for "
-            "all of them, one for each, or none."
+            f"{len(methods)} methods cannot be paired with {len(drafts)} drafter{'s' * (len(drafts) > 1)}: "
+            "give one --method for all of them, one for each, or none."
         )
     return list(zip(drafts, (methods or [None]) * len(drafts), strict=False))
 
@@ -168,6 +199,7 @@ def _entry(setup: Setup, training_tokens: int | None, notes: Notes) -> Entry:
         break_even_accept_length=findings.candidate(setup, evaluation, even_at).break_even_accept_length,
         break_even_at=even_at,
         fits=memory.fits,
+        matches=setup.draft_matches,
         training=training.training(setup, training_tokens, step_s, plan.speedup),
     )
 

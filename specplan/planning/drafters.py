@@ -14,6 +14,16 @@ _HEAD_LAYERS = 2  # a plain config with no more layers than this may be a head
 _VOCABULARY_PADDING = 512
 
 
+def _is_bundled(method: Method, target: Architecture, draft: Architecture) -> bool:
+    """Whether `draft` stands for layers of the target's own checkpoint, as engines let it.
+
+    An MTP checkpoint split off from its target keeps the target's config, so its layers are not the head's.
+    """
+    if method is Method.MTP and draft.mtp_layers and draft.hidden_size == target.hidden_size:
+        return True
+    return method in (Method.MTP, Method.DSPARK) and not draft.drafter and draft.layers == target.layers
+
+
 def choose_method(
     scenario: Scenario, target: Architecture, draft: Architecture | None, needed: bool, notes: Notes
 ) -> Method | None:
@@ -22,7 +32,7 @@ def choose_method(
     if scenario.method:
         if draft and scenario.method in WEIGHTLESS:
             notes.warn(f"--method {scenario.method} uses no drafter, so {draft.name} is ignored.")
-        elif draft and _contradicts(scenario.method, named, draft):
+        elif draft and _contradicts(scenario.method, named, target, draft):
             notes.warn(
                 f"--method {scenario.method} contradicts {draft.name}, which is "
                 f"{f'a drafter for {named}' if named else 'a whole language model'}. "
@@ -40,10 +50,11 @@ def choose_method(
     return method
 
 
-def _contradicts(method: Method, named: Method | None, draft: Architecture) -> bool:
+def _contradicts(method: Method, named: Method | None, target: Architecture, draft: Architecture) -> bool:
     if named:
         return named is not method
-    return method is not Method.DRAFT_MODEL and len(draft.layers) > _HEAD_LAYERS
+    whole = len(draft.layers) > _HEAD_LAYERS and not _is_bundled(method, target, draft)
+    return whole and method is not Method.DRAFT_MODEL
 
 
 def build_drafter(
@@ -54,6 +65,8 @@ def build_drafter(
     require_method(scenario.engine, method, tree=scenario.tree_tokens is not None)
     if draft and not draft.layers and method is not Method.MEDUSA:
         draft = None  # it has no layers to cost as another method's
+    if draft and _is_bundled(method, target, draft):
+        draft = None
     request = Request(
         target,
         draft,
@@ -65,24 +78,27 @@ def build_drafter(
     return METHODS[method](request)
 
 
-def note_mismatches(method: Method, target: Architecture, draft: Architecture, notes: Notes) -> None:
+def note_mismatches(method: Method, target: Architecture, draft: Architecture, notes: Notes) -> bool:
+    """Warn of what does not match. False where the drafter was plainly made for another model."""
     if method in WEIGHTLESS:
-        return
+        return True
     notes.warnings.extend(f"{draft.name}: {warning}" for warning in draft.warnings)
     reads = (draft.drafter and draft.drafter.target_hidden_size) or draft.hidden_size
-    if method is not Method.DRAFT_MODEL and reads not in (0, target.hidden_size):
+    other_width = method is not Method.DRAFT_MODEL and reads not in (0, target.hidden_size)
+    if other_width:
         notes.warn(
             f"The drafter reads a hidden size of {reads:,}, but the target's is {target.hidden_size:,}: "
-            "it was trained for another model and will not load with this one."
+            f"{draft.name} was trained for another model and will not load with this one."
         )
-    gap = abs(draft.vocab_size - target.vocab_size)
-    if gap and draft.vocab_size:  # a Medusa config may give no sizes
+    gap = draft.vocab_size and abs(draft.vocab_size - target.vocab_size)  # a Medusa config may give no sizes
+    if gap:
         consequence = (
-            "That may be only padding, but vLLM refuses it."
+            f"That may be only padding, but vLLM refuses {draft.name} for it."
             if gap <= _VOCABULARY_PADDING
-            else "They have different tokenizers, so the drafts cannot be verified."
+            else f"They have different tokenizers, so {draft.name}'s drafts cannot be verified."
         )
         notes.warn(
             f"The drafter's vocabulary is {draft.vocab_size:,} and the target's {target.vocab_size:,}. "
             f"{consequence}"
         )
+    return not other_width and gap <= _VOCABULARY_PADDING

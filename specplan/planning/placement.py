@@ -50,7 +50,11 @@ def place(
 
     sizes = _NODE_SIZES if serving.tensor_parallel and profile.kind == "gpu" else (1,)
     valid = [tp for tp in sizes if tp % one.ep == 0 and divides(target, tp)] or [one.ep]
-    _check_tp(valid[0], one.ep, target)
+    if not divides(target, valid[0]):
+        raise SpecplanError(
+            f"ep = {one.ep} needs a multiple of {one.ep} GPUs, which cannot share {target.name}'s heads "
+            "equally. Choose another --ep."
+        )
     tp = next((tp for tp in valid if fits(replace(one, tp=tp))), None)
     if len(sizes) > 1:
         why = "the least that fits" if tp else "the most on one node that divides the heads"
@@ -132,5 +136,12 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
             f"This CPU was profiled with specplan's kernels, and {engine}'s may be several times slower on "
             "a draft's extra rows. Confirm with validate --baseline-url, then calibrate --from-validation."
         )
+    if profile.compute_capability is None and engine is EngineName.TRTLLM:
+        notes.warn(
+            f"TensorRT-LLM runs only on NVIDIA GPUs. If {profile.name} is one, give its profile a "
+            "compute_capability, which chooses the attention kernel."
+        )
+    elif profile.compute_capability is None and engine in (EngineName.VLLM, EngineName.SGLANG):
+        notes.assume(f"{profile.name} has no compute_capability, so {engine} is given its portable kernel.")
     if serving.origin is Origin.ASSUMED:
         notes.assume(f"{engine or 'The engine'}'s overheads are assumed: no published timings were fitted.")

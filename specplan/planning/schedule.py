@@ -157,6 +157,7 @@ def schedule(**settings: Any) -> Schedule:
 
     notes = setup.notes.copy()
     _note_limits(setup, plan, given.max_batch, notes)
+    _note_settings(given, notes)
     advice.note_backend(setup, longest, notes)
     advice.note_depth(setup, longest, notes)
     ranges = [DraftRange(one.min_batch, one.max_batch, one.draft_length) for one in plan.ranges]
@@ -202,6 +203,18 @@ def _contexts(setup: Setup) -> list[int]:
     contexts = [2**power for power in range(5, longest.bit_length())][-_MAPPED_CONTEXTS:] or [longest]
     nearest = min(contexts, key=lambda context: abs(np.log(context / setup.context)))
     return sorted({*contexts} - {nearest} | {setup.context})
+
+
+def _note_settings(given: ScheduleSettings, notes: Notes) -> None:
+    if given.batch > 1:
+        notes.warn(
+            f"This schedule covers batches 1 to {given.max_batch} (--max-batch). "
+            f"batch = {given.batch} only says what the default tp must hold."
+        )
+    if given.output_tokens:
+        notes.warn("A schedule is for decoding alone: `specplan recommend` counts prefill (--output-tokens).")
+    if given.engine is EngineName.TRANSFORMERS and given.max_batch > 1:
+        notes.warn("Transformers speculates at batch 1 only, so it cannot follow a schedule.")
 
 
 def _note_limits(setup: Setup, plan: ContextPlan, max_batch: int, notes: Notes) -> None:

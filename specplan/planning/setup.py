@@ -34,6 +34,8 @@ class Setup:
     expectation: Expectation | None = None
     """None also for a method whose acceptance nobody has published."""
     draft_name: str | None = None
+    draft_matches: bool = True
+    """False for a drafter that was made for another model."""
 
     @property
     def context(self) -> int:
@@ -100,11 +102,12 @@ def resolve(
     _note_unused(scenario, method, acceptance is not None, notes)
     if setup.drafter is None:
         return setup
-    if draft:
-        note_mismatches(setup.drafter.method, target, draft, notes)
+    matches = draft is None or note_mismatches(setup.drafter.method, target, draft, notes)
     notes.assumptions.extend(setup.drafter.assumptions)
     expectation = expect(scenario, setup.drafter.method, acceptance, notes)
-    return replace(setup, expectation=expectation, draft_name=draft.name if draft else None)
+    return replace(
+        setup, expectation=expectation, draft_name=draft.name if draft else None, draft_matches=matches
+    )
 
 
 def _deploy(
@@ -136,6 +139,10 @@ def _note_limits(setup: Setup, draft: Architecture | None) -> None:
         notes.warn(
             f"A context of {setup.context:,} passes the drafter's position limit of {limit:,}. "
             "Past it, acceptance can fall to almost nothing: measure it at this context."
+        )
+    if setup.drafter and scenario.engine is EngineName.TRANSFORMERS and scenario.batch > 1:
+        notes.warn(
+            f"Transformers speculates at batch 1 only, so it cannot run this plan at {scenario.batch}."
         )
     if scenario.prompt_tokens and not scenario.output_tokens:
         raise SpecplanError("prompt_tokens enters only the end-to-end figure: give output_tokens too.")

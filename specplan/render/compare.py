@@ -40,7 +40,7 @@ def _show_gpu(page: Page, result: Comparison, entries: list[Entry]) -> None:
     )
     rows = []
     for one in entries:
-        name = _name(one) + "*" * (not one.fits)
+        name = _name(one) + "*" * (not one.fits) + "!" * (not one.matches)
         needs = f"{one.break_even_accept_length:.2f} at {one.break_even_at}"
         if one.speedup is None or one.speedup_range is None:
             rows.append((name, "?", "?", "", "?", "?", needs))
@@ -54,6 +54,8 @@ def _show_gpu(page: Page, result: Comparison, entries: list[Entry]) -> None:
         page.text("? No acceptance is published for this method.", "dim", prefix="  ")
     if not all(one.fits for one in entries):
         page.text("* The weights and this batch's cache do not fit in memory.", "dim", prefix="  ")
+    if not all(one.matches for one in entries):
+        page.text("! It was made for another model: see the warnings.", "dim", prefix="  ")
 
 
 def _show_training(page: Page, result: Comparison) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from specplan import SpecplanError, compare, recommend, schedule
+from specplan.hardware.catalogue import load_profile, save_profile
 from specplan.planning.ranges import smooth_choices
 from specplan.planning.schedule import Schedule
 
@@ -130,3 +131,29 @@ class TestCompare:
         ).entries
         flops = 1e9 * (6 * (243 + 131 + 50) * 1e6 + 2 * 8.03e9)
         assert entry.training.gpu_hours == pytest.approx(flops / (0.4 * 989e12) / 3600, rel=0.002)
+
+
+def test_a_schedule_says_which_settings_it_does_not_follow(qwen):
+    warnings = " ".join(schedule(**qwen, batch=64, output_tokens=100).warnings)
+    assert "covers batches 1 to 256 (--max-batch)" in warnings
+    assert "decoding alone" in warnings
+    assert "batch 1 only" in " ".join(schedule(**qwen | {"method": "ngram"}, engine="transformers").warnings)
+
+
+def test_a_drafter_of_another_model_never_wins_a_comparison(config):
+    stranger = config("stranger", num_hidden_layers=1, draft_vocab_size=32000, vocab_size=151936)
+    result = compare(model=config(), draft=[stranger, config("own", num_hidden_layers=4)], gpu="h200")
+    assert [(one.draft, one.matches) for one in result.entries] == [("own", True), ("stranger", False)]
+    assert result.entries[1].speedup > result.entries[0].speedup
+    assert "stranger's drafts cannot be verified" in result.warnings[0]
+
+
+def test_profiles_that_share_a_name_are_told_apart(config, tmp_path):
+    save_profile(load_profile("l4").model_copy(update={"name": "h200"}), tmp_path / "mine.yaml")
+    result = compare(model=config(), method="eagle3", gpu=iter([tmp_path / "mine.yaml", "h200", "h200"]))
+    assert [one.gpu for one in result.entries] == ["h200", str(tmp_path / "mine.yaml")]
+
+
+def test_one_methods_setting_draws_no_warning_from_the_others(config):
+    assert compare(model=config(), gpu="h200", exit_layer=4).warnings == []
+    assert "does nothing" in compare(model=config(), gpu="h200", method="ngram", exit_layer=4).warnings[0]

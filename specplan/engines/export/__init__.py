@@ -139,6 +139,11 @@ def _with_checkpoints(plan: EnginePlan, exporter: Exporter, notes: list[str]) ->
     elif plan.draft_length and plan.method in _NEED_A_CHECKPOINT:
         drafter = DRAFTER_PLACEHOLDER
         notes.append(f"Put your {plan.method} checkpoint in place of {DRAFTER_PLACEHOLDER}.")
+    elif plan.draft_length and plan.method is Method.MTP and not plan.mtp_modules:
+        notes.append(
+            "The target's config names no MTP layers, so these settings need a checkpoint that has them, or "
+            "a separate MTP head (--draft)."
+        )
     if drafter == target and plan.method in (Method.MTP, Method.DSPARK):
         drafter = None  # bundled with the target
     return replace(plan, target=target, drafter=drafter)
@@ -159,5 +164,5 @@ def _with_known_dtypes(plan: EnginePlan, exporter: Exporter, notes: list[str]) -
     if plan.kv_dtype is None or plan.kv_dtype in exporter.kv_dtypes:
         return plan
     if plan.kv_dtype not in (Dtype.BF16, Dtype.FP16):
-        notes.append(f"The plan is for a {plan.kv_dtype} KV cache, which these settings do not turn on.")
+        notes.append(f"These settings do not turn on the plan's {plan.kv_dtype} KV cache.")
     return replace(plan, kv_dtype=None)

@@ -5,6 +5,12 @@ from specplan.engines.export.exporter import Exporter, Written
 from specplan.engines.export.plan import EnginePlan
 
 _METHODS = (Method.DRAFT_MODEL, Method.MTP, Method.DFLASH, Method.NGRAM, Method.LAYER_SKIP)
+# AutoModelForCausalLM would load only the decoder of these, or refuse them.
+_LOADERS = {
+    None: "AutoModelForCausalLM",
+    "text": "AutoModelForSeq2SeqLM",
+    "speech": "AutoModelForSpeechSeq2Seq",
+}
 
 
 def _broken_rule(method: Method, length: int, mtp_modules: int, depth_limit: int | None) -> str | None:
@@ -32,7 +38,7 @@ def _speculation(plan: EnginePlan) -> tuple[list[str], str]:
         return [], "use_mtp=True"
     if plan.method is Method.LAYER_SKIP:
         return _fixed_length("model", plan.draft_length), f"assistant_early_exit={plan.exit_layer}"
-    loader = "AutoModel" if plan.method is Method.DFLASH else "AutoModelForCausalLM"
+    loader = "AutoModel" if plan.method is Method.DFLASH else _LOADERS[plan.source]
     load = [f"drafter = transformers.{loader}.from_pretrained({plan.drafter!r})", "drafter.to(model.device)"]
     if plan.method is Method.DFLASH:
         return load, 'assistant_model=drafter, speculation_type="dflash"'
@@ -42,13 +48,16 @@ def _speculation(plan: EnginePlan) -> tuple[list[str], str]:
 def _write(plan: EnginePlan) -> Written:
     start = [
         "import transformers",
-        f"model = transformers.AutoModelForCausalLM.from_pretrained({plan.target!r})",
+        f"model = transformers.{_LOADERS[plan.source]}.from_pretrained({plan.target!r})",
     ]
+    place = f"the plan's {plan.tp} GPUs (tp_plan)" if plan.tp > 1 else "the plan's device"
+    notes = [f"from_pretrained loads onto the CPU: put the model and the inputs on {place}."]
     if not plan.draft_length:
-        return Written("\n".join([*start, "output = model.generate(**inputs)"]), "")
+        return Written("\n".join([*start, "output = model.generate(**inputs)"]), "", notes=notes)
     statements, arguments = _speculation(plan)
     text = "\n".join([*statements, f"output = model.generate(**inputs, {arguments})"])
-    notes = ["Transformers speculates at batch 1 only."] if plan.max_batch > 1 else []
+    if plan.max_batch > 1:
+        notes.append("Transformers speculates at batch 1 only.")
     return Written("\n".join([*start, text]), text, notes=notes)
 
 

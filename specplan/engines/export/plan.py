@@ -1,7 +1,7 @@
 """A plan as an engine needs to know it, and the settings that come of it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import EngineName, Method
@@ -41,12 +41,17 @@ class EnginePlan:
     """The root is counted."""
     exit_layer: int | None = None
     mtp_modules: int = 1
+    """In the target's own checkpoint."""
     depth_limit: int | None = None
     """The longest draft that the drafter can make."""
     weight_dtype: Dtype | None = None
     kv_dtype: Dtype | None = None
     attention_backend: str | None = None
     memory_fraction: float | None = None
+    holds_longest: bool = True
+    """The KV cache has room for one sequence at the model's position limit."""
+    source: Literal["text", "speech"] | None = None
+    """What the target's encoder reads. None for a decoder alone."""
 
     @property
     def draft_length(self) -> int:

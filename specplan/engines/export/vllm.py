@@ -17,6 +17,7 @@ _METHODS = {
     Method.DSPARK: "dspark",
     Method.NGRAM: "ngram",
 }
+_DTYPES = {Dtype.FP32: "float32"}  # left alone, it serves a 32-bit checkpoint in 16
 _KV_DTYPES = {Dtype.BF16: "bfloat16", Dtype.FP16: "float16", Dtype.FP8: "fp8", Dtype.NVFP4: "nvfp4"}
 _DEFAULT_SEQUENCES = 256  # --max-num-seqs, on all but the largest GPUs
 
@@ -43,13 +44,20 @@ def _write(plan: EnginePlan) -> Written:
     flags: Flags = {
         "--tensor-parallel-size": above(plan.tp, 1),
         "--enable-expert-parallel": plan.ep > 1,
+        "--dtype": plan.weight_dtype and _DTYPES.get(plan.weight_dtype),
         "--kv-cache-dtype": plan.kv_dtype and _KV_DTYPES[plan.kv_dtype],
         "--attention-backend": plan.attention_backend and plan.attention_backend.upper(),
         "--gpu-memory-utilization": plan.memory_fraction,
+        "--max-model-len": None if plan.holds_longest else "auto",
         "--max-num-seqs": above(plan.max_batch, _DEFAULT_SEQUENCES),
         "--speculative-config": config,
     }
     notes = []
+    if not plan.holds_longest:
+        notes.append(
+            "vLLM starts only if the cache holds one sequence at the model's position limit, which it may "
+            "not here: --max-model-len auto lowers the limit to what fits."
+        )
     if 1 < plan.ep < plan.tp:
         notes.append(f"vLLM spreads the experts over all {plan.tp} GPUs, not over the plan's {plan.ep}.")
     if config and plan.is_schedule:
