@@ -94,6 +94,8 @@ def _sizes_for(fields: Fields, plan: LayerPlan) -> Fields:
 
 def _window(fields: Fields, mixer: Mixer) -> int | None:
     name = "attention_chunk_size" if mixer is Mixer.CHUNKED else "sliding_window"
+    if not fields.has(name) and not fields.family.known:
+        fields.warn(f"Some layers are {mixer}, but there is no {name}: they are costed as full attention.")
     return None if as_number(fields.peek(name)) in (-1, math.inf) else fields.optional(name) or None
 
 

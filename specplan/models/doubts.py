@@ -26,6 +26,18 @@ UNMODELLED = {
 }
 """Keys that switch on a mechanism that we know of and do not cost."""
 
+# In a model that is typed by hand, each of the keys on the right does nothing without the one on the left.
+_NEEDED_BY = {
+    "num_experts": (
+        "num_experts_per_tok",
+        "moe_intermediate_size",
+        "n_shared_experts",
+        "shared_expert_intermediate_size",
+        "first_k_dense_replace",
+    ),
+    "kv_lora_rank": ("qk_nope_head_dim", "qk_rope_head_dim"),
+}
+
 _STRUCTURAL = re.compile(
     r"expert|moe|mamba|ssm|lora_rank|latent|window|kv|key_value|head|layer|linear|conv(?!er)|loop|recurr|"
     r"index|sparse|hybrid|ffn|mlp|intermediate|attn|attention|block|hidden|_dim\b|shared|vocab"
@@ -59,6 +71,8 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
             f"The model_type {family.model_type} is not one that specplan knows. It was read from its keys "
             "alone: check the parameter count against the model's own."
         )
+    if not family.model_type:
+        _note_idle_keys(fields)
     values = {**family.defaults, **fields.flat}
     for key, mechanism in UNMODELLED.items():
         if _is_set(values.get(key)):
@@ -88,6 +102,13 @@ def note_doubts(fields: Fields, is_drafter: bool) -> None:
         fields.warn(
             f"The config has no {' or '.join(missing)}, so the default of its type was used: check it."
         )
+
+
+def _note_idle_keys(fields: Fields) -> None:
+    for needed, names in _NEEDED_BY.items():
+        idle = [fields.path(name) for name in names if _is_set(fields.given(name))]
+        if idle and not fields.has(needed):
+            fields.warn(f"Without {needed}, the figures leave out {' and '.join(idle)}: add {needed}.")
 
 
 def _states(fields: Fields, key: str) -> bool:

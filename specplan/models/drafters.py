@@ -21,6 +21,8 @@ _SIGNS = (
     (Method.MTP, r"mtp(model)?\b|nextn|assistant", ()),
 )
 _RELATIVES = "dflash2|domino|lilicorr|dspine|xpress|dfly|peagle|mlp_?speculator"
+_ALSO_MODEL_NAMES = "eagle(?!3)|assistant"
+_DEEPEST_HEAD = 16
 _TARGET_LAYER_KEYS = ("target_layer_ids", "aux_hidden_state_layer_ids", "eagle_aux_hidden_state_layer_ids")
 
 
@@ -71,6 +73,9 @@ def _method(values: Mapping[str, Any], fields: Fields) -> Method | None:
         else [*class_names(values), values.get("model_type"), values.get("projector_type")]
     )
     names = " ".join(str(label)[:80] for label in labels).lower()
+    depth = as_number(fields.given("num_hidden_layers")) or 0
+    if not declared and depth > _DEEPEST_HEAD:
+        names = re.sub(_ALSO_MODEL_NAMES, "", names)
     for method, pattern, keys in _SIGNS:
         if re.search(pattern, names) or (not declared and any(values.get(key) for key in keys)):
             if relative := re.search(_RELATIVES, names):

@@ -120,7 +120,7 @@ def _schemes(fields: Fields, settings: Settings, layers: Sequence[Layer]) -> lis
     schemes = _group_schemes(fields, settings, layers)
     if schemes and method == "fp8":  # an fp8 model with some parts quantised further: those that it lists
         return [*schemes, (WEIGHT_FORMATS[Dtype.FP8], _EVERY_LINEAR)]
-    schemes = schemes or _whole_model_scheme(fields, settings, method)
+    schemes = schemes or _whole_model_scheme(fields, settings, method, layers)
     skipped = covered_shares([name for key in _SKIP_KEYS for name in _names(settings.get(key))], layers)
     return [
         (form, {role: min(share, 1 - skipped.get(role, 0)) for role, share in shares.items()})
@@ -149,7 +149,9 @@ def _group_schemes(fields: Fields, settings: Settings, layers: Sequence[Layer]) 
     ]
 
 
-def _whole_model_scheme(fields: Fields, settings: Settings, method: str) -> list[Scheme]:
+def _whole_model_scheme(
+    fields: Fields, settings: Settings, method: str, layers: Sequence[Layer]
+) -> list[Scheme]:
     form = single_format(fields, settings, method)
     if form is None:
         if not _cache_dtype(settings):
@@ -158,7 +160,7 @@ def _whole_model_scheme(fields: Fields, settings: Settings, method: str) -> list
                 "so it costs the weights at 16 bits. Pass --weight-dtype with the nearest format."
             )
         return []
-    if method == "mxfp4":
+    if method == "mxfp4" and Role.EXPERT in parts_of(layers):
         return [(form, {Role.EXPERT: 1.0})]
     if not method and "bits" in settings and "desc_act" not in settings:  # MLX quantises every matrix
         return [(form, dict.fromkeys(Role, 1.0))]

@@ -11,6 +11,7 @@ from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import at_home, open_binary, parse_mapping, read_mapping, read_text
 from specplan.core.syntax import looks_like_json
 from specplan.models.doubts import UNMODELLED
+from specplan.models.fields import as_number
 from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, intended, respell, spellings_used
 
 MAX_CONFIG_CHARACTERS = 16 * 2**20
@@ -82,7 +83,21 @@ def from_sketch(sketch: Mapping[str, Any], source: str) -> dict[str, Any]:
             raise SpecplanError(
                 f"{source}: unknown key {key[:80]}.{hint or ' docs/models.md lists the keys.'}"
             )
-    return dict(sketch) if whole_config else respell(sketch)
+    if whole_config:
+        return dict(sketch)
+    _refuse_rivals(flat, source)
+    return respell(sketch)
+
+
+def _refuse_rivals(flat: Mapping[str, Any], source: str) -> None:
+    """Two spellings of one size must agree, or an edit to the one that is outranked would change nothing."""
+    used = spellings_used(flat)
+    for key, value in flat.items():
+        names = MEANINGS.get(key, ())
+        if names and key not in used.values() and (number := as_number(value)) is not None:
+            read = used[names[0]]
+            if as_number(flat[read]) not in (None, number):
+                raise SpecplanError(f"{source}: {key} and {read} mean the same, and differ. Keep one.")
 
 
 def _is_folder(path: Path | str) -> bool:
