@@ -74,6 +74,9 @@ FULL_CURVES = {
     "llama.cpp metrics": counters("llamacpp", "", 1000, 3000, [700, 400, 200]),
     "vllm log": VLLM_LOG,
     "docker log": "\n".join(json.dumps({"log": line}) for line in VLLM_LOG.splitlines(keepends=True)),
+    "exported log": json.dumps([{"text": line} for line in VLLM_LOG.splitlines()], indent=2),
+    "exported log on one line": json.dumps([{"text": line} for line in VLLM_LOG.splitlines()]),
+    "log that starts with its settings": '{\n  "port": 8000\n}\n' + VLLM_LOG,
     "log cut off": VLLM_LOG + vllm_line(500, [0.9, 0.8, 0.7]).split(", 0.800")[0],
     "log pasted from a web page": VLLM_LOG.replace(" ", "\xa0"),
     "bench in Markdown": f"```json\n{json.dumps(BENCH, indent=2)}\n```",
@@ -218,3 +221,15 @@ def test_a_large_log_is_streamed(tmp_path):
     tracemalloc.stop()
     assert found.rounds == 1000
     assert peak_bytes < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize("lost", [4, 80])
+def test_positions_that_were_cut_off_give_way_to_the_totals(lost, read):
+    found = read(counters("vllm", "", 1000, 3000, [700, 400, 200])[:-lost])
+    assert (found.per_position, found.accept_length, found.draft_length) == ([], 2.3, 3)
+    assert "do not add up" in found.warnings[0]
+
+
+def test_a_histogram_that_stops_early_accepted_nothing_deeper(read):
+    found = read('{"spec_correct_drafts_histogram": [300, 300, 400]}', draft_length=4)
+    assert (found.per_position, found.draft_length) == ([0.7, 0.4, 0, 0], 4)

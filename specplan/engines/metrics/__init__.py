@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -39,19 +39,28 @@ def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> Me
     lines = (line for line in lines if not line.startswith("```"))  # pasted from Markdown
     first = next((line for line in lines if not re.match(r"\s*(#|//|$)", line)), "")
     lines = chain([first], lines)
+    not_json = None
     if re.match(r"\s*(\{|\[\s*(\{|$)|/\*)", first) and not re.search(r"[^\[]\s*[}\]]\s*$", first):
-        for value in _values(_whole(lines, place), place):
-            documents.read(value)
+        text = _whole(lines, place)
+        try:
+            values = _values(text, place)
+        except SpecplanError as error:  # or a log that starts by printing its settings
+            values, not_json = [], error
+        documents.read(values)
+        lines = iter(text.split("\n")) if not_json else _logged_lines(values)
     for line in filter(_WORTH_READING.search, lines):
         line = _COLOUR.sub("", line).replace("\xa0", " ")
         if not scrape.read(line):
-            documents.read(_line_value(line))
-            for log in logs:
-                log.read(line)
-    for reader in (documents, scrape, *logs):
+            value = _line_value(line)
+            documents.read(value)
+            logged = list(filter(_WORTH_READING.search, _logged_lines(value)))
+            for log, one in product(logs, logged if len(logged) > 1 else [line]):
+                log.read(one)
+    # Of broken JSON, the objects that happen to fill a line are only a part.
+    for reader in (scrape, *logs) if not_json else (documents, scrape, *logs):
         if acceptance := reader.acceptance(place, draft_length):
             return acceptance
-    raise _nothing_found(place, scrape.engine)
+    raise not_json or _nothing_found(place, scrape.engine)
 
 
 def _whole(lines: Iterable[str], place: str) -> str:
@@ -69,6 +78,15 @@ def _whole(lines: Iterable[str], place: str) -> str:
 def _values(text: str, place: str) -> list[Any]:
     """One JSON value, or several objects printed one after another."""
     return [parse_value(part, place) for part in re.split(r"(?m)(?<=^\})\s*^(?=\{)", text)]
+
+
+def _logged_lines(value: Any) -> Iterator[str]:
+    """The text in JSON, as a log is exported from a cloud's console."""
+    if isinstance(value, str):
+        yield from value.split("\n")
+    elif isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _logged_lines(child)
 
 
 def _line_value(line: str) -> Any:

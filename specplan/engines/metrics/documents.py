@@ -31,14 +31,17 @@ class Documents:
         for child in value if isinstance(value, list) else ():
             self.read(child)
 
-    def tally(self) -> Tally:
-        return sum(self._tallies.values(), Tally.of_histogram(self._histogram))
+    def tally(self, draft_length: int | None = None) -> Tally:
+        """A histogram stops at the most that was accepted, which may be less than `draft_length`."""
+        depth = max(draft_length or 0, len(self._histogram) - 1)
+        return sum(self._tallies.values(), Tally.of_histogram(self._histogram, depth * sum(self._histogram)))
 
     def acceptance(self, place: str, draft_length: int | None) -> MeasuredAcceptance | None:
         if self._report:
             return self._report
         if self._tallies:
-            return self.tally().acceptance(f"{' and '.join(self._tallies)} in {place}", draft_length)
+            source = f"{' and '.join(self._tallies)} in {place}"
+            return self.tally(draft_length).acceptance(source, draft_length)
         if self._averages.weight:
             return self._averages.acceptance(f"SGLang result in {place}", draft_length)
         return None

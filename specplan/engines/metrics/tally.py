@@ -11,6 +11,7 @@ from specplan.core.settings import MAX_DRAFT_LENGTH
 
 _FEW_ROUNDS = 100
 _ROUNDING = 1.02  # logs print two or three decimals
+_AGREEMENT = 0.05  # tokens a round: rates are rounded, and counters are not read at one instant
 _FULL_LENGTH = 0.9  # a request's last drafts are cut short, so even a fixed length falls a little below 1
 
 
@@ -75,14 +76,21 @@ class Tally:
             )
         if 0 < rounds < _FEW_ROUNDS:
             notes.append(f"The acceptance rests on only {rounds:.0f} rounds: measure over more requests.")
-        if self.drafted < _FULL_LENGTH * sum(self.offered_at):
+        survival = self._survival()
+        if survival and not self._positions_add_up():
+            survival = []
+            notes.append(
+                "The counts by position do not add up to the accepted tokens, so only the totals are used. "
+                "Check that the source was saved whole."
+            )
+        elif self.drafted < _FULL_LENGTH * sum(self.offered_at):
             notes.append(
                 f"Drafts averaged {self.drafted / rounds:.1f} of {len(self.offered_at)} tokens. The source "
                 "does not say how often each position was drafted, so the deep positions look too poor."
             )
         return MeasuredAcceptance(
             source=source,
-            per_position=self._survival(),
+            per_position=survival,
             accept_length=1 + self.accepted / rounds if rounds else None,
             accepted_per_drafted=self.accepted / self.drafted,
             draft_length=self.drafted / rounds if rounds else None,
@@ -90,6 +98,11 @@ class Tally:
             rounds=round(rounds) or None,
             warnings=notes,
         )
+
+    def _positions_add_up(self) -> bool:
+        """Where only some of the pooled rounds came with positions, there is no telling."""
+        complete = math.isclose(self.offered_at[0], self.rounds)
+        return not complete or abs(sum(self.accepted_at) - self.accepted) <= _AGREEMENT * self.rounds
 
     def _survival(self) -> list[float]:
         """Positions that different loads drafted can cross by chance, so the curve is kept from rising."""
