@@ -41,8 +41,8 @@ def current_profile(device: Any) -> Profile | None:
     saved = saved_profile(identity.key)
     if saved and saved.sm_count.value != identity.workers:
         listener().note(
-            f"The saved profile is of {saved.sm_count.value} threads or SMs, not {identity.workers}, so this run "
-            "measures its own. `specplan profile-gpu` replaces the saved one."
+            f"The saved profile is of {saved.sm_count.value} threads or SMs, not {identity.workers}, so "
+            "this run measures its own. `specplan profile-gpu` replaces the saved one."
         )
         return None
     return saved

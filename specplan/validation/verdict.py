@@ -96,6 +96,8 @@ def conclude(
     for batch, draft_length in recommended.items():
         if reason := _better_choice([run for run in runs if run.batch == batch], draft_length, tolerance):
             return Verdict.REFUTED, reason
+    if not any(run.draft_length for run in runs):
+        return Verdict.INCONCLUSIVE, "Nothing was drafted, so no speculation was measured."
     if unclear := [run for run in runs if run.verdict is Verdict.INCONCLUSIVE]:
         return Verdict.INCONCLUSIVE, _doubt(max(unclear, key=lambda run: abs(run.error)), tolerance)
     worst = max(abs(run.error) for run in runs)

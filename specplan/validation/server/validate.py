@@ -19,7 +19,11 @@ from specplan.validation.server.workload import Workload
 from specplan.validation.settings import ValidationSettings
 from specplan.validation.verdict import conclude
 
-_RUNNER_ONLY = ("random_weights", "dynamic", "audio", "device")
+_RUNNER_ONLY = ("random_weights", "dynamic", "audio", "device", "timed_prompts")
+_NO_ACCEPTANCE = (
+    "No acceptance is known for this method, so the prediction counts only its cost. Give --alpha, "
+    "--accept-length or --acceptance-from."
+)
 
 Origin = Literal["measured", "given", "typical"]
 
@@ -115,6 +119,8 @@ def _report(session: Session, setup: Setup, results: list[Measured], interrupted
 
     lossless = _lossless(baselines, runs, notes) if runs and not settings.temperature else None
     verdict, reason = conclude(runs, recommended, lossless, settings.tolerance)
+    if runs and setup.expectation is None and lossless is not False:
+        verdict, reason = Verdict.INCONCLUSIVE, _NO_ACCEPTANCE
     if interrupted and verdict is Verdict.CONFIRMED:
         verdict, reason = (
             Verdict.INCONCLUSIVE,

@@ -186,6 +186,7 @@ def test_settings_that_cannot_work_are_refused_before_any_request(start, validat
         ((server,), {"baseline_from": "old.json"}, "keep one"),
         ((server,), {"draft_lengths": "2,3"}, "length that it was started with"),
         ((server,), {"random_weights": True}, "own runner"),
+        ((server,), {"timed_prompts": 2}, "own runner"),
         ((), {"baseline_url": server.url.replace("http", "ftp")}, "not valid"),
     ]:
         with pytest.raises(SpecplanError, match=message):
@@ -209,3 +210,14 @@ def test_a_stored_baseline_is_still_joined(start, validate, tmp_path):
     report = validate(None, start(**DRAFTING), baseline_from=stored, **load)
     assert (report.baseline_tokens_per_s, report.lossless) == (100, True)
     assert "measured earlier" in report.conditions["Baseline"]
+
+
+def test_two_plain_servers_confirm_nothing(start, validate):
+    report = validate(start(), start(), draft_length=0)
+    assert (report.verdict, report.runs[0].measured_speedup) == ("inconclusive", pytest.approx(1))
+
+
+def test_a_prediction_with_no_acceptance_is_not_refuted(start, validate):
+    servers = start(owner="other"), start(owner="other", metrics=False, **DRAFTING)
+    report = validate(*servers, method="layer-skip", draft_length=3)
+    assert (report.verdict, "--alpha" in report.reason) == ("inconclusive", True)
