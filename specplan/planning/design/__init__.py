@@ -143,10 +143,11 @@ def _note_search(search: Search, variants: list[Variant], notes: Notes) -> None:
         )
     if search.too_far:
         tell = notes.assume if len(variants) > search.too_far else notes.warn
+        held = Axis.INTERMEDIATE_SIZE not in (*search.axes, *search.template.rigid)
         tell(
             f"Variants left out for a parameter count over {settings.parameter_tolerance * 100:g}% away: "
             f"{search.too_far:,}. Raise --parameter-tolerance"
-            f"{', or let intermediate_size vary' * (Axis.INTERMEDIATE_SIZE not in search.axes)}."
+            f"{', or let intermediate_size vary' * held}."
         )
     if not search.keeps_floor(original.shape):
         notes.warn(

@@ -144,3 +144,12 @@ def test_the_command(cli, search, examples):
     assert max(map(len, out.splitlines())) <= 80
     everything = " ".join(cli(*flags, "--all").out.split())
     assert all(reason in everything for one in result.pareto_set for reason in one.reasons)
+
+
+def test_an_axis_that_cannot_vary_is_not_suggested(search, tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12}'
+    )
+    result = search(model=tmp_path / "config.json", context=512)
+    (advice,) = [text for text in result.warnings if "left out" in text]
+    assert ("intermediate_size" in result.skipped_axes, "intermediate_size" in advice) == (True, False)
