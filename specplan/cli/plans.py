@@ -8,6 +8,7 @@ from specplan.cli.options import PlanFormat
 from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
 from specplan.core.files import keep_inputs
+from specplan.core.settings import Scenario
 from specplan.models.sources import CONFIG_FILES
 from specplan.render.engine import print_engine_settings
 
@@ -19,12 +20,14 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
-    scenario = plan.scenario
-    models = [
-        Path(one, name) for one in (scenario.model, scenario.draft) if one for name in ("", *CONFIG_FILES)
-    ]
-    keep_inputs(output, [*models, scenario.gpu, scenario.acceptance_from])
+    keep_inputs(output, _inputs(plan.scenario))
     deliver(plan, output_format, output, _print_for_engine if output_format is PlanFormat.ENGINE else show)
+
+
+def _inputs(scenario: Scenario) -> list[str | Path | None]:
+    models = [one for one in (scenario.model, scenario.draft) if one]
+    in_folders = [Path(one, name) for one in models for name in CONFIG_FILES]
+    return [*models, *in_folders, scenario.gpu, scenario.acceptance_from]
 
 
 def _print_for_engine(plan: Plan) -> None:

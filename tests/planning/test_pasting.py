@@ -27,6 +27,7 @@ def test_the_target_as_its_own_drafter_means_the_layers_bundled_with_it(config, 
     plan = recommend(**settings, draft=settings["model"], engine="vllm")
     assert plan.speedup == recommend(**settings, engine="vllm").speedup > 1.5
     assert plan.warnings == []
+    assert len(set(plan.engine_settings.notes)) == len(plan.engine_settings.notes)
     assert "model" not in json.loads(plan.engine_settings.text)
 
 

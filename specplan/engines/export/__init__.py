@@ -112,7 +112,7 @@ def export(engine: EngineName, plan: EnginePlan) -> EngineSettings:
         command=written.command,
         text=written.text,
         file=written.file,
-        notes=[*notes, *written.notes],
+        notes=list(dict.fromkeys([*notes, *written.notes])),
     )
 
 
