@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from specplan.core.errors import SpecplanError
 
@@ -23,9 +23,22 @@ def download_config(repository: str, revision: str | None, names: Sequence[str])
         raise SpecplanError(_explain(repository, revision, error)) from None
 
 
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Only later releases of huggingface_hub have such a context of their own."""
+    shown = not are_progress_bars_disabled()
+    if shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            enable_progress_bars()
+
+
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    with disable_progress_bars():
+    with _no_progress_bars():
         for name in names:
             with suppress(errors.RemoteEntryNotFoundError):
                 path = Path(hf_hub_download(repository, name, revision=revision))
