@@ -37,8 +37,11 @@ def command(
         print(json.dumps(json_schema(), indent=2))
         return
     page = Page()
-    if write_starter(file, settings, replace=force):
+    case = write_starter(file, settings, replace=force)
+    if case and case.plan.memory.fits:
         page.text(f"Wrote {file}, with limits that the design meets today. Tighten them, then run:")
+    elif case:
+        page.text(f"Wrote {file}. The design does not fit in memory, so fits_memory fails. For fixes, run:")
     else:
         page.text(f"Wrote {file}. No {USUAL_MODEL} is here, so set `model` in it to your config, then run:")
     page.verbatim(f"  specplan check{f' {shlex.quote(str(file))}' * (file != Path(DEFAULT_FILE))}")

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import check_writable, write_text
+from specplan.core.files import at_home, check_writable, write_text
 from specplan.core.settings import Scenario
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU
@@ -39,8 +39,9 @@ _SCENARIOS = """
 """
 
 
-def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> bool:
-    """Write `file` for settings whose paths start at the working folder. False if it has no model yet."""
+def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> Case | None:
+    """Write `file` for settings whose paths start at the working folder. None if it has no model yet."""
+    file = at_home(file)
     check_writable(file)
     if os.path.lexists(file) and not replace:
         raise SpecplanError(f"{file} exists already. Name another file, or replace it with --force.")
@@ -49,11 +50,13 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> boo
     scenario = Scenario.parse({"model": USUAL_MODEL, "gpu": FALLBACK_GPU} | given)
     limits: dict[str, Any] = {"min_speedup": _EXAMPLES["min_speedup"], "fits_memory": True}
     stated = scenario.model_dump(mode="json", exclude_unset=True)
+    case = None
     if has_model:
         case = Entry(Path(file.name), UNNAMED, Scenario.parse(stated), {}, "", {}).read(None)
         method = choose_method(case.scenario, case.target, case.draft, True, Notes())
         stated["method"] = str(method)
-        limits = _limits(case.changed(Change(settings={"method": method})))
+        case = case.changed(Change(settings={"method": method}))
+        limits = _limits(case)
     else:
         stated.setdefault("method", "eagle3")
     for key in ("model", "draft", "gpu", "acceptance_from"):
@@ -64,7 +67,7 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> boo
         ):
             stated[key] = Path(os.path.relpath(stated[key], file.absolute().parent.resolve())).as_posix()
     write_text(file, _text(stated, limits))
-    return has_model
+    return case
 
 
 def _limits(case: Case) -> dict[str, Any]:

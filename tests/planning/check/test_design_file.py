@@ -217,3 +217,18 @@ def test_a_shared_accept_length_stays_at_the_length_it_was_measured_at(project, 
         model=path.with_name("config.json"), gpu="h200", **measured, accept_length_at=4, draft_length=length
     )
     assert specplan.check(path).scenarios[0].speedup == plan.speedup
+
+
+def test_init_says_so_where_the_design_does_not_fit(cli, examples, tmp_path):
+    file = tmp_path / "specplan.yaml"
+    shown = cli("init", file, "--model", examples / "llama-3.1-70b.json", "--tp", 1)
+    assert "fits_memory fails" in " ".join(shown.out.split())
+    assert [one.rule for one in specplan.check(file).findings if not one.passed] == ["fits_memory"]
+
+
+def test_init_finds_a_file_under_a_tilde(cli, examples, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    arguments = ("init", "~/specplan.yaml", "--model", examples / "llama-3.1-8b.json")
+    assert cli(*arguments).code == 0
+    assert specplan.check(tmp_path).passed
+    assert "exists already" in " ".join(cli(*arguments).err.split())
