@@ -70,9 +70,9 @@ def highlights(result: Design) -> list[Variant]:
     return sorted(list(chosen.values())[:_MOST_ROWS], key=lambda one: -one.gain)
 
 
-def show_variants(page: Page, result: Design, rows: list[Variant]) -> None:
+def show_variants(page: Page, result: Design, rows: list[Variant], rest: str = "--all lists them") -> None:
     others = sum(1 for one in result.pareto_set if one.changes)
-    part = f"{len(rows)} of its {others} variants (--all lists them)" if len(rows) < others else "all of it"
+    part = f"{len(rows)} of its {others} variants ({rest})" if len(rows) < others else "all of it"
     page.heading(f"The Pareto set: {part}" if rows else "The original")
     numbered = [("now", result.original), *((str(number), one) for number, one in enumerate(rows, 1))]
     page.table(

@@ -24,7 +24,7 @@ def draw(result: Design) -> HtmlPage:
     page.text(QUALITY)
     if len(result.variants) > 1:
         page.charts(_cache_chart(result, rows), _depth_chart(result, rows))
-    words.show_variants(page, result, rows)
+    words.show_variants(page, result, rows, rest="all are listed below")
     if len(result.loads) > 1:
         _show_loads(page, result, rows)
     words.show_reasons(page, rows)
