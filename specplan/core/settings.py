@@ -42,6 +42,10 @@ def _count(value: Any) -> Any:
 def _text(value: Any) -> Any:
     if type(value) is int:  # YAML reads `gpu: 4090` as a number
         return str(value)
+    if isinstance(value, Record):
+        raise ValueError(
+            "it should be a name or a path. Write its model_dump_json() to a file, and give that"
+        )
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -12,7 +12,7 @@ from specplan.planning.limits import attention_share, ridge_for, tile_for
 from specplan.planning.pasting import engine_settings
 from specplan.planning.recommendation import MethodGain, Recommendation
 from specplan.planning.roofline import roofline
-from specplan.planning.setup import Setup, resolve
+from specplan.planning.setup import Setup, resolve, take_profile
 
 _COMMON_METHODS = (Method.MTP, Method.EAGLE3, Method.DFLASH, Method.DRAFT_MODEL, Method.NGRAM)
 _FEWEST_SHOWN = 16
@@ -21,7 +21,8 @@ _LONGEST_TILE_SHOWN = 32
 
 def recommend(**settings: Any) -> Recommendation:
     """The draft length for one model, GPU and load. The keywords are the flags of `specplan recommend`."""
-    return recommend_for(resolve(Scenario.parse(settings)))
+    settings, profile = take_profile(settings)
+    return recommend_for(resolve(Scenario.parse(settings), profile=profile))
 
 
 def recommend_for(setup: Setup) -> Recommendation:

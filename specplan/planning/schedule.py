@@ -19,7 +19,7 @@ from specplan.planning.notes import Notes
 from specplan.planning.pasting import engine_settings
 from specplan.planning.ranges import smooth_choices
 from specplan.planning.recommendation import Acceptance
-from specplan.planning.setup import Setup, resolve
+from specplan.planning.setup import Setup, resolve, take_profile
 from specplan.speculation.capacity import sequences_that_fit
 
 _MAPPED_CONTEXTS = 8
@@ -145,8 +145,9 @@ class _Sweep:
 
 def schedule(**settings: Any) -> Schedule:
     """Draft lengths by batch size. The keywords are the flags of `specplan schedule`."""
+    settings, profile = take_profile(settings)
     given = ScheduleSettings.parse(settings)
-    setup = resolve(given, needs_method=True)
+    setup = resolve(given, profile=profile, needs_method=True)
     lengths = _lengths(setup)
     doublings = sorted({*(2**power for power in range(given.max_batch.bit_length())), given.max_batch})
     sweep = _Sweep(setup, lengths, given.max_batch, setup.context)

@@ -1,6 +1,7 @@
 """From a scenario's settings to everything that the cost model needs, with each default noted."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
@@ -60,6 +61,12 @@ class Setup:
         drafter = build_drafter(method, self.scenario, self.target, None, self.deployment.serving)
         expectation = expect(self.scenario, method, None, notes)
         return replace(self, drafter=drafter, expectation=expectation, notes=notes)
+
+
+def take_profile(settings: dict[str, Any]) -> tuple[dict[str, Any], Profile | None]:
+    """From Python, `gpu` may be the profile that `profile_gpu` or `calibrate` returned."""
+    gpu = settings.get("gpu")
+    return (settings | {"gpu": gpu.name}, gpu) if isinstance(gpu, Profile) else (settings, None)
 
 
 def resolve(

@@ -248,3 +248,8 @@ def test_transformers_verifies_the_planned_length(method, tmp_path):
     last_layer.register_forward_pre_hook(lambda _, arguments: widths.append(arguments[0].shape[1]))
     exec(settings.text, names)
     assert max(widths[1:]) == widths[0] - 16 + 1 == 4
+
+
+@pytest.mark.parametrize(("tp", "noted"), [(8, False), (16, True)])
+def test_more_gpus_than_one_node_holds_get_a_note(tp, noted):
+    assert any("multi-node" in note for note in export(VLLM, fixed(3, tp=tp)).notes) == noted

@@ -2,8 +2,9 @@ import csv
 
 import pytest
 
-from specplan import SpecplanError, recommend
+from specplan import SpecplanError, compare, recommend, schedule
 from specplan.core.settings import Scenario
+from specplan.hardware.catalogue import load_profile
 from specplan.planning.recommendation import Recommendation
 
 
@@ -258,3 +259,13 @@ def test_a_saved_plan_drops_the_query_of_a_metrics_url():
 
 def test_a_stored_plan_opens_whole(opens_whole):
     assert opens_whole(Recommendation, "v1/recommendation.json")
+
+
+def test_a_profile_plans_as_its_file_does(examples, tmp_path):
+    profile = load_profile("l4").model_copy(update={"name": "h200"})  # not the shipped one of that name
+    (path := tmp_path / "mine.json").write_text(profile.model_dump_json())
+    settings = {"model": examples / "llama-3.1-8b.json", "method": "eagle3"}
+    assert recommend(**settings, gpu=profile).candidates == recommend(**settings, gpu=path).candidates
+    assert schedule(**settings, gpu=profile).points == schedule(**settings, gpu=path).points
+    with pytest.raises(SpecplanError, match="to a file"):
+        compare(**settings, gpu=[profile])

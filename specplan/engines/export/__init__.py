@@ -37,6 +37,7 @@ _NEED_A_CHECKPOINT = (
     Method.DFLASH,
     Method.DSPARK,
 )
+_USUAL_NODE_GPUS = 8
 _CONFIG_NAMES = ("config.json", "params.json")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -105,6 +106,8 @@ def export(engine: EngineName, plan: EnginePlan) -> EngineSettings:
         plan = adapt(plan, exporter, notes)
     if not plan.draft_length:
         notes.insert(0, "Plain decoding is the plan, so there is nothing to set for speculation.")
+    if plan.tp > _USUAL_NODE_GPUS:
+        notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
     written = exporter.write(plan)
     return EngineSettings(
         engine=engine,
