@@ -61,6 +61,8 @@ def set_up(settings: ValidationSettings) -> Bench:
     if settings.acceptance_from:
         given = read_acceptance(settings.acceptance_from, settings.accept_length_at or settings.draft_length)
     models = outline(settings.scenario(1), given)
+    if models.target.model_type == "whisper" and not settings.audio:
+        raise SpecplanError(f"{settings.model} transcribes speech. Give it recordings with --audio FILE.")
     for length in settings.lengths:
         require_length(models, length)
     return Bench(device, profile, models, _origin(settings), given)
@@ -138,8 +140,9 @@ def _predictor(
         "context": round(statistics.fmean(map(len, corpus.timed)) + settings.max_new_tokens / 2),
         "draft_length": None,
         "workload": None,
-        "accept_length_at": settings.accept_length_at or settings.draft_length or None,
     }
+    if settings.accept_length or settings.acceptance_from:
+        changes["accept_length_at"] = settings.accept_length_at or settings.draft_length or None
     if models.expectation is None and acceptance is None:
         changes["alpha"] = _FORCED_ALPHA  # nothing is published for this method
     return resolve(settings.scenario(settings.batches[0], **changes), profile=profile, acceptance=acceptance)

@@ -84,6 +84,7 @@ def test_the_prediction_is_the_planners_and_is_made_before_any_timing(settings, 
     plan = specplan.recommend(**report.scenario.model_dump() | {"draft_length": 2})
     assert report.runs[0].predicted_speedup == pytest.approx(plan.speedup)
     assert report.runs[0].predicted_accept_length == pytest.approx(1 + 0.6 + 0.36)
+    assert report.scenario.accept_length_at is None
 
 
 def test_a_wrong_acceptance_rule_is_caught_and_exits_with_1(cli, settings, monkeypatch):
@@ -257,3 +258,11 @@ def test_a_run_saves_its_profile_only_where_there_is_none(settings, pair, monkey
         save_profile(mine, saved_path("cpu"))
     specplan.validate(**settings | {"gpu": "cpu"}, alpha=0.6, draft_length=2)
     assert saved_profile("cpu") == (mine if has_one else made)
+
+
+def test_a_speech_model_asks_for_audio(pair, tmp_path):
+    from transformers import WhisperConfig
+
+    WhisperConfig().save_pretrained(tmp_path)
+    with pytest.raises(SpecplanError, match="--audio FILE"):
+        specplan.validate(model=tmp_path, method="ngram", gpu=pair.profile)
