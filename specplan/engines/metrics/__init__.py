@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +54,9 @@ def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> Me
             value = _line_value(line)
             documents.read(value)
             logged = list(filter(_WORTH_READING.search, _logged_lines(value)))
-            for log, one in product(logs, logged if len(logged) > 1 else [line]):
-                log.read(one)
+            for one in logged if len(logged) > 1 else [line]:
+                for log in logs:
+                    log.read(one)
     # Of broken JSON, the objects that happen to fill a line are only a part.
     for reader in (scrape, *logs) if not_json else (documents, scrape, *logs):
         if acceptance := reader.acceptance(place, draft_length):
