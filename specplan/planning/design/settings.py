@@ -54,6 +54,12 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set) else [value]
 
 
+def _batches(value: Any) -> list[Any]:
+    """They may be joined by commas, as `validate` takes them. 1,024 is left whole, to be refused."""
+    split = (re.split(r",(?!0)", item) if isinstance(item, str) else [item] for item in _items(value))
+    return [part for parts in split for part in parts]
+
+
 def _axis_names(value: Any) -> list[Any]:
     """Names may be joined by commas, and any config's key for a size names its axis."""
     words = [word for item in _items(value) for word in re.findall(r"[^,\s]+", str(item))]
@@ -88,5 +94,6 @@ class DesignSettings(Scenario):
     @classmethod
     def for_each_load(cls, settings: dict[str, Any]) -> list[Self]:
         """One for each combination of the LISTED settings."""
-        values = (_items(settings.get(key)) or [None] for key in LISTED)
+        listed = settings | {"batch": _batches(settings.get("batch"))}
+        values = (_items(listed.get(key)) or [None] for key in LISTED)
         return [cls.parse(settings | dict(zip(LISTED, load, strict=True))) for load in product(*values)]

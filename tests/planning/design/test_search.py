@@ -153,3 +153,9 @@ def test_an_axis_that_cannot_vary_is_not_suggested(search, tmp_path):
     result = search(model=tmp_path / "config.json", context=512)
     (advice,) = [text for text in result.warnings if "left out" in text]
     assert ("intermediate_size" in result.skipped_axes, "intermediate_size" in advice) == (True, False)
+
+
+def test_batches_may_be_joined_by_commas(search):
+    assert [load.batch for load in search(batch=["1,32", 64], max_variants=1).loads] == [1, 32, 64]
+    with pytest.raises(SpecplanError, match="1,024"):
+        search(batch="1,024")
