@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from specplan.core.errors import SpecplanError, did_you_mean
-from specplan.core.files import read_mapping, write_text
+from specplan.core.files import at_home, read_mapping, write_text
 from specplan.core.records import Result
 from specplan.hardware.profile import Profile
 
@@ -71,7 +71,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     """A shipped profile by name, or the profile in a file."""
     text = os.fspath(name_or_path)
     if os.sep in text or "/" in text or text.lower().endswith(_FILE_SUFFIXES):
-        return _read(Path(text).expanduser())
+        return _read(at_home(text))
     if name := shipped_name(text):
         return _shipped(name)
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a name that is too long)

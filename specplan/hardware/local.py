@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from specplan.core.errors import SpecplanError
+from specplan.core.files import at_home
 from specplan.hardware.catalogue import load_profile, match_nvml_name
 from specplan.hardware.nvml import NvmlGpu, first_visible_gpu
 from specplan.hardware.profile import Profile
@@ -28,14 +29,14 @@ def find_gpu(name: str | None) -> tuple[Profile, list[str]]:
 def data_folder() -> Path:
     """SPECPLAN_HOME, else where the platform keeps an application's data."""
     if home := os.environ.get("SPECPLAN_HOME"):
-        return Path(home).expanduser()
+        return at_home(home)
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
     elif sys.platform == "darwin":
         base = "~/Library/Application Support"
     else:
         base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-    return Path(base).expanduser() / "specplan"
+    return at_home(base) / "specplan"
 
 
 def profile_key(gpu: NvmlGpu) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import write_text
+from specplan.core.files import at_home, write_text
 from specplan.hardware.local import FALLBACK_GPU
 from specplan.planning.check.baseline import USUAL_REGRESSION_PERCENT, stored_times_s
 from specplan.planning.check.case import Case
@@ -69,7 +69,7 @@ def check(
 
 
 def _design_path(path: _PathLike) -> Path:
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    file = at_home(path)
     file = file / DEFAULT_FILE if os.path.isdir(file) else file  # noqa: PTH112 (Path's raises for a long name)
     if not os.path.lexists(file):
         raise SpecplanError(

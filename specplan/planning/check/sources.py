@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import parse_mapping, read_text
+from specplan.core.files import at_home, parse_mapping, read_text
 from specplan.hardware.catalogue import load_profile, match_nvml_name, shipped_name
 from specplan.hardware.local import CPU
 from specplan.hardware.profile import Profile
@@ -22,7 +22,7 @@ _HUB = re.compile(r"hf://|https://(huggingface|hf)\.co/")
 
 def beside(file: Path, location: str) -> str:
     """`location` as a path from the folder of `file`."""
-    return str(file.parent / os.path.expanduser(location))  # noqa: PTH111 (Path's raises for an unknown user)
+    return str(file.parent / at_home(location))
 
 
 def hub_id(location: str, folder: Path) -> str | None:
