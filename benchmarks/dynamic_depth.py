@@ -1,6 +1,6 @@
 """Dynamic depth against fixed lengths, and with a useless drafter. Writes reports/dynamic-depth.md.
 
-Run `python -m benchmarks.dynamic_depth` on an idle machine. It takes about twelve minutes.
+Run `python -m benchmarks.dynamic_depth` on an idle machine. It takes about fifteen minutes.
 """
 
 import tempfile

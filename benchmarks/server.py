@@ -21,6 +21,7 @@ REPORT = Path(__file__).parent.parent / "reports" / "server.md"
 FITTED_LENGTH = 4
 UNSEEN_LENGTHS = (2, 7)
 NEW_TOKENS = 32
+REPEATS = 4
 TARGET_ERROR = 0.10
 
 
@@ -44,7 +45,9 @@ def main() -> None:
         def validate(plain_url: str, length: int, **settings: object) -> Validation:
             with server(length) as url:
                 urls = {"baseline_url": plain_url, "speculative_url": url}
-                return specplan.validate(**plan, **urls, max_new_tokens=NEW_TOKENS, **settings)
+                return specplan.validate(
+                    **plan, **urls, max_new_tokens=NEW_TOKENS, repeats=REPEATS, **settings
+                )
 
         with server(0) as plain_url:
             seen = validate(plain_url, FITTED_LENGTH, gpu=CPU, output=saved)
@@ -102,7 +105,7 @@ Cells with two figures are predicted / measured. The measured speedups are thems
 - Models: {SMALL_MODEL} in 32 bits, drafted by itself at 8 bits. Both run on a CPU, so this
   tests the fit and says nothing of what speculation gains on a GPU.
 - Load: batch 1, greedy, {len(seen.runs[0].texts)} built-in prompts, up to {NEW_TOKENS} new tokens each.
-  The plain and the speculative server take each prompt in turn.
+  The plain and the speculative server take each prompt in turn, {REPEATS} times over.
 - The overheads and the acceptance behind the later rows come from the first row's report alone. The prompts
   are the same in every row.
 """

@@ -41,7 +41,7 @@ _NOT_TEXT = (
 )
 
 
-def at_home(path: Path | str) -> Path:
+def at_home(path: os.PathLike[str] | str) -> Path:
     """`path` with a leading ~ expanded. `Path.expanduser` would raise for a name such as ~notes.txt."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
