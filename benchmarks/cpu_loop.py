@@ -30,7 +30,9 @@ def main() -> None:
         start = time.perf_counter()
         profile = specplan.profile_gpu("cpu")
         profile_s = time.perf_counter() - start
-        report = specplan.validate(model=TARGET, draft=DRAFT, device="cpu", draft_lengths=LENGTHS)
+        report = specplan.validate(
+            model=TARGET, draft=DRAFT, device="cpu", draft_lengths=LENGTHS, max_new_tokens=NEW_TOKENS
+        )
     kernel = profile.measurements.linear[report.scenario.weight_dtype].kernel
     ours, theirs = race(report.recommended_draft_length, kernel)
     baseline = report.baselines[0]

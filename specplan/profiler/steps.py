@@ -6,8 +6,8 @@ from specplan.hardware.measurements import Curve
 
 _LEAST_STEP = 0.04
 """As a share of the time. A smaller jump would not move a plan, whatever its cause."""
-_LEAST_LONE_STEP = 0.15
-"""A step that does not recur must be plainer."""
+_LEAST_LONE_STEP, _LEAST_LONE_SAMPLES = 0.15, 10
+"""A step that does not recur needs more evidence."""
 _NOISE_MARGIN = 3.0
 """Standard errors that a jump must clear."""
 _LEAST_SAMPLES = 3
@@ -37,7 +37,7 @@ def find_first_step(curve: Curve) -> int | None:
 
     A linear kernel that splits its rows evenly over its tiles shows only this step, and then a ramp.
     """
-    if curve.samples < _LEAST_SAMPLES:
+    if curve.samples < _LEAST_LONE_SAMPLES:
         return None
     edges = (rows for rows in curve.rows if rows >= _LEAST_TILE and rows + 1 in curve.rows)
     return next((rows for rows in edges if _jumps(curve, rows, rows, _LEAST_LONE_STEP)), None)

@@ -25,7 +25,7 @@ from specplan.validation.forecast import forecast
 from specplan.validation.profile_gpu import choose_device, current_profile, measure_and_save
 from specplan.validation.report import AcceptanceOrigin, Validation
 from specplan.validation.session import Session, open_session, outline
-from specplan.validation.settings import ValidationSettings
+from specplan.validation.settings import CPU_NEW_TOKENS, ValidationSettings
 from specplan.validation.survey import survey
 from specplan.validation.write_up import write_up
 
@@ -47,6 +47,9 @@ class Bench:
 def validate_locally(settings: ValidationSettings, planned: int | None = None) -> Validation:
     """`planned` is a saved plan's draft length, for the first batch size."""
     bench = set_up(settings)
+    is_slow = bench.device.type == "cpu" and not settings.random_weights
+    if is_slow and "max_new_tokens" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"max_new_tokens": CPU_NEW_TOKENS})
     corpus = gather(settings, bench.models.target, measures_acceptance=bench.origin == "measured")
     session = open_session(
         bench.models, settings, bench.device, bench.profile, random_weights=settings.random_weights

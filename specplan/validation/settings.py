@@ -35,6 +35,9 @@ def _paths(value: Any) -> Any:
 Batches = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_BATCH)]], BeforeValidator(_listed)]
 Lengths = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_DRAFT_LENGTH)]], BeforeValidator(_listed)]
 
+CPU_NEW_TOKENS = 40
+"""The default for a real model on a CPU, which keeps a run to a few minutes."""
+
 
 class DecodingSettings(Settings):
     """What to decode and how: shared by `validate` and `acceptance`."""
@@ -42,7 +45,12 @@ class DecodingSettings(Settings):
     prompts: Location | None = Field(
         None, description="A text file, one prompt a line, or JSONL. Default: a varied built-in set."
     )
-    max_new_tokens: Count = Field(64, ge=2, le=MAX_TOKENS, description="Tokens to generate for each prompt.")
+    max_new_tokens: Count = Field(
+        64,
+        ge=2,
+        le=MAX_TOKENS,
+        description=f"New tokens for each prompt (validate on a CPU: {CPU_NEW_TOKENS}).",
+    )
     temperature: float = Field(0, ge=0, description="0 is greedy.")
     top_k: Count | None = Field(None, ge=1, description="Sample among this many tokens.")
     top_p: float | None = Field(None, gt=0, le=1, description="Sample within this much probability.")

@@ -153,6 +153,11 @@ def test_a_batch_of_experts_has_different_prompts_or_a_warning(settings, pair, t
     assert not any("share their experts" in text for text in drawn.warnings)
 
 
+def test_replies_on_a_cpu_are_short_unless_asked_for(settings):
+    report = specplan.validate(**settings | {"max_new_tokens": None, "alpha": 0.5, "draft_lengths": 2})
+    assert max(map(len, report.runs[0].outputs)) == 40
+
+
 def test_a_saved_plan_gives_the_models_and_the_length(cli, pair, tmp_path):
     models, saved = {"model": pair.model, "draft": pair.draft}, tmp_path / "plan.json"
     cli(
