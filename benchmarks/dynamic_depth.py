@@ -34,8 +34,14 @@ def main() -> None:
     with showing_progress(), tempfile.TemporaryDirectory() as scratch:
         prompts = Path(scratch, "prompts.txt")
         prompts.write_text("\n".join(PROMPTS))
-        usual = {"model": TARGET, "device": "cpu", "prompts": prompts, "dynamic": True, "alpha": PRIOR_ALPHA}
-        usual["max_new_tokens"] = 64
+        usual = {
+            "model": TARGET,
+            "device": "cpu",
+            "prompts": prompts,
+            "dynamic": True,
+            "alpha": PRIOR_ALPHA,
+            "max_new_tokens": 64,
+        }
         mixed = specplan.validate(**usual, draft=DRAFT, draft_lengths=(1, 3, 4, 5), batch=(1, 4))
         useless = specplan.validate(**usual, method="layer-skip", draft_lengths=1, timed_prompts=3)
     write_report(

@@ -5,6 +5,7 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import check_writable, read_mapping, write_text
+from specplan.core.records import without_nulls
 from specplan.planning.recommendation import Recommendation
 from specplan.validation.progress import listener
 from specplan.validation.report import Validation
@@ -23,11 +24,7 @@ def validate(*, output: str | Path | None = None, **settings: Any) -> Validation
     """Predict, run and compare. The keywords are the flags of `specplan validate`."""
     if output:
         check_writable(Path(output))
-    given = {
-        key: value
-        for key, value in settings.items()
-        if value is not None or key not in ValidationSettings.model_fields
-    }
+    given = without_nulls(ValidationSettings, settings)
     on_servers = any(given.get(key) for key in _SERVER_KEYS)
     if not on_servers:
         require_extra("run", "Validating on this machine")

@@ -10,6 +10,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName, Method
 from specplan.engines.export.exporter import Exporter
 from specplan.engines.export.plan import DRAFTER_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
+from specplan.hardware.rates import NODE_GPUS
 
 __all__ = [
     "DraftRange",
@@ -37,7 +38,6 @@ _NEED_A_CHECKPOINT = (
     Method.DFLASH,
     Method.DSPARK,
 )
-_USUAL_NODE_GPUS = 8
 _CONFIG_NAMES = ("config.json", "params.json")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -106,7 +106,7 @@ def export(engine: EngineName, plan: EnginePlan) -> EngineSettings:
         plan = adapt(plan, exporter, notes)
     if not plan.draft_length:
         notes.insert(0, "Plain decoding is the plan, so there is nothing to set for speculation.")
-    if plan.tp > _USUAL_NODE_GPUS:
+    if plan.tp > NODE_GPUS:
         notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
     written = exporter.write(plan)
     return EngineSettings(
