@@ -3,9 +3,8 @@
 from typing import Annotated, Any
 
 from specplan.cli.options import FORMAT, Format, Output, with_settings
-from specplan.cli.output import deliver, takes_page
+from specplan.cli.output import check_output, deliver, takes_page
 from specplan.core.errors import SpecplanError
-from specplan.core.files import check_writable
 from specplan.validation.settings import AcceptanceSettings
 
 
@@ -31,8 +30,7 @@ def command(
 
     if takes_page(output, output_format):
         raise SpecplanError("specplan acceptance has no HTML page. Give --output a .json file.")
-    if output:
-        check_writable(output)
+    check_output(output, settings)
     with showing_progress():
         report = acceptance(**settings)
     deliver(report, output_format, output, print_acceptance)

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
-from specplan.cli.output import deliver
-from specplan.core.files import check_writable
+from specplan.cli.output import check_output, deliver
 from specplan.planning.design import design
 from specplan.planning.design.settings import LISTED, DesignSettings
 from specplan.render.design import print_design
@@ -36,6 +35,5 @@ def command(
       specplan design --model examples/llama-3.1-8b.json --batch 1 --batch 64 \\
           --context 8k --min-kv-heads 4 --emit variants
     """
-    if output:
-        check_writable(output)
+    check_output(output, settings)
     deliver(design(**settings), output_format, output, partial(print_design, show_all=show_all))

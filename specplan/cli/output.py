@@ -2,19 +2,31 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from specplan.core.files import write_text
+from specplan.core.files import check_writable, keep_inputs, write_text
 from specplan.core.records import Result
+from specplan.models.sources import CONFIG_FILES
 from specplan.render.terminal import print_json, printable
 
 Shown = TypeVar("Shown", bound=Result)
 
 _PAGE_SUFFIXES = (".html", ".htm")
 _DATA_SUFFIXES = (".json", ".yaml", ".yml")
+_INPUT_KEYS = ("model", "draft", "gpu", "acceptance_from", "prompts", "plan", "audio")
+
+
+def check_output(output: Path | None, settings: Mapping[str, Any]) -> None:
+    """Before any work: refuse an output that cannot be written, or that the settings name as an input."""
+    if output is None:
+        return
+    check_writable(output)
+    for given in filter(None, map(settings.get, _INPUT_KEYS)):
+        for one in [given] if isinstance(given, str) else given:
+            keep_inputs(output, [one, *(Path(one, name) for name in CONFIG_FILES)])
 
 
 def takes_page(output: Path | None, output_format: StrEnum) -> bool:

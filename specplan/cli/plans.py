@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, TypeVar
 from specplan.cli.options import PlanFormat
 from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
-from specplan.core.files import keep_inputs
-from specplan.core.settings import Scenario
-from specplan.models.sources import CONFIG_FILES
 from specplan.render.engine import print_engine_settings
 
 if TYPE_CHECKING:
@@ -20,14 +17,7 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
-    keep_inputs(output, _inputs(plan.scenario))
     deliver(plan, output_format, output, _print_for_engine if output_format is PlanFormat.ENGINE else show)
-
-
-def _inputs(scenario: Scenario) -> list[str | Path | None]:
-    models = [one for one in (scenario.model, scenario.draft) if one]
-    in_folders = [Path(one, name) for one in models for name in CONFIG_FILES]
-    return [*models, *in_folders, scenario.gpu, scenario.acceptance_from]
 
 
 def _print_for_engine(plan: Plan) -> None:

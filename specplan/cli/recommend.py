@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from specplan.cli.options import FORMAT, Output, PlanFormat, with_settings
+from specplan.cli.output import check_output
 from specplan.cli.plans import emit
 from specplan.core.settings import Scenario
 from specplan.planning.recommend import recommend
@@ -28,4 +29,5 @@ def command(
       specplan recommend --model examples/qwen3-32b.json --method eagle3 \\
           --accept-length 2.3 --accept-length-at 4 --gpu h200 --engine vllm
     """
+    check_output(output, settings)
     emit(recommend(**settings), output_format, output, print_recommendation)

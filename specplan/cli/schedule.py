@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from specplan.cli.options import FORMAT, Output, PlanFormat, with_settings
+from specplan.cli.output import check_output
 from specplan.cli.plans import emit
 from specplan.planning.schedule import ScheduleSettings, schedule
 from specplan.render.schedule import print_schedule
@@ -23,4 +24,5 @@ def command(
       specplan schedule --model examples/qwen3-32b.json --method eagle3 \\
           --context 512 --max-time-per-token-ms 25 --engine vllm
     """
+    check_output(output, settings)
     emit(schedule(**settings), output_format, output, print_schedule)

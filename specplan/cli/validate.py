@@ -5,9 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
-from specplan.cli.output import deliver
+from specplan.cli.output import check_output, deliver
 from specplan.core.errors import SpecplanError
-from specplan.core.files import check_writable
 from specplan.validation.report import Verdict
 from specplan.validation.settings import ValidationSettings
 
@@ -43,8 +42,7 @@ def command(
         raise SpecplanError(f"{more_audio[0]!r} has no flag before it. For a model, write --model first.")
     if more_audio:  # --audio a.wav b.wav
         settings["audio"] += more_audio
-    if output:
-        check_writable(output)
+    check_output(output, settings)
     with showing_progress():
         report = validate(**settings)
     deliver(report, output_format, output, print_validation)

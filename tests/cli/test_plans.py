@@ -119,7 +119,7 @@ def test_the_shell_completes_commands():
     assert done.stdout.split() == ["recommend"]
 
 
-@pytest.mark.parametrize("command", ["recommend", "schedule"])
+@pytest.mark.parametrize("command", ["recommend", "schedule", "design", "validate"])
 def test_the_output_never_replaces_the_config(cli, examples, tmp_path, command):
     text, config = (examples / "llama-3.1-8b.json").read_text(), tmp_path / "config.json"
     config.write_text(text)
@@ -127,6 +127,14 @@ def test_the_output_never_replaces_the_config(cli, examples, tmp_path, command):
         outcome = cli(command, "--model", model, "--gpu", "h200", "--output", config)
         assert (outcome.code, config.read_text()) == (2, text)
         assert "would replace an input" in outcome.err
+
+
+@pytest.mark.parametrize("command", ["validate", "acceptance"])
+def test_the_output_never_replaces_the_prompts(cli, llama, tmp_path, command):
+    (prompts := tmp_path / "prompts.json").write_text('["Why?"]')
+    outcome = cli(command, *llama[:2], "--prompts", prompts, "--output", prompts)
+    assert (outcome.code, prompts.read_text()) == (2, '["Why?"]')
+    assert "would replace an input" in outcome.err
 
 
 def test_a_method_with_no_weights_shows_no_drafter_in_memory(cli, llama):
