@@ -49,7 +49,6 @@ def write_up(
     ours, swept = rates(tuned), rates(sweep)
     best, chosen = max(swept, key=swept.get), tuned.best_draft_length
     noise = max(abs(rate / swept[length] - 1) for length, rate in ours.items())
-    corrected = {one.draft_length: one.speedup for one in tuned.estimates}
     unseen = [run for run in sweep.runs if run.draft_length not in ours]
 
     def errors(predicted: dict[int, float]) -> str:
@@ -66,7 +65,6 @@ def write_up(
         ("Launches", f"{len(tuned.launches)} ({order}) against {len(sweep.launches)}"),
         ("Wall time", f"{tuned_s:.0f} s against {sweep_s:.0f} s: {tuned_s / sweep_s:.0%}"),
         (f"The fitted profile's error at the {len(unseen)} lengths that were not launched", errors(fitted)),
-        ("The same for the report's `estimates`", errors(corrected)),
         ("The same before the fit", errors({run.draft_length: run.predicted_speedup for run in unseen})),
     ]
     rows = [

@@ -204,9 +204,9 @@ def _tuned(plan: LaunchPlan, entries: Sequence[Entry], analysis: Analysis, notes
         ],
         "engine_settings": plan.commands.to_paste(ranges),
         "estimates": [
-            Speedup(batch=batch, draft_length=length, speedup=speedup)
+            Speedup(batch=batch, draft_length=length, speedup=curve.measured.get(length, speedup))
             for batch, curve in curves.items()
-            for length, speedup in zip(curve.lengths, curve.expected, strict=True)
+            for length, speedup in zip(curve.lengths, curve.fitted, strict=True)
             if 0 < length <= last
         ],
         "drift": drift,

@@ -47,22 +47,6 @@ class Curve:
     """It includes plain decoding, as 1."""
 
     @property
-    def expected(self) -> Array:
-        """The fit, corrected so as to pass through every measurement.
-
-        A fit cannot make a drafter cheaper than its kernels. If it is still far too slow at the longest
-        measured length, each further token is taken to cost no more than the mean of those before it.
-        """
-        known, errors = self._errors(self.fitted)
-        corrected: Array = self.fitted * np.exp(np.interp(self.lengths, known, errors))
-        if errors[-1] < POOR_FIT:
-            return corrected
-        longest, lengths = known[-1], np.array(self.lengths)
-        round_in_steps = self.accept_lengths[self.lengths.index(longest)] / self.measured[longest]
-        linear = self.accept_lengths / (1 + max(round_in_steps - 1, 0) * lengths / longest)
-        return np.where(lengths > longest, np.maximum(corrected, linear), corrected)
-
-    @property
     def fit_error(self) -> float:
         """The most by which the fit misses a measured speedup, as a share of it."""
         return float(np.abs(np.expm1(-self._errors(self.fitted)[1])).max())
@@ -82,10 +66,10 @@ class Curve:
     def _outcomes(self, length: int) -> list[tuple[float, float]]:
         """The chance of each explanation, and the speedup that `length` would have under it."""
         index, (known, errors) = self.lengths.index(length), self._errors(self.unfitted)
-        unfitted = self.unfitted[index]
+        unfitted, smooth = self.unfitted[index], self._if_smooth(length)
         if length > known[-1]:
             chance = _DIP_CHANCE * -math.expm1((known[-1] - length) / _KERNEL_SPAN)
-            steps = [(chance, min(unfitted, _DEEPEST_DIP * self.expected[index]))]
+            steps = [(chance, min(unfitted, _DEEPEST_DIP * smooth))]
         else:
             above = int(np.searchsorted(known, length))
             passed = (length - known[above - 1]) / (known[above] - known[above - 1])
@@ -93,7 +77,16 @@ class Curve:
                 (_CLIFF_CHANCE * (1 - passed), unfitted * math.exp(errors[above - 1])),
                 (_CLIFF_CHANCE * passed, unfitted * math.exp(errors[above])),
             ]
-        return [(1 - sum(chance for chance, _ in steps), self.expected[index]), *steps]
+        return [(1 - sum(chance for chance, _ in steps), smooth), *steps]
+
+    def _if_smooth(self, length: int) -> float:
+        """The fit's speedup. If the fit is poor, a round costs what a line through the measured ones says."""
+        index, known = self.lengths.index(length), sorted(self.measured)
+        if self.fit_error <= POOR_FIT:
+            return float(self.fitted[index])
+        in_steps = [self.accept_lengths[self.lengths.index(one)] / self.measured[one] for one in known]
+        beyond = max(length / known[-1] - 1, 0) * max(in_steps[-1] - 1, 0)
+        return float(self.accept_lengths[index] / (np.interp(length, known, in_steps) + beyond))
 
     def _errors(self, predicted: Array) -> tuple[list[int], Array]:
         known = sorted(self.measured)
