@@ -152,6 +152,8 @@ class Measurements(Record):
     """Reads and writes both counted. The profile's own bandwidth is that of reading alone."""
     bandwidth_spread: NonNegativeFloat
     """The interquartile range of the read bandwidth, as a share of it."""
+    probed_bytes_per_s: PositiveFloat | None = None
+    """The median of the quick read that `validate` repeats, to see whether the machine is still as fast."""
     linear: Annotated[dict[Dtype, LinearTimes], Field(min_length=1)]
     attention: AttentionTimes
     tile: TileTimes | None = None

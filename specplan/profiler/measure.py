@@ -1,6 +1,7 @@
 """Run the microbenchmarks on one device, and make its profile."""
 
 import datetime
+import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from specplan.hardware.catalogue import match_nvml_name
 from specplan.hardware.measurements import Measurements, NvmlGpu
 from specplan.hardware.nvml import SPOILING_REASONS
 from specplan.hardware.profile import Profile, Quantity
+from specplan.profiler.bandwidth import BandwidthProbe, probe_bytes
 from specplan.profiler.identity import Identity, identify, read_nvml, watch_for_other_work
 from specplan.profiler.sizes import Sizes, cpu_sizes, gpu_sizes
 from specplan.profiler.sweeps import AttentionSweep, FlashSweep, LinearSweep, Rates
@@ -28,12 +30,14 @@ _POOR_FIT = 0.15
 
 def sizes_for(device: torch.device) -> Sizes:
     identity = identify(device)
-    return cpu_sizes(identity) if device.type == "cpu" else gpu_sizes(identity, free_bytes(device))
+    if device.type == "cpu":
+        return cpu_sizes(identity)
+    return gpu_sizes(identity, free_bytes(device) - probe_bytes(device))
 
 
 def measure(device: torch.device, sizes: Sizes, reached: Callable[[float], None]) -> Profile:
     """Measure `device`, calling `reached` with the share of the timing that is done."""
-    needed_bytes = sizes.needed_bytes(on_gpu=device.type == "cuda")
+    needed_bytes = sizes.needed_bytes(on_gpu=device.type == "cuda") + probe_bytes(device)
     require_memory(device, needed_bytes, "Profiling", "Stop other work on the device, and try again.")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         profile = _measure(device, identify(device), sizes, reached)
@@ -58,8 +62,13 @@ def _measure(
         flash = FlashSweep(main, sizes, timer, weight=1)
         series = [synthetic.series, rates.series, attention.series, flash.series]
         series += [sweep.series for sweep in linear.values()]
-        watch = watch_for_other_work(device)
-        sample(series, sizes.budget_s, reached)
+        probe, watch = BandwidthProbe(device), watch_for_other_work(device)
+
+        def between_turns(share: float) -> None:
+            reached(share)
+            probe.sample_if_due()
+
+        sample(series, sizes.budget_s, between_turns)
     nvml = read_nvml(device)  # before the watch waits, while the clocks are still those under load
     busy = watch.warnings()
 
@@ -70,6 +79,7 @@ def _measure(
         launch_s=rates.launch_s,
         copy_bytes_per_s=rates.copy_bytes_per_s,
         bandwidth_spread=rates.read_spread,
+        probed_bytes_per_s=statistics.median(probe.samples_bytes_per_s),
         linear={dtype: linear[kernel].result() for dtype, kernel in kernels.items()},
         attention=attention.result(),
         tile=flash.result(),

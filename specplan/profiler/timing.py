@@ -46,7 +46,7 @@ class GraphTimer:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)  # torch's default capture stream stays on the first GPU used
         cell = torch.zeros(1, device=device)
         works = cell.neg_, lambda: [cell.neg_() for _ in range(1 + _PROBE_OPS)]
@@ -64,21 +64,23 @@ class GraphTimer:
         return trial
 
     def _replay(self, work: Work) -> Trial:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):  # libraries make their plans and workspaces on first use
-            work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            work()
-        graph.replay()  # the first replay also uploads the graph
+        with torch.cuda.device(self._device):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):  # libraries make their plans and workspaces on first use
+                work()
+            torch.cuda.current_stream().wait_stream(self._stream)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                work()
+            graph.replay()  # the first replay also uploads the graph
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
         def trial(_buffers: Work = work) -> float:  # the graph reads the tensors that `work` keeps alive
-            torch.cuda._sleep(_HEAD_START_CYCLES)
-            start.record()
-            graph.replay()
-            end.record()
+            with torch.cuda.device(self._device):
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+                start.record()
+                graph.replay()
+                end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3
 

@@ -131,6 +131,14 @@ class TileStep(Record):
     """Whether the step is clearly larger than `even_step`. None if the noise hides the answer."""
 
 
+class Bandwidth(Record):
+    """A quick read of memory between our runner's turns, which shows whether the machine kept its speed."""
+
+    samples_bytes_per_s: list[float]
+    profiled_bytes_per_s: float | None
+    """The same read while the profile was measured, if the profile holds it."""
+
+
 class EnginePrediction(Record):
     """The speedup predicted for a serving engine on the same GPU, beside the one for our runner."""
 
@@ -219,6 +227,7 @@ class Validation(Result):
     """The kernel that our runner used."""
     graphs: bool | None = None
     """Whether every run replayed CUDA graphs. None on a CPU and for a server."""
+    bandwidth: Bandwidth | None = None
     speech: Speech | None = None
     launches: list[Launch] = []
     best_draft_length: int | None = None

@@ -125,7 +125,7 @@ class FakeCuda:
     def __init__(self):
         self.now_s, self.capturing, self.streams = 0.0, None, set()
         self._sleep = self.graph_pool_handle = lambda *cycles: None
-        self.stream = lambda stream: nullcontext()
+        self.stream = self.device = lambda which: nullcontext()
         self.current_stream = lambda: self.Stream(None)
 
     def op(self):

@@ -1,7 +1,16 @@
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def one_small_probe(monkeypatch):
+    """Tests share their machine, so its changes of speed must not decide their verdicts."""
+    if "specplan.profiler.bandwidth" in sys.modules:
+        monkeypatch.setattr("specplan.profiler.bandwidth._MOST_BYTES", 2**16)
+        monkeypatch.setattr("specplan.profiler.bandwidth._PAUSE_S", 1e6)
 
 
 @pytest.fixture(scope="session")

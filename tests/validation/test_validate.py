@@ -5,6 +5,7 @@ import os
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from specplan.engines.runner import ENGINE as RUNNER
 from specplan.hardware.busy import BusyWatch
 from specplan.hardware.catalogue import load_profile, save_profile
 from specplan.hardware.local import saved_path, saved_profile
-from specplan.profiler import measure
+from specplan.profiler import bandwidth, measure
 from specplan.render.validate import print_validation
 from specplan.runner import decoder, rounds, turns
 from specplan.runner.models.checkpoints import load_tokenizer
@@ -350,6 +351,43 @@ def test_a_busy_machine_excuses_a_miss_in_cost_but_not_in_acceptance(
     monkeypatch.setattr(BusyWatch, "warnings", lambda self: busy)
     report = specplan.validate(**settings, **acceptance, draft_length=4)
     assert (report.verdict, "Busy." in report.warnings) == (verdict, bool(busy))
+
+
+@pytest.mark.parametrize(
+    ("profiled", "speed", "said"),
+    [
+        (40, lambda step: 44 if step < 8 else 37, None),
+        (40, lambda step: 10 if step == 3 else 40, None),
+        (None, lambda step: 20, None),
+        (
+            None,
+            lambda step: 40 if step < 8 else 20,
+            "40.0 GB/s in the first half of the run, and at 20.0 GB/s",
+        ),
+        (40, lambda step: 20, "40.0 GB/s when it was profiled, and at 20.0 GB/s in this run"),
+        (20, lambda step: 40, "run `specplan profile-gpu`"),
+    ],
+)
+def test_a_machine_that_changed_speed_gives_no_verdict(settings, pair, monkeypatch, profiled, speed, said):
+    step, played = decoder.Decoder.step, []
+
+    def far_too_slow(self):
+        played.append(self)
+        return replace(step(self), time_s=1 + 999 * self.options.draft_length)
+
+    timer = SimpleNamespace(prepare=lambda work: lambda: work.__self__.nbytes / speed(len(played)) / 1e9)
+    monkeypatch.setattr(decoder.Decoder, "step", far_too_slow)
+    monkeypatch.setattr(bandwidth, "timer_for", lambda device: timer)
+    monkeypatch.setattr(bandwidth, "_PAUSE_S", 0)
+    monkeypatch.setattr(BusyWatch, "warnings", lambda self: [])
+    profile = load_profile(pair.profile)
+    measured = profile.measurements.model_copy(update={"probed_bytes_per_s": profiled and profiled * 1e9})
+    settings |= {"gpu": profile.model_copy(update={"measurements": measured}), "prompts": None}
+    report = specplan.validate(
+        **settings, random_weights=True, alpha=1, draft_lengths=2, timed_prompts=1, context=32
+    )
+    assert {report.verdict, report.runs[0].verdict} == {Verdict.INCONCLUSIVE if said else Verdict.REFUTED}
+    assert (said or "we predicted") in report.reason
 
 
 def test_a_long_draft_added_for_the_tile_is_judged_by_its_cost(settings, monkeypatch):

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from specplan.core.errors import SpecplanError
@@ -37,11 +37,17 @@ def confirm(
     forecasts: Sequence[Forecast],
     repeats: int,
     tolerance: float,
+    between_turns: Callable[[], None],
 ) -> tuple[list[BatchResult], str | None]:
     """A result for each batch size, and why the run stopped early if it did.
 
     An interruption or a fault is raised only if nothing had been measured by then.
     """
+
+    def reached(share: float) -> None:
+        listener().reached(share)
+        between_turns()
+
     results: list[BatchResult] = []
     for expected in forecasts:
         ways = [expected.plain, *(trial.options for trial in expected.trials)]
@@ -50,7 +56,7 @@ def confirm(
         try:
             listener().stage(f"Timing batch {expected.plain.batch}: {', '.join(names)}")
             with reporting_out_of_memory(f"at batch {expected.plain.batch}", "Lower --batch or --context."):
-                time_in_turns(pair, prompts, ways, repeats, timings, listener().reached)
+                time_in_turns(pair, prompts, ways, repeats, timings, reached)
             results.append(_compare(pair, prompts, expected, timings, tolerance, complete=True))
             continue
         except KeyboardInterrupt as stop:

@@ -15,6 +15,7 @@ from specplan.engines.limits import length_refusal
 from specplan.engines.readers.acceptance import read_acceptance
 from specplan.hardware.local import CPU, find_gpu
 from specplan.hardware.profile import Profile
+from specplan.profiler.bandwidth import BandwidthProbe
 from specplan.profiler.identity import identify, watch_for_other_work
 from specplan.profiler.profile_gpu import choose_device, current_profile, measure_and_save
 from specplan.profiler.sampling import sampling_costs
@@ -33,7 +34,7 @@ from specplan.validation.local.memory import RunSize, require_room
 from specplan.validation.local.models import LoadedPair, ModelConfigs, load_models, read_configs
 from specplan.validation.local.survey import keeping, survey
 from specplan.validation.local.write_up import Evidence, write_up
-from specplan.validation.report import AcceptanceOrigin, Validation
+from specplan.validation.report import AcceptanceOrigin, Bandwidth, Validation
 from specplan.validation.settings import CPU_NEW_TOKENS, ENGINE_ONLY_KEYS, ValidationSettings
 
 _FORCED_ALPHA = 0.7
@@ -123,6 +124,7 @@ def _forecast_and_time(
     acceptance: MeasuredAcceptance | None,
 ) -> tuple[Validation, DraftingSetup]:
     settings = run.settings
+    probe = BandwidthProbe(run.device)  # first, so that the checks of memory count its buffer
     forecasts: list[Forecast] = []
     for batch in settings.batches:
         setup = _resolve(run, _with_runner_costs(profile, pair, settings, batch), corpus, acceptance, batch)
@@ -134,8 +136,14 @@ def _forecast_and_time(
         forecasts.append(expected)
 
     watch = watch_for_other_work(run.device)
-    results, interrupted = confirm(pair, corpus.timed, forecasts, settings.repeats, settings.tolerance)
-    evidence = Evidence(forecasts[: len(results)], results, interrupted, watch.warnings())
+    results, interrupted = confirm(
+        pair, corpus.timed, forecasts, settings.repeats, settings.tolerance, probe.sample_if_due
+    )
+    bandwidth = Bandwidth(
+        samples_bytes_per_s=probe.samples_bytes_per_s,
+        profiled_bytes_per_s=profile.measurements.probed_bytes_per_s if profile.measurements else None,
+    )
+    evidence = Evidence(forecasts[: len(results)], results, interrupted, watch.warnings(), bandwidth)
     return write_up(settings, pair, corpus, run.origin, evidence), forecasts[0].setup
 
 

@@ -10,10 +10,11 @@ from specplan.models.architecture import Moe
 from specplan.profiler.identity import identify
 from specplan.validation.local.confirm import BatchResult
 from specplan.validation.local.corpus import LEAST_TO_SPLIT, Corpus
+from specplan.validation.local.drift import change_of_speed, describe_bandwidth
 from specplan.validation.local.forecast import Forecast
 from specplan.validation.local.models import LoadedPair, describe_sampling
 from specplan.validation.local.survey import SURVEY_DEPTH
-from specplan.validation.report import AcceptanceOrigin, EnginePrediction, Run, Validation, Verdict
+from specplan.validation.report import AcceptanceOrigin, Bandwidth, EnginePrediction, Run, Validation, Verdict
 from specplan.validation.settings import ValidationSettings
 from specplan.validation.verdict import conclude
 
@@ -30,6 +31,7 @@ class Evidence:
     """One for each forecast."""
     interrupted: str | None
     busy_warnings: Sequence[str]
+    bandwidth: Bandwidth
 
 
 def write_up(
@@ -44,6 +46,10 @@ def write_up(
     comparable = pair.sampling.greedy and not settings.random_weights
     lossless = all(one.near_tie for run in runs for one in run.divergences) if comparable else None
     verdict, reason = _verdict(settings, corpus, evidence, lossless)
+    if why := change_of_speed(evidence.bandwidth):
+        runs = [run.model_copy(update={"verdict": Verdict.INCONCLUSIVE}) for run in runs]
+        if lossless is not False:
+            verdict, reason = Verdict.INCONCLUSIVE, why
     longest = max((run for run in runs if not run.dynamic), key=lambda run: run.draft_length)
     notes = _notes(settings, pair, corpus, evidence)
     on_gpu = pair.target.device.type == "cuda"
@@ -65,6 +71,7 @@ def write_up(
         engine_predictions=[one for expected in evidence.forecasts for one in expected.engines],
         attention_kernel=pair.target.kernel.attention_name,
         graphs=not any(result.why_no_graphs for result in results) if on_gpu else None,
+        bandwidth=evidence.bandwidth,
         interrupted=evidence.interrupted,
         assumptions=notes.assumptions,
         warnings=notes.warnings,
@@ -194,6 +201,7 @@ def _conditions(
         f"{kernel.weight_dtype} weights on the {kernel.name} kernel",
         "Attention": kernel.attention_name,
         "Graphs": f"CUDA graphs were {graphs}" if on_gpu else "not used on a CPU",
+        "Bandwidth": describe_bandwidth(evidence.bandwidth),
         "Prompts": f"{corpus.description}; up to {settings.max_new_tokens:,} new tokens, "
         f"{describe_sampling(pair.sampling)}",
         "Acceptance": f"{'forced to' if settings.random_weights else 'predicted from'} {source}",

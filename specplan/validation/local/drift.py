@@ -1,0 +1,44 @@
+"""Tell a machine that changed speed from a prediction that erred."""
+
+from statistics import median
+
+from specplan.validation.report import Bandwidth
+
+_MOST_CHANGE = 1.3
+"""The ratio of two medians that counts as a change of speed. docs/dev/runner.md has an idle machine's."""
+_LEAST_SAMPLES = 3
+"""For a median that one slow moment does not decide."""
+
+
+def change_of_speed(bandwidth: Bandwidth) -> str | None:
+    """Sentences with the figures and the remedy, or None if the machine kept its speed."""
+    samples, profiled = bandwidth.samples_bytes_per_s, bandwidth.profiled_bytes_per_s
+    half = len(samples) // 2
+    if half >= _LEAST_SAMPLES and _differ(early := median(samples[:half]), late := median(samples[half:])):
+        return (
+            f"The machine changed speed: it read memory at {_rate(early)} in the first half of the run, and "
+            f"at {_rate(late)} in the second. Stop other work, let it cool, and validate again."
+        )
+    if profiled and len(samples) >= _LEAST_SAMPLES and _differ(profiled, median(samples)):
+        return (
+            f"The machine changed speed: it read memory at {_rate(profiled)} when it was profiled, and at "
+            f"{_rate(median(samples))} in this run. Stop other work, run `specplan profile-gpu`, and "
+            "validate again."
+        )
+    return None
+
+
+def describe_bandwidth(bandwidth: Bandwidth) -> str:
+    text, profiled = (
+        f"{_rate(median(bandwidth.samples_bytes_per_s))} in this run",
+        bandwidth.profiled_bytes_per_s,
+    )
+    return f"{text}, {_rate(profiled)} in the profile's" if profiled else text
+
+
+def _differ(first: float, second: float) -> bool:
+    return max(first, second) > _MOST_CHANGE * min(first, second)
+
+
+def _rate(bytes_per_s: float) -> str:
+    return f"{bytes_per_s / 1e9:,.1f} GB/s"
