@@ -108,9 +108,7 @@ class ServerApi:
     stream_keys: Mapping[str, Any] = field(default_factory=dict)
     """Request keys that make it stream token and draft counts. Another engine may refuse them."""
     neutral_sampling: Mapping[str, Any] = field(default_factory=dict)
-    """Request keys that turn off the samplers which the server or the model turns on by default."""
-    neutral_penalties: Mapping[str, Any] = field(default_factory=dict)
-    """The same for repetition penalties, which change even greedy text."""
+    """Request keys that turn off the samplers and penalties that the server or the model turns on."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

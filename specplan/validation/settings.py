@@ -64,6 +64,7 @@ LAUNCH_KEYS = (
     "startup_timeout_s",
 )
 """Settings that mean something only with `launch`."""
+_RUNNER_KEYS = ("dynamic", "audio", "device", "timed_prompts")
 
 
 class DecodingSettings(Settings):
@@ -163,6 +164,9 @@ class ValidationSettings(DecodingSettings, Scenario):
         changed = (key for key in LAUNCH_KEYS if getattr(self, key) != type(self).model_fields[key].default)
         if not self.launch and (key := next(changed, None)):
             raise ValueError(f"{key} is for servers that specplan starts: add --launch")
+        given = next((key for key in _RUNNER_KEYS if getattr(self, key)), None)
+        if given and (self.launch or self.uses_server):
+            raise ValueError(f"{given} is for specplan's own runner: leave it out with a server")
         return self
 
     @property

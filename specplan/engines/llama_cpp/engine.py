@@ -20,9 +20,8 @@ ENGINE = Engine(
     api=ServerApi(
         owner="llamacpp",
         metrics_prefix="llamacpp",
-        neutral_penalties={"repeat_penalty": 1},
         stream_keys={"timings_per_token": True},
-        neutral_sampling={"top_k": 0, "top_p": 1, "min_p": 0},
+        neutral_sampling={"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1},
     ),
     reads_gguf=True,
 )

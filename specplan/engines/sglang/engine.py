@@ -20,8 +20,7 @@ ENGINE = Engine(
     api=ServerApi(
         owner="sglang",
         metrics_prefix="sglang",
-        neutral_sampling={"top_k": -1, "top_p": 1, "min_p": 0},
-        neutral_penalties={"repetition_penalty": 1},
+        neutral_sampling={"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
         stream_keys={
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             "return_spec_tokens_details": True,

@@ -20,8 +20,7 @@ ENGINE = Engine(
     api=ServerApi(
         owner="vllm",
         metrics_prefix="vllm",
-        neutral_sampling={"top_k": -1, "top_p": 1, "min_p": 0},
-        neutral_penalties={"repetition_penalty": 1},
+        neutral_sampling={"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
         stream_keys={"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     ),
     has_portable_kernel=True,

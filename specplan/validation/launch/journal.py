@@ -10,8 +10,8 @@ from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, read_mapping, write_text
 from specplan.core.records import Record
 from specplan.core.version import __version__
-from specplan.validation.launch.timing import Timing
 from specplan.validation.report import Launch
+from specplan.validation.server.timing import Timing
 from specplan.validation.settings import ValidationSettings
 
 _FREE_TO_CHANGE = {

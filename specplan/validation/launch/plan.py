@@ -9,19 +9,21 @@ import numpy as np
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home
 from specplan.engines.launcher import get_launcher
+from specplan.hardware.detect import local_datasheet
 from specplan.hardware.local import data_folder
+from specplan.hardware.nvml import first_visible_gpu
 from specplan.planning.evaluate import evaluate, require_length, searched_lengths
 from specplan.setup.resolve import resolve
-from specplan.setup.setup import DraftingSetup, Setup
+from specplan.setup.setup import DraftingSetup
 from specplan.validation.deployment_fit import timed_speedup
 from specplan.validation.launch.checkpoints import configs_to_stage
 from specplan.validation.launch.commands import Commands, refuse_own_address
 from specplan.validation.launch.journal import run_key
-from specplan.validation.launch.load import Load
-from specplan.validation.launch.timing import Waves
 from specplan.validation.report import Speedup
+from specplan.validation.server.experiment import Experiment
+from specplan.validation.server.load import Load
 from specplan.validation.server.requests import RequestSet
-from specplan.validation.server.validate import refuse_runner_settings
+from specplan.validation.server.timing import Waves
 from specplan.validation.settings import ValidationSettings
 
 _LONGEST = 32
@@ -34,17 +36,11 @@ _LENGTH_MARGIN = 1.15
 
 
 @dataclass(frozen=True, slots=True)
-class LaunchPlan:
-    settings: ValidationSettings
+class LaunchPlan(Experiment):
     setup: DraftingSetup
-    """At the largest batch size. It makes the first prediction, and nothing that is measured changes it."""
-    batches: list[int]
-    requests: Waves | Load
     commands: Commands
     configs: dict[str, dict[str, Any]]
     """Those to write into `folder` for the engine to load."""
-    lengths: list[int]
-    """The draft lengths that the engine takes and that leave room for the largest batch."""
     key: str
     folder: Path
 
@@ -56,11 +52,6 @@ class LaunchPlan:
         return max(self.settings.max_launches, 1 + len(self.settings.draft_lengths or ()))
 
     @property
-    def compares_texts(self) -> bool:
-        settings = self.settings
-        return isinstance(self.requests, Waves) and not (settings.temperature or settings.random_weights)
-
-    @property
     def first_lengths(self) -> list[int]:
         """The user's lengths, or else the best one at the first batch size, even if it is to lose."""
         if self.settings.lengths:
@@ -69,10 +60,6 @@ class LaunchPlan:
             return [min(self.lengths, key=lambda length: abs(length - _UNKNOWN_ACCEPTANCE_LENGTH))]
         evaluation = evaluate(self.setup, self.lengths, self.batches[0])
         return [evaluation.lengths[int(evaluation.best) or 1 + int(timed_speedup(evaluation)[1:].argmax())]]
-
-    def recommended(self, setup: Setup) -> int:
-        evaluation = evaluate(setup, self.lengths)
-        return evaluation.lengths[int(evaluation.best)]
 
     def first_prediction(self) -> list[Speedup]:
         return [
@@ -87,7 +74,6 @@ class LaunchPlan:
 
 
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
-    refuse_runner_settings(settings)
     refuse_own_address(settings.server_args)
     setup = _setup(settings)
     engine, launcher = setup.scenario.engine, get_launcher(setup.scenario.engine)
@@ -108,7 +94,7 @@ def plan_launches(settings: ValidationSettings) -> LaunchPlan:
         commands = commands if commands.fits(1) else replace(commands, setup=setup)
     batches = settings.batches if "batch" in settings.model_fields_set else [setup.scenario.batch]
     plan = LaunchPlan(
-        settings, setup, batches, requests, commands, configs, _lengths(settings, commands), key, folder
+        settings, setup, batches, requests, _lengths(settings, commands), commands, configs, key, folder
     )
     if len(plan.first_lengths) >= plan.max_launches:
         raise SpecplanError(
@@ -124,7 +110,14 @@ def _setup(settings: ValidationSettings) -> DraftingSetup:
     if settings.prompt_tokens and not (settings.output_tokens or settings.workload or settings.traffic):
         changes["output_tokens"] = settings.max_new_tokens
     batch = max(settings.batches) if "batch" in settings.model_fields_set else None
-    return resolve(settings.scenario(batch, **changes), needs_method=True)
+    setup = resolve(settings.scenario(batch, **changes), needs_method=True)
+    if settings.gpu is None and first_visible_gpu() is None and local_datasheet() is None:
+        setup.notes.warn(
+            "gpu",
+            f"No GPU was found, so the prediction and the fit are for {setup.profile.name}. The "
+            "measurements hold all the same. Name this machine's device with --gpu.",
+        )
+    return setup
 
 
 def _require_startable(setup: DraftingSetup) -> None:
@@ -157,6 +150,7 @@ def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Loa
 
 
 def _lengths(settings: ValidationSettings, commands: Commands) -> list[int]:
+    """Those that the engine takes and that leave room for the largest batch."""
     setup = commands.setup
     for length in settings.lengths:
         require_length(setup, length)

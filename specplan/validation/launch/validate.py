@@ -8,22 +8,16 @@ from specplan.core.errors import SpecplanError
 from specplan.core.files import check_writable
 from specplan.core.progress import listener
 from specplan.engines.readers.formats import all_formats
-from specplan.validation.launch.analysis import Analysis
 from specplan.validation.launch.checkpoints import stage
+from specplan.validation.launch.fit import FittedAnalysis
 from specplan.validation.launch.journal import Entry, Journal
-from specplan.validation.launch.load import Load
 from specplan.validation.launch.plan import LaunchPlan, plan_launches
 from specplan.validation.launch.process import ServerProcess, running
-from specplan.validation.launch.report import (
-    dry_run_report,
-    launch_name,
-    planning_notes,
-    prediction_text,
-    report_on,
-)
+from specplan.validation.launch.report import dry_run_report, launch_name, launch_report, prediction_text
 from specplan.validation.launch.tuning import next_length
 from specplan.validation.report import Launch, Validation
 from specplan.validation.server.client import Server, connect
+from specplan.validation.server.load import Load
 from specplan.validation.settings import ValidationSettings
 
 _MOST_FAILURES = 2
@@ -50,7 +44,7 @@ def validate_launches(settings: ValidationSettings) -> Validation:
             raise
         cause = str(error) or "Stopped from the keyboard."
         interrupted = f"{cause} Run the same command again to go on from what was measured."
-    report = report_on(plan, journal.entries, interrupted)
+    report = launch_report(plan, journal.entries, interrupted)
     if not interrupted:
         journal.finish()
     return report
@@ -75,7 +69,7 @@ def _prepare(plan: LaunchPlan) -> None:
 def _announce(plan: LaunchPlan, journal: Journal) -> None:
     note = listener().note
     note(prediction_text(plan))
-    for warning in planning_notes(plan).warnings:
+    for warning in plan.notes().warnings:
         note(f"Warning: {warning}")
     note(f"Starting up to {plan.max_launches} servers, one at a time. Their logs go in {plan.folder}.")
     for length in (0, *plan.first_lengths):
@@ -108,7 +102,7 @@ def _next(plan: LaunchPlan, entries: list[Entry]) -> int | None:
     if plan.settings.draft_lengths:
         return 0
     listener().stage("Fitting this deployment")
-    curves = list(Analysis(plan, entries).curves.values())
+    curves = list(FittedAnalysis(plan, entries).curves.values())
     return next_length(curves, untried, is_last=left == 1) or 0  # a spare launch measures the drift
 
 

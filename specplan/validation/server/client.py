@@ -27,8 +27,6 @@ class Server:
     settings: ValidationSettings
     chat: bool = True
     """False for a model with no chat template, which gets plain completions."""
-    keeps_penalties: bool = False
-    """Leave the model's default repetition penalty on, to match a stored baseline that was timed with it."""
     ignores_eos: bool = False
     """Make every reply run to its limit on tokens."""
 
@@ -80,11 +78,9 @@ class Server:
 
     def _body(self, prompt: Prompt, max_tokens: int) -> dict[str, Any]:
         """Our sampling replaces the model's defaults, so that the server runs what was predicted."""
-        api = get_engine(self.engine).api
         request = prompt.chat_fields if self.chat else {"prompt": prompt.text}
         return request | {
-            **api.neutral_sampling,
-            **({} if self.keeps_penalties else api.neutral_penalties),
+            **get_engine(self.engine).api.neutral_sampling,
             **({"ignore_eos": True} if self.ignores_eos else {}),
             "model": self.model,
             "max_tokens": max_tokens,

@@ -21,8 +21,6 @@ class RequestSet:
     repeats: int
     description: str
     """Equal for two runs exactly when they were given the same prompts, lengths and sampling."""
-    numbers_repeats: bool = True
-    """Whether a prompt that occurs again in a wave is numbered. An older stored baseline turns it off."""
     most_waves: int = 8
     notes: Notes = field(default_factory=Notes, repr=False)
     """From reading the prompts."""
@@ -63,8 +61,7 @@ class RequestSet:
 
     def _deal(self, prompts: list[Prompt], batch: int, count: int) -> list[list[Prompt]]:
         supply = cycle(prompts)
-        waves = [list(islice(supply, batch)) for _ in range(count)]
-        return [_made_distinct(wave) for wave in waves] if self.numbers_repeats else waves
+        return [_made_distinct(list(islice(supply, batch))) for _ in range(count)]
 
 
 def _made_distinct(wave: list[Prompt]) -> list[Prompt]:

@@ -1,47 +1,85 @@
-"""`validate` against servers: measure them, then judge the plan by what they did."""
+"""`validate` on servers that are already up. A stored report may stand in for the plain one."""
 
-from dataclasses import replace
+from pathlib import Path
 
 from specplan.core.errors import SpecplanError
+from specplan.core.files import read_mapping
+from specplan.core.notes import Notes
+from specplan.core.progress import listener
 from specplan.engines.http import endpoint
-from specplan.planning.evaluate import require_length
+from specplan.engines.readers.tally import Tally
+from specplan.planning.evaluate import require_length, searched_lengths
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup, Setup
 from specplan.validation.report import Validation
-from specplan.validation.server.client import connect
-from specplan.validation.server.measure import Measured, measure
-from specplan.validation.server.report import ServerPair, is_controlled, read_baseline_report, report_on
+from specplan.validation.server.analysis import Analysis, acceptance_of, drafted_length
+from specplan.validation.server.client import Server, connect
+from specplan.validation.server.experiment import Experiment
+from specplan.validation.server.report import REQUESTS, report_on
 from specplan.validation.server.requests import RequestSet
+from specplan.validation.server.timing import Timing, WarmServer, Waves, take_turns
 from specplan.validation.settings import ValidationSettings
 
-_RUNNER_ONLY = ("dynamic", "audio", "device", "timed_prompts")
+_PLAIN, _SPECULATIVE, _CONTROLS = "Baseline", "Speculative", "Controls"
+"""Labels among a report's conditions."""
 
 
 def validate_servers(settings: ValidationSettings) -> Validation:
     """A fault after the first timed wave goes in the report's `interrupted`, and the results are kept."""
     settings = _checked(settings)
-    workload = RequestSet.of(settings)
-    earlier = None
+    waves = Waves(RequestSet.of(settings), settings.max_new_tokens, context=None)
+    conditions = {_CONTROLS: "repeated prompts are numbered, and a known engine's default samplers are off"}
+    stored: dict[int, Timing] = {}
     if settings.baseline_from:
-        earlier = read_baseline_report(settings.baseline_from, workload.description, settings.batches)
-    urls = (settings.baseline_url, settings.speculative_url)
-    plain, speculative = (connect(url, settings) if url else None for url in urls)
-    if not is_controlled(earlier):
-        workload = replace(workload, numbers_repeats=False)
-        speculative = speculative and replace(speculative, keeps_penalties=True)
-    session = ServerPair(settings, workload, plain, speculative, earlier)
-    setup = _setup(session)
+        conditions[_PLAIN], stored = _stored_baseline(settings.baseline_from, waves, settings.batches)
+    urls = {_PLAIN: settings.baseline_url, _SPECULATIVE: settings.speculative_url}
+    servers = {side: connect(url, settings) for side, url in urls.items() if url}
+    conditions |= {side: f"{server.model} at {server.name}" for side, server in servers.items()}
+    setup = _setup(settings, servers)
 
-    results = [Measured(batch) for batch in settings.batches]
-    interrupted = None
+    timed, interrupted = _measure(waves, servers, settings)
+    plain, speculative = [], []
+    for batch, sides in timed.items():
+        plain.append(stored.get(batch) or sides[_PLAIN].timing())
+        if drafting := sides.get(_SPECULATIVE):
+            judge = None if interrupted else servers.get(_PLAIN)
+            speculative.append(drafting.timing(() if settings.temperature else plain[-1].texts, judge))
+    setup = _as_measured(setup, plain, speculative if waves.requests.held_out else [])
+    lengths = searched_lengths(setup) if isinstance(setup, DraftingSetup) else []
+    experiment = Experiment(settings, setup, settings.batches, waves, lengths)
+    analysis = Analysis(experiment, plain, speculative, in_turns=not stored)
+    return report_on(analysis, _notes(analysis, servers), interrupted, conditions=conditions)
+
+
+def _measure(
+    waves: Waves, servers: dict[str, Server], settings: ValidationSettings
+) -> tuple[dict[int, dict[str, WarmServer]], str | None]:
+    """Each batch size's sides that were timed, and why the run stopped early if it did."""
+    started: dict[int, dict[str, WarmServer]] = {}
+    fault = None
     try:
-        for measured in results:
-            measure(measured, workload, plain, speculative)
+        for batch in settings.batches:
+            listener().stage(f"Warming up at batch {batch}")
+            started[batch] = {side: waves.warm_up(server, batch) for side, server in servers.items()}
+            drafting = started[batch].get(_SPECULATIVE)
+            if drafting and not drafting.warm_up[-1].shows_drafts and settings.draft_length is None:
+                raise SpecplanError(
+                    f"{drafting.server.name} shows no sign of speculation in its replies or its /metrics. "
+                    "Check that it was started with a drafter. If it was, give its length as --draft-length."
+                )
+            listener().stage(f"Timing batch {batch}")
+            take_turns(list(started[batch].values()))
     except (SpecplanError, KeyboardInterrupt) as error:
-        if not any(map(session.baseline, results)):
-            raise
-        interrupted = str(error) or "Stopped from the keyboard."
-    return report_on(session, setup, results, interrupted)
+        fault = error
+    timed = {}
+    for batch, sides in started.items():
+        if ran := {side: warm for side, warm in sides.items() if warm.waves}:
+            timed[batch], both = ran, min(len(warm.waves) for warm in ran.values())
+            for warm in ran.values():
+                del warm.waves[both:]  # so that the sides have the same prompts
+    if fault and not timed:
+        raise fault
+    return timed, (str(fault) or "Stopped from the keyboard.") if fault else None
 
 
 def _checked(settings: ValidationSettings) -> ValidationSettings:
@@ -59,7 +97,6 @@ def _checked(settings: ValidationSettings) -> ValidationSettings:
         )
     if settings.random_weights:
         raise SpecplanError("--random-weights is for specplan's own runner, or for --launch: leave it out.")
-    refuse_runner_settings(settings)
     if not settings.draft_lengths:
         return settings
     if len(settings.draft_lengths) > 1:
@@ -69,19 +106,91 @@ def _checked(settings: ValidationSettings) -> ValidationSettings:
     return settings.model_copy(update={"draft_length": settings.draft_lengths[0], "draft_lengths": None})
 
 
-def refuse_runner_settings(settings: ValidationSettings) -> None:
-    if given := next((name for name in _RUNNER_ONLY if getattr(settings, name)), None):
+def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[str, dict[int, Timing]]:
+    """The server in the report that `--baseline-from` names, and its timing at each batch size."""
+    data = read_mapping(Path(location))
+    report = Validation.parse(data, location) if "baselines" in data else None
+    remedy = "`specplan validate --baseline-url URL --output FILE`"
+    if report is None or not {REQUESTS, _PLAIN} <= report.conditions.keys():
+        raise SpecplanError(f"{location} is not a report of a server. Make one with {remedy}.")
+    if _CONTROLS not in report.conditions:
         raise SpecplanError(
-            f"--{given.replace('_', '-')} is for specplan's own runner: leave it out with a server."
+            f"{location} was timed with the model's own repetition penalty and with identical prompts, so "
+            f"this run cannot be compared with it. Measure it again with {remedy}."
         )
+    if report.conditions[REQUESTS] != waves.description:
+        raise SpecplanError(
+            f"{location} timed other requests ({report.conditions[REQUESTS]}) than this run would "
+            f"({waves.description}). Give both the same --prompts, --max-new-tokens, --repeats and sampling."
+        )
+    timings = {
+        one.batch: Timing(
+            **one.model_dump(include={"batch", "context", "texts"}),
+            draft_length=0,
+            samples_s=one.step_samples_s,
+            prefill_s=one.prefill_s or 0,
+            tally=Tally(),
+            shows_drafts=False,
+        )
+        for one in report.baselines
+        if min(one.step_samples_s, default=0) > 0
+    }
+    if missing := [batch for batch in batches if batch not in timings]:
+        raise SpecplanError(
+            f"{location} has no baseline at batch {missing[0]}, only at {', '.join(map(str, timings))}. "
+            "Choose among those with --batch, or measure it again."
+        )
+    return f"{report.conditions[_PLAIN]}, measured earlier", timings
 
 
-def _setup(session: ServerPair) -> Setup:
+def _setup(settings: ValidationSettings, servers: dict[str, Server]) -> Setup:
     """Resolved before any timing, to find faults in the settings early. The context is not yet known."""
-    settings, server = session.settings, session.speculative or session.plain
-    assert server is not None
-    scenario = settings.scenario(settings.batches[0], engine=settings.engine or server.engine, context=1)
-    setup = resolve(scenario, needs_method=session.speculative is not None)
+    engine = settings.engine or (servers.get(_SPECULATIVE) or servers[_PLAIN]).engine
+    scenario = settings.scenario(settings.batches[0], engine=engine, context=1)
+    setup = resolve(scenario, needs_method=_SPECULATIVE in servers)
     if scenario.draft_length and isinstance(setup, DraftingSetup):
         require_length(setup, scenario.draft_length)
     return setup
+
+
+def _as_measured(setup: Setup, plain: list[Timing], held_out: list[Timing]) -> Setup:
+    """Resolved again, so that the default `tp` holds the heaviest load that was run.
+
+    If the user gave no acceptance, it is that of the `held_out` timings' warm-ups.
+    """
+    heaviest = max(plain, key=lambda one: one.batch * one.context)
+    scenario = setup.scenario.model_copy(update={"batch": heaviest.batch, "context": heaviest.context})
+    warm_up = Tally() if scenario.acceptance_keys else sum((one.warm_up for one in held_out), Tally())
+    source = "the speculative server, on other prompts than the timed ones"
+    acceptance = acceptance_of(warm_up, setup, scenario.draft_length, source)
+    return resolve(scenario, acceptance=acceptance, needs_method=setup.drafter is not None)
+
+
+def _notes(analysis: Analysis, servers: dict[str, Server]) -> Notes:
+    settings, setup, notes = analysis.experiment.settings, analysis.experiment.setup, Notes()
+    if settings.engine is None and setup.scenario.engine:
+        notes.assume("engine", f"Engine: {setup.scenario.engine}, as the server says (--engine).")
+    if acceptance := setup.inputs.acceptance:
+        notes.assume("acceptance", f"The prediction's acceptance is from {acceptance.source}.")
+    if settings.context:
+        notes.assume(
+            "context", "The context is that of the prompts and their replies: --context is not used."
+        )
+    if settings.baseline_from and analysis.runs:
+        drift = max(analysis.drift(run.batch) for run in analysis.runs)
+        notes.assume("drift", f"The intervals allow for a drift of {drift:.0%} since the baseline was timed.")
+    if settings.gpu is None:
+        notes.warn(
+            "gpu", "No --gpu was given, so the prediction may be for other hardware than the server's."
+        )
+    if len(names := dict.fromkeys(server.model for server in servers.values())) > 1:
+        notes.warn("models", f"The servers name different models: {' and '.join(names)}.")
+    for run in analysis.runs:
+        seen = drafted_length(run.acceptance, setup)
+        if seen and seen != run.draft_length and not setup.scenario.tree_tokens:
+            notes.warn(
+                "server-draft-length",
+                f"At batch {run.batch} the server drafted {seen} tokens a round, but --draft-length says "
+                f"{run.draft_length}.",
+            )
+    return notes

@@ -12,7 +12,7 @@ import pytest
 import specplan
 from specplan import SpecplanError
 from specplan.validation.launch.journal import Journal
-from specplan.validation.launch.timing import Waves
+from specplan.validation.server.timing import Waves
 
 
 def lengths(report):

@@ -205,16 +205,25 @@ def test_acceptance_from_a_servers_address(start, validate):
         read_acceptance(f"{speculative.url}/other")
 
 
-def test_a_stored_baseline_is_still_joined(start, validate, tmp_path):
+@pytest.mark.parametrize("name", ["server-baseline", "servers-95c2f82", "servers-eff9c40", "launch-eff9c40"])
+def test_stored_reports_open_whole(name, opens_whole):
+    assert opens_whole(specplan.Validation, f"v1/{name}.json")
+
+
+def test_a_stored_baseline_is_joined_only_if_it_had_the_same_controls(start, validate, tmp_path):
     (tmp_path / "prompts.txt").write_text("One.\nTwo.\n")
-    stored = Path(__file__).parents[2] / "fixtures/v1/server-baseline.json"
+    stored = Path(__file__).parents[2] / "fixtures/v1"
     load = {"prompts": tmp_path / "prompts.txt", "max_new_tokens": 7}
     speculative = start(**DRAFTING)
-    report = validate(None, speculative, baseline_from=stored, **load)
-    assert (report.baseline_tokens_per_s, report.lossless) == (100, True)
+    with pytest.raises(SpecplanError, match=r"own repetition penalty.*Measure it again"):
+        validate(None, speculative, baseline_from=stored / "servers-95c2f82.json", **load)
+    assert speculative.requests == []
+
+    report = validate(None, speculative, baseline_from=stored / "servers-eff9c40.json", **load)
+    assert (report.baseline_tokens_per_s, report.lossless) == (pytest.approx(100), True)
     assert "measured earlier" in report.conditions["Baseline"]
-    assert not any("repetition_penalty" in request for request in speculative.requests[1:])
-    assert any("Measure it again" in warning for warning in report.warnings)
+    low, high = report.runs[0].measured_range
+    assert high / low == pytest.approx(1.05**2)  # the stand-in has no noise, so this is the assumed drift
 
 
 def test_two_plain_servers_confirm_nothing(start, validate):

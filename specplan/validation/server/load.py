@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from specplan.core.errors import SpecplanError
 from specplan.core.progress import listener
-from specplan.validation.launch.synthetic import PromptSizer
-from specplan.validation.launch.timing import Timing
 from specplan.validation.prompts import Prompt
 from specplan.validation.report import RequestShape
 from specplan.validation.server.client import Server
 from specplan.validation.server.measure import drafts_behind, in_threads
 from specplan.validation.server.reply import Reply, reply_of
 from specplan.validation.server.requests import RequestSet
+from specplan.validation.server.synthetic import PromptSizer
+from specplan.validation.server.timing import Timing
 
 _SAMPLES = 8
 _FEWEST_TURNS = 2
@@ -102,7 +102,11 @@ class Load:
             raise SpecplanError(f"{server.name} sent a reply with no tokens in it, which cannot be timed.")
         tally, shows_drafts = drafts_behind([*(one.reply for one in served), *untimed], server, before)
         return Timing(
-            batch=batch, tally=tally, shows_drafts=shows_drafts, **_summary(served, self.prefix_tokens)
+            batch=batch,
+            draft_length=server.settings.draft_length,
+            tally=tally,
+            shows_drafts=shows_drafts,
+            **_summary(served, self.prefix_tokens),
         )
 
     def _drawn(self, number: int) -> list[tuple[int, int]]:

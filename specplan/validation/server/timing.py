@@ -2,18 +2,20 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from pydantic import Field
 
 from specplan.core.progress import listener
 from specplan.core.records import Record
 from specplan.engines.readers.tally import Tally
-from specplan.validation.launch.synthetic import USUAL_CHARACTERS_PER_TOKEN, PromptSizer
 from specplan.validation.prompts import Prompt
 from specplan.validation.report import Divergence, RequestShape
 from specplan.validation.server.client import Server
 from specplan.validation.server.lossless import find_divergences
-from specplan.validation.server.measure import baseline_of, pooled, prefill_s, run_wave, texts
+from specplan.validation.server.measure import Wave, pooled, run_wave
 from specplan.validation.server.requests import RequestSet
+from specplan.validation.server.synthetic import USUAL_CHARACTERS_PER_TOKEN, PromptSizer
 
 _FEWEST_CHARACTERS_PER_TOKEN = 2.5
 """Fewer than English or code has, so that a length estimated from it is on the safe side."""
@@ -22,12 +24,16 @@ _TEMPLATE_TOKENS = 64
 
 class Timing(Record):
     batch: int
+    draft_length: int | None
+    """The length that the server was started with, if we know it."""
     context: int
     samples_s: list[float]
     """One request's time for a token. Every server gets the same requests in the same sample."""
     prefill_s: float
     tally: Tally
     shows_drafts: bool
+    warm_up: Tally = Field(default_factory=Tally)
+    """What was drafted on prompts that were not timed."""
     running: int | None = None
     """In waves, the most requests that were decoding at once."""
     texts: list[str] = []
@@ -40,6 +46,43 @@ class Timing(Record):
     @property
     def token_s(self) -> float:
         return statistics.fmean(self.samples_s)
+
+
+@dataclass(frozen=True, slots=True)
+class WarmServer:
+    """A server that is ready to be timed at one batch size. A fault does not lose its earlier `waves`."""
+
+    server: Server
+    warm_up: list[Wave]
+    prompts: list[list[Prompt]]
+    waves: list[Wave] = field(default_factory=list)
+
+    def timing(self, plain_texts: Sequence[str] = (), judge: Server | None = None) -> Timing:
+        """Where a text differs from `plain_texts`, `judge` is asked for its logits."""
+        replies = [reply for wave in self.waves for reply in wave.replies]
+        texts, sent = [reply.text for reply in replies], [one for wave in self.prompts for one in wave]
+        return Timing(
+            batch=len(self.prompts[0]),
+            draft_length=self.server.settings.draft_length,
+            context=max(round(statistics.fmean(one.prompt_tokens + one.tokens / 2 for one in replies)), 1),
+            samples_s=[wave.step_s for wave in self.waves],
+            prefill_s=statistics.fmean(one.marks[0].time_s - one.sent_s for one in replies if one.marks),
+            tally=pooled(self.waves),
+            shows_drafts=all(wave.shows_drafts for wave in self.waves),
+            warm_up=pooled(self.warm_up),
+            running=max(wave.running for wave in self.waves),
+            texts=texts,
+            divergences=find_divergences(sent, plain_texts, texts, judge),
+        )
+
+
+def take_turns(servers: Sequence[WarmServer]) -> None:
+    """The servers take each wave in turn and alternate in going first, so that drift affects all alike."""
+    count = len(servers[0].prompts)
+    for index in range(count):
+        for warm in reversed(servers) if index % 2 else servers:
+            warm.waves.append(run_wave(warm.server, warm.prompts[index]))
+        listener().reached((index + 1) / count)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,24 +114,15 @@ class Waves:
         return max(round(own), self.context or 0)
 
     def measure(self, server: Server, batch: int, plain_texts: Sequence[str]) -> Timing:
-        """If a text differs from `plain_texts`, this server is asked for its logits while it still runs."""
-        warm_up, *timed = self._padded(server, [self.requests.warm_up(batch)[0], *self.requests.waves(batch)])
-        run_wave(server, warm_up)
-        waves = []
-        for prompts in timed:
-            waves.append(run_wave(server, prompts))
-            listener().reached(len(waves) / len(timed))
-        sent = [prompt for prompts in timed for prompt in prompts]
-        return Timing(
-            batch=batch,
-            context=baseline_of(batch, waves).context,
-            samples_s=[wave.step_s for wave in waves],
-            prefill_s=prefill_s(waves),
-            tally=pooled(waves),
-            shows_drafts=all(wave.shows_drafts for wave in waves),
-            running=max(wave.running for wave in waves),
-            texts=texts(waves),
-            divergences=find_divergences(sent, plain_texts, texts(waves), server),
+        warm = self.warm_up(server, batch)
+        take_turns([warm])
+        return warm.timing(plain_texts, server)
+
+    def warm_up(self, server: Server, batch: int) -> WarmServer:
+        untimed = self.requests.warm_up(batch)
+        waves = self._padded(server, [*untimed, *self.requests.waves(batch)])
+        return WarmServer(
+            server, [run_wave(server, one) for one in waves[: len(untimed)]], waves[len(untimed) :]
         )
 
     def _padded(self, server: Server, waves: list[list[Prompt]]) -> list[list[Prompt]]:
