@@ -13,7 +13,7 @@ import numpy as np
 from specplan.calibration.timings.table import Table, column_name, read_table
 from specplan.core.errors import SpecplanError
 from specplan.core.names import ComputeBackend, EngineName
-from specplan.core.syntax import parse_value, unwrapped
+from specplan.core.syntax import parse_value, unwrapped, without_colour
 from specplan.hardware.pass_curve import PassCurve, PassTiming
 
 _TOKENS = ("tokens", "tokens_per_pass", "n_tokens", "num_tokens", "n")
@@ -59,7 +59,7 @@ class Timed:
 
 def read_pass_timings(path: Path, text: str) -> list[Timed]:
     """One curve for each model in `text`, or none if it is some other kind of table."""
-    text = unwrapped(re.sub(r"\x1b\[[0-9;]*m", "", text))
+    text = unwrapped(without_colour(text))
     found: list[Timed] = []
     for table in _tables(path, text):
         columns = table.columns

@@ -1,6 +1,7 @@
 """Read files as people save them, and write files atomically."""
 
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -20,8 +21,8 @@ MAX_LINE_CHARACTERS = 32 * 2**20
 _HEAD_BYTES = 4096
 _SAMPLE_BYTES = 2**17
 """How much of a streamed file decides its encoding."""
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
-"""With every code page to choose from, a short file with one accent or emoji is often taken for another."""
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+"""Ranked by how a text looks, a short UTF-8 file with one € or ± would be taken for another encoding."""
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"))  # /dev/stdout may lead to a file that the shell holds open
 _NOT_TEXT = (
     (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run git lfs pull, or download it"),
@@ -37,7 +38,10 @@ _NOT_TEXT = (
     ),
     (rb"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (rb"\{\\rtf", "rich text. Save it as plain text"),
-    (rb"\0{64}", "binary data, not text. Check that it is the right file"),
+    (
+        rb"(?!\xff\xfe|\xfe\xff|\0\0\xfe\xff)(?s:.*?[\0-\6].?[\0-\6])",
+        "binary data, or UTF-16 with no byte-order mark. Check the file, or save it as UTF-8",
+    ),
 )
 
 
@@ -56,12 +60,13 @@ def as_path(value: object, name: str) -> Path:
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a file or pipe, in any usual encoding, with newlines as \\n."""
     with open_binary(path) as stream:
-        data = _read_start(stream, path, limit + 1)
+        _require_text(stream, path)
+        data = stream.read(limit + 1)
     if len(data) > limit:
         raise SpecplanError(
             f"{path} is larger than the limit of {limit // 2**20} MiB. Check that it is the right file."
         )
-    text = io.TextIOWrapper(io.BytesIO(data), _encoding(data, path)).read().removeprefix("\ufeff")
+    text = io.TextIOWrapper(io.BytesIO(data), _encoding(data)).read().removeprefix("\ufeff")
     if not text.strip():
         raise _empty(path)
     return text
@@ -70,12 +75,8 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a file or pipe of any size, without their line ends."""
     with open_binary(path) as stream:
-        # End the sample on a whole character: after a line end, and at a multiple of UTF-32's four bytes.
-        sample = _read_start(stream, path, _SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
-        sample += stream.read(-len(sample) % 4)
-        text = io.TextIOWrapper(
-            io.BufferedReader(_Rejoined(sample, stream)), _encoding(sample, path), "replace"
-        )
+        _require_text(stream, path)
+        text = io.TextIOWrapper(stream, _encoding(stream.peek()), "replace")
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise SpecplanError(
@@ -105,7 +106,7 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     if "\0" in str(path):
         raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
     try:
-        with at_home(path).open("rb") as stream:
+        with at_home(path).open("rb", buffering=_SAMPLE_BYTES) as stream:
             yield stream
     except IsADirectoryError:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
@@ -113,38 +114,19 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
         raise SpecplanError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _read_start(stream: io.BufferedReader, path: Path, size: int) -> bytes:
-    """Up to `size` bytes. A file that people often pass by mistake is refused by name."""
-    head = stream.read(min(size, _HEAD_BYTES))
-    if not head:
+def _require_text(stream: io.BufferedReader, path: Path) -> None:
+    """A file that people often pass by mistake is refused by name."""
+    if not (head := stream.peek()[:_HEAD_BYTES]):
         raise _empty(path)
     for signature, description in _NOT_TEXT:
         if re.match(signature, head):
             raise SpecplanError(f"{path} is {description}.")
-    return head + stream.read(size - len(head))
 
 
-def _encoding(data: bytes, path: Path) -> str:
-    # Logs are full of colour codes and progress bars, which would pass for binary data. So the codes are
-    # left out, and the threshold for noise is raised.
-    data = re.sub(rb"\x1b\[[\d;]*[A-Za-z]", b"", data)
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=3, preemptive_behaviour=False).best()
-    if match is None:
-        raise SpecplanError(f"{path} holds binary data, not text. Check that it is the right file.")
-    return match.encoding
-
-
-class _Rejoined(io.RawIOBase):
-    """The bytes already taken from a stream, followed by the rest of it. A pipe cannot seek back."""
-
-    def __init__(self, start: bytes, rest: io.BufferedReader) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._start.readinto(buffer) or self._rest.readinto(buffer)
+def _encoding(data: bytes) -> str:
+    """The first of `_ENCODINGS` that fits. Noise rules none out: a log is full of colour codes and bars."""
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    return min((match.encoding for match in matches), key=_ENCODINGS.index)
 
 
 def _empty(path: Path) -> SpecplanError:

@@ -1,7 +1,9 @@
 """Parse JSON and YAML as people write them. Limits on size and depth keep a hostile file from stalling us."""
 
+import ast
 import json
 import re
+import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,16 +16,20 @@ MAX_DEPTH = 64
 MAX_YAML_CHARACTERS = 2**20
 MAX_YAML_VALUES = 200_000
 """Counted with aliases expanded."""
-_MAX_JSON5_CHARACTERS = 2**15
+_MAX_RELAXED_CHARACTERS = 2**19
 """The JSON5 parser is pure Python and reads about 100 kB a second, which is too slow for larger text."""
 
-_STRING = r"""(?:"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+')"""
-_COMMENT = r"//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_START = re.compile(r"(?:\s++|(?://|#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))*+[\[{]")
+# A terminal's colour code, also as JSON, Python, `cat -v` and syslog spell its escape.
+_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[0-9;]*[A-Za-z]")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(rf"(?:\s++|{_COMMENT})*+[\[{{]", unwrapped(text)))
+    return bool(_JSON_START.match(unwrapped(text)))
 
 
 def unwrapped(text: str) -> str:
@@ -49,50 +55,51 @@ def parse_value(text: str, source: str) -> Any:
 
 
 def _parse_json(text: str, source: str) -> Any:
+    unique = partial(_unique, source=source)
     try:
-        value = json.loads(text, object_pairs_hook=partial(_unique, source=source))
-    except json.JSONDecodeError:
+        value = json.loads(text, object_pairs_hook=unique, strict=False)
+    except json.JSONDecodeError as error:
+        cut_short = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        if cut_short or len(text) > _MAX_RELAXED_CHARACTERS:
+            raise _invalid_json(text, source, error.lineno, error.colno) from None
         value = _parse_relaxed_json(text, source)
     _check_depth(value, source)
     return value
 
 
 def _parse_relaxed_json(text: str, source: str) -> Any:
-    options: dict[str, Any] = {"object_pairs_hook": partial(_unique, source=source), "strict": False}
-    text = re.sub(rf"{_STRING}|{_COMMENT}|\b(?:True|False|None)\b|\xa0", _respell, text)
-    if len(text) <= _MAX_JSON5_CHARACTERS:
-        import json5
+    import json5
 
-        with suppress(ValueError):  # the standard parser, below, gives the clearer message
-            return json.loads(json.dumps(json5.loads(text, **options)))  # joins escaped surrogate pairs
     try:
-        return json.loads(re.sub(rf"{_STRING}|,(?=\s*+[\]}}])", _respell, text), **options)
-    except json.JSONDecodeError as error:
-        rest = error.doc[error.pos :].lstrip()
-        bare_key = error.msg.startswith("Expecting property name") and rest[:1].isalpha()
-        if rest.startswith("'") or bare_key:  # {gpu: h100} is YAML
-            return _parse_yaml(error.doc.expandtabs(), source)
-        raise _invalid_json(error, source) from None
+        value = json5.loads(text, object_pairs_hook=partial(_unique, source=source), strict=False)
+        return json.loads(json.dumps(value))  # joins escaped surrogate pairs
+    except ValueError as error:
+        place = re.search(r":(\d+) Unexpected .* at column (\d+)", str(error), re.DOTALL)
+        if place is None:
+            raise
+    if re.search(r"\b(True|False|None)\b", text):
+        with (
+            suppress(ValueError, SyntaxError, TypeError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    line, column = int(place[1]), int(place[2])
+    # YAML reads {gpu: h100}, and JSON with # comments. It gets no other JSON, as it lets slips pass.
+    if "#" in text.split("\n")[line - 1][:column][-2:] or re.match(r"[\s\[{]+\w+ *:", text):
+        return _parse_yaml(text.expandtabs(), source)
+    raise _invalid_json(text, source, line, column)
 
 
-def _respell(match: re.Match[str]) -> str:
-    """Keep a string, translate a Python word and blank out the rest, so that no character moves."""
-    token = match[0]
-    return token if token[0] in "\"'" else _WORDS.get(token) or re.sub(r"[^\n]", " ", token)
-
-
-def _invalid_json(error: json.JSONDecodeError, source: str) -> SpecplanError:
-    rest = error.doc[error.pos :].lstrip()
-    if not error.doc.rstrip().endswith(("}", "]")) or not rest:
+def _invalid_json(text: str, source: str, line: int, column: int) -> SpecplanError:
+    if not text.rstrip().endswith(("}", "]")):
         remedy = "The file ends early: save or download it again."
-    elif rest[0] in "\u201c\u201d":
+    elif re.search("[\u201c\u201d]", text.split("\n")[line - 1]):
         remedy = 'Replace the curly quotes with plain ones (").'
+    elif len(text) > _MAX_RELAXED_CHARACTERS:
+        remedy = "Correct it there. A file this large must be strict JSON, with no comment or trailing comma."
     else:
         remedy = "Correct it there."
-    reason = error.msg.removesuffix(" at").removesuffix(" starting")
-    return SpecplanError(
-        f"{source} is not valid JSON at line {error.lineno}, column {error.colno} ({reason}). {remedy}"
-    )
+    return SpecplanError(f"{source} is not valid JSON at line {line}, column {column}. {remedy}")
 
 
 def _check_depth(value: Any, source: str) -> None:

@@ -1,6 +1,5 @@
 """Prompts: the built-in set, and users' text, JSON and CSV files."""
 
-import csv
 import io
 import json
 import re
@@ -13,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import MAX_FILE_BYTES, read_text
+from specplan.core.files import read_text
 from specplan.core.notes import Notes
 from specplan.core.syntax import parse_value, unwrapped
+from specplan.core.tables import table_rows
 from specplan.validation.prompt_layouts import Message, Row
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -26,7 +26,6 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_START = re.compile(
     r"""(?m)(?:\s++|(?:#|//).*+)*+(?:[\[{ ]++$|(?:\{|\[ *\{?) *["'].*[}\]],?\s*(?://.*)?$)"""
 )
-_TITLE_ROWS = 10
 _LIST_KEYS = ("prompts", "data", "rows", "examples", "instances", "requests", "questions", "train", "test")
 
 
@@ -130,16 +129,17 @@ def _lines(text: str) -> list[tuple[int, str]]:
 
 def _table_items(text: str, path: Path) -> list[tuple[str, Any]]:
     """The rows of a table, whose header names a column of prompts. A title may come before it."""
-    text = re.sub(r"\A(?:\s*\n|#.*\n|sep=.\n)+", "", text)
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=text.partition("\n")[0].count)
-    csv.field_size_limit(MAX_FILE_BYTES)
-    rows = list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-    named = (at for at, row in enumerate(rows[:_TITLE_ROWS]) if Row(dict.fromkeys(row, "text")).messages)
-    start = next(named, 0)
-    header = rows[start] if rows else []
+
+    def known(cells: list[str]) -> bool:
+        return bool(Row(dict.fromkeys(cells, "text")).messages)
+
+    delimiters = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
+    with table_rows(io.StringIO(text), path, known, delimiters) as (header, reader):
+        rows = list(enumerate(reader, reader.line_num + 1))
     items = []
-    for number, row in enumerate(rows[start + 1 :], start + 2):
-        cells = [f"{delimiter} ".join(row)] if len(header) == 1 else row  # a lone column may lack quotes
+    for number, row in rows:
+        # A lone column may lack quotes.
+        cells = [f"{reader.dialect.delimiter} ".join(row)] if len(header) == 1 else row
         if any(cells[len(header) :]):
             raise SpecplanError(
                 f"{path}, row {number} has more cells than the header. Put its text in double quotes."

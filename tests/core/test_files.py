@@ -16,9 +16,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs pipes, links and de
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_encodings(tmp_path, encoding, newline):
     path = tmp_path / "saved"
     path.write_bytes("name: café\nsize: 4\n".replace("\n", newline).encode(encoding))
@@ -30,7 +28,8 @@ def test_encodings(tmp_path, encoding, newline):
     "text",
     [
         '{"a": [1, 2], "url": "http://x/*y*/,]"}',
-        '// note\n{"a": [1, 2,], /* it\'s "odd" */ "url": "http://x/*y*/,]", # last\n}',
+        '// note\n{"a": [1, 2,], /* it\'s "odd" */ "url": "http://x/*y*/,]", // last\n}',
+        '# note\n{\n\t"a": [1, 2,], # it\'s "odd"\n\t"url": "http://x/*y*/,]"\n}',
         "{'a': [1, 2], 'url': 'http://x/*y*/,]'}",
         '```json\n{"a": [1, 2], "url": "http://x/*y*/,]"}\n```\n',
         '```yaml\na:\xa0[1, 2]\nurl: "http://x/*y*/,]"\n```',
@@ -47,9 +46,18 @@ def test_a_printed_python_dict_keeps_its_escapes():
     assert parse_mapping(repr(value), "file") == value
 
 
-def test_large_relaxed_json():
-    names = [f"model.layers.{layer}.mlp" for layer in range(20_000)]
-    assert parse_mapping(f'// note\n{{"ignore": {json.dumps(names)},}}', "file") == {"ignore": names}
+def test_a_large_file_must_be_strict_json():
+    text = json.dumps({"ignore": [f"model.layers.{layer}.mlp" for layer in range(30_000)]})
+    assert len(parse_mapping(text, "file")["ignore"]) == 30_000
+    with pytest.raises(SpecplanError, match=r"line 1, column 1\..*must be strict JSON"):
+        parse_mapping(f"// note\n{text}", "file")
+
+
+@given(st.text(st.characters(exclude_categories=("Cc", "Cs", "Cf")), min_size=1))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    path = tmp_path_factory.mktemp("text") / "prompts.txt"
+    path.write_bytes(f"Say {text}".encode())
+    assert read_text(path) == f"Say {text}"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -66,7 +74,7 @@ def test_a_log_that_ends_in_half_a_character_is_read(tmp_path):
 
 
 def test_values():
-    assert parse_mapping('{"a": Infinity, "b": None,}', "file") == {"a": math.inf, "b": None}
+    assert parse_mapping('{"a": Infinity, "b": null,}', "file") == {"a": math.inf, "b": None}
     found = parse_mapping("rate: 1e12\nday: 2026-01-02\n8: 010\nx: &x {a: 1}\ny: {<<: *x, a: 2}", "file")
     assert found == {"rate": 1e12, "day": "2026-01-02", "8": 10, "x": {"a": 1}, "y": {"a": 2}}
 
@@ -87,6 +95,10 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n
         (b'\x08\0\0\0\0\0\0\0{"a":{}}', "safetensors"),
         (b"PK\x03\x04", "zip archive"),
         (bytes(range(256)), "binary data"),
+        ("a: 1".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("{“a”: 1}".encode(), "curly quotes"),
+        (b'// note\n{"a": 1,\n "b": }', "line 3, column 7"),
+        (b'{"a": 1, # note\n "a": 2}', "gives a twice"),
         (b'{"a": 1, "b": [', "ends early"),
         (b'{"a": 1\n "b": 2}', "line 2, column 2"),
         (b'{"a": 1, "a": 2}', "gives a twice"),
@@ -124,7 +136,7 @@ def test_wrong_paths(tmp_path):
 def test_pipes_and_devices(tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
-    threading.Thread(target=pipe.write_text, args=("a: 1", "utf-16"), daemon=True).start()
+    threading.Thread(target=pipe.write_bytes, args=("a: 1".encode("utf-16"),), daemon=True).start()
     assert read_mapping(pipe) == {"a": 1}
     with pytest.raises(SpecplanError, match="binary data"):
         read_text(Path("/dev/zero"))

@@ -1,6 +1,5 @@
 """A CSV file of kernel timings, as columns."""
 
-import csv
 import io
 import re
 from collections.abc import Collection, Iterator
@@ -13,10 +12,9 @@ from numpy.typing import NDArray
 
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import read_text
+from specplan.core.tables import table_rows
 from specplan.cost.device import Array
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 20
 _LARGEST = 1e13
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:([, '\xa0\u202f])\d{3})(?:\1\d{3})*(?:\.\d+)?")
 _SEPARATED = re.compile(r"[\d '\xa0\u202f]*[.,][\d.,]+")
@@ -89,16 +87,13 @@ class Table:
 
 def read_table(path: Path, known_columns: Collection[str], text: str | None = None) -> Table:
     """`text` is the file's, if it has been read already. A pipe can be read only once."""
-    text = text or read_text(path)
-    start, delimiter = _find_header(text, known_columns)
-    reader = csv.reader(io.StringIO(text.split("\n", start)[-1]), delimiter=delimiter, skipinitialspace=True)
-    try:
-        header = [column_name(cell) for cell in next(reader, [])]
-        numbered = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise SpecplanError(
-            f"{path} is not a CSV table ({error}). Check that it is the right file."
-        ) from None
+
+    def known(cells: list[str]) -> int:
+        return len(set(map(column_name, cells)).intersection(known_columns))
+
+    with table_rows(io.StringIO(text or read_text(path)), path, known) as (names, reader):
+        header = [column_name(cell) for cell in names]
+        numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     if twice := [name for name in header if name in known_columns and header.count(name) > 1]:
         raise SpecplanError(f"{path} has two columns named {twice[0]}. Remove one.")
 
@@ -113,17 +108,10 @@ def read_table(path: Path, known_columns: Collection[str], text: str | None = No
         name: np.array([cells[index] for cells in rows.values()], dtype=object)
         for index, name in enumerate(header)
     }
-    decimal_comma = _has_decimal_commas({cell for cells in rows.values() for cell in cells}, delimiter)
-    return Table(path, columns, np.array(list(rows), dtype=int), decimal_comma)
-
-
-def _find_header(text: str, known_columns: Collection[str]) -> tuple[int, str]:
-    """Find the line and delimiter that give the most known columns. A title may come before the header."""
-    lines = text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES]
-    return max(
-        ((number, delimiter) for number in range(len(lines)) for delimiter in _DELIMITERS),
-        key=lambda at: len({column_name(cell) for cell in lines[at[0]].split(at[1])} & set(known_columns)),
+    decimal_comma = _has_decimal_commas(
+        {cell for cells in rows.values() for cell in cells}, reader.dialect.delimiter
     )
+    return Table(path, columns, np.array(list(rows), dtype=int), decimal_comma)
 
 
 def _has_decimal_commas(cells: set[str], delimiter: str) -> bool:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
-from specplan.core.syntax import parse_value
+from specplan.core.syntax import parse_value, without_colour
 from specplan.engines.readers.documents import OWN_REPORT, Documents
-from specplan.engines.readers.formats import LogReader, all_formats, readable_formats
 from specplan.engines.readers.prometheus import Scrape, query_samples
 from specplan.engines.readers.sources import (
     first_line,
@@ -18,13 +18,13 @@ from specplan.engines.readers.sources import (
     starts_json_document,
     whole_text,
 )
+from specplan.engines.readers.table import ALL_FORMATS, ENGINE_FORMATS, OBJECT_READERS, metrics_acceptance
 from specplan.engines.table import get_engine
 
-_COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\^\[|#033)\[[0-9;]*[A-Za-z]")
-_KV_CAPACITY = {name: re.compile(one.kv_capacity) for name, one in all_formats().items() if one.kv_capacity}
+_KV_CAPACITY = {name: re.compile(one.kv_capacity) for name, one in ENGINE_FORMATS.items() if one.kv_capacity}
 _TP_NAMES = ("tensor_parallel_size", "tp_size")
 _TP = re.compile(rf"""\b(?:{"|".join(_TP_NAMES)})['"]?[=:] ?([1-9]\d{{0,2}})\b""")
-_FORCED = re.compile("|".join(one.forced for one in readable_formats() if one.forced))
+_FORCED = re.compile("|".join(one.forced for one in ALL_FORMATS if one.forced))
 _LEAST_ROUNDS = 10
 _LONGEST_PRINTED_OBJECT = 10_000  # lines
 
@@ -53,10 +53,14 @@ def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> Me
         readers.read_json(values)
         lines = iter(text.split("\n")) if not_json else _logged_lines(values)
     readers.read_lines(lines)
-    candidates: list[Documents | Scrape | LogReader] = [readers.scrape, *readers.logs, readers.printed]
+    candidates = [
+        partial(metrics_acceptance, readers.scrape),
+        *(one.acceptance for one in readers.logs),
+        readers.printed.acceptance,
+    ]
     # In broken JSON only the objects that sit on one line were parsed, so their total would mislead.
-    for reader in candidates if not_json else [readers.documents, *candidates]:
-        if acceptance := reader.acceptance(place, draft_length):
+    for find in candidates if not_json else [readers.documents.acceptance, *candidates]:
+        if acceptance := find(place, draft_length):
             return readers.with_capacity(readers.with_warnings(acceptance))
     raise not_json or _nothing_found(place, readers.scrape)
 
@@ -65,9 +69,9 @@ class _Readers:
     """A reader for every format. All see the source, since it is read only once."""
 
     def __init__(self, place: str) -> None:
-        self.documents, self.scrape = Documents(place), Scrape()
-        self.logs = [reader() for formats in readable_formats() for reader in formats.logs]
-        self.printed = Documents(place)
+        self.documents, self.scrape = Documents(place, OBJECT_READERS), Scrape()
+        self.logs = [reader() for formats in ALL_FORMATS for reader in formats.logs]
+        self.printed = Documents(place, OBJECT_READERS)
         """Of the JSON objects that a log or a terminal's transcript prints over several lines."""
         self._kv_tokens: int | None = None
         self._engine: EngineName | None = None
@@ -94,14 +98,14 @@ class _Readers:
     def read_lines(self, lines: Iterable[str]) -> None:
         """One test for keywords skips nearly all the lines of a large log."""
         words = {*_TP_NAMES, "schema_v"}  # the last is in specplan's own reports
-        words.update(*(one.keywords for one in readable_formats()), *(log.keywords for log in self.logs))
+        words.update(*(one.keywords for one in ALL_FORMATS), *(log.keywords for log in self.logs))
         keywords = [word for word in words if not _has_any(word, words - {word})]
         printed: list[str] = []
         for raw in lines:
             if printed or raw.endswith("{"):
                 printed = self._read_printed(printed, raw)
             if _has_any(line := raw.replace("\xa0", " "), keywords):
-                self._read_line(_COLOUR.sub("", line), keywords)
+                self._read_line(without_colour(line), keywords)
 
     def _read_printed(self, earlier: list[str], line: str) -> list[str]:
         """The lines so far of an indented object, which is read at its closing brace."""
@@ -158,7 +162,7 @@ def _line_value(line: str) -> Any:
 
 
 def _nothing_found(place: str, scrape: Scrape) -> SpecplanError:
-    for name, formats in all_formats().items():
+    for name, formats in ENGINE_FORMATS.items():
         if name in scrape.engines:
             return SpecplanError(
                 f"{place} has {get_engine(name).title} metrics, but none about speculation. Check that the "

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.records import Result
 from specplan.core.settings import MAX_DRAFT_LENGTH
-from specplan.engines.readers.formats import readable_formats
 from specplan.engines.readers.runs import Runs
 from specplan.engines.readers.tally import Tally
 
@@ -67,15 +66,19 @@ def count_at(item: Any, *keys: str) -> int:
     return item if isinstance(item, int) and item > 0 else 0
 
 
+ObjectReader = Callable[[JsonObject, "Documents"], bool]
+"""Adds a JSON object's acceptance to the documents' pool, and returns whether it knew the object."""
+
+
 class Documents:
     """Collects the acceptance of every object in some JSON values, however deeply it is nested."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, readers: Sequence[ObjectReader]) -> None:
         self.runs: defaultdict[str, Runs] = defaultdict(Runs)
         """By the kind of object, as messages name it."""
         self.histogram: list[float] = []
         """Rounds by the number of tokens accepted, from responses that do not give their draft length."""
-        self._place = place
+        self._place, self._readers = place, readers
         self._report: MeasuredAcceptance | None = None
 
     def read(self, value: Any) -> None:
@@ -111,7 +114,7 @@ class Documents:
             self._report = self._from_report(values)
             return True
         item = JsonObject(values, self._place)
-        return any(formats.read_object(item, self) for formats in readable_formats())
+        return any(read(item, self) for read in self._readers)
 
     def _from_report(self, report: Mapping[str, Any]) -> MeasuredAcceptance:
         Result.parse({"schema_version": report["schema_version"]}, self._place)

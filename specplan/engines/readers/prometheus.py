@@ -10,10 +10,9 @@ from typing import Any
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
-from specplan.engines.readers.formats import all_formats
 from specplan.engines.readers.sources import metrics_lines
 from specplan.engines.readers.tally import Tally
-from specplan.engines.table import all_engines, get_engine
+from specplan.engines.table import all_engines
 
 _ENGINES = {prefix: name for name, engine in all_engines().items() if (prefix := engine.api.metrics_prefix)}
 _PREFIXES = "|".join(_ENGINES)
@@ -100,17 +99,6 @@ class Scrape:
             accepted_at=accepted_at,
             offered_at=verified_at if accepted_at and any(verified_at) else [rounds] * len(accepted_at),
         )
-
-    def acceptance(self, place: str, draft_length: int | None) -> MeasuredAcceptance | None:
-        scrape, warnings = self.of_busiest_model()
-        for name, formats in all_formats().items():
-            source = f"{get_engine(name).title} metrics in {place}"
-            if name not in self.engines or formats.read_metrics is None:
-                continue
-            if found := formats.read_metrics(scrape, source, draft_length):
-                changes = {"warnings": [*warnings, *found.warnings], "kv_tokens": scrape.kv_tokens}
-                return found.model_copy(update=changes)
-        return None
 
     def of_busiest_model(self) -> tuple["Scrape", list[str]]:
         """The samples of one model, and a warning if there were other models."""

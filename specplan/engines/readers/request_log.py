@@ -1,6 +1,5 @@
 """Traffic from a log with a row for each request. It is read in chunks, and only counts are kept."""
 
-import csv
 import json
 import math
 import re
@@ -16,10 +15,10 @@ from numpy.typing import NDArray
 from specplan.core.errors import SpecplanError
 from specplan.core.settings import MAX_TOKENS
 from specplan.core.syntax import parse_value
+from specplan.core.tables import table_rows
 from specplan.core.traffic import Lengths, Traffic
 
 _SAMPLE_SIZE = 256
-_TITLE_LINES = 10
 _MOONCAKE_KEY = "hash_ids"
 _CHUNK_ROWS = 2**11
 _PEAK_WINDOWS_S = (60, 10)
@@ -54,20 +53,11 @@ Keys = tuple[Any, ...]
 
 
 def read_table(lines: Iterator[str], place: str) -> Traffic:
-    """The header is the first line that names the prompts' lengths. A title may come before it."""
-    headers: list[dict[Keys, str]] = []
-    for line in islice(lines, _TITLE_LINES):
-        delimiter = max(",;\t|", key=line.count)
-        headers.append({(index,): name.strip(' "') for index, name in enumerate(line.split(delimiter))})
-        if _find("prompt", headers[-1]):
-            break
-    else:
-        raise _no_lengths(place, "prompt", headers[0])
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        return _read(_chunks(filter(None, rows)), headers[-1], place)
-    except csv.Error as error:
-        raise SpecplanError(f"{place} is not valid CSV ({error}). Check its quotes.") from None
+    def names(cells: list[str]) -> dict[Keys, str]:
+        return {(index,): name.strip() for index, name in enumerate(cells)}
+
+    with table_rows(lines, place, lambda cells: bool(_find("prompt", names(cells)))) as (header, rows):
+        return _read(_chunks(filter(None, rows)), names(header), place)
 
 
 def read_json_lines(lines: Iterator[str], place: str) -> Traffic:
@@ -165,7 +155,7 @@ def _count(cell: Any) -> float:
 
 def _times(cells: list[Any]) -> Floats:
     """A column of numbers as it is, or one of ISO 8601 dates in seconds."""
-    dates = any(re.match(r"\s*\d{4}[-/]", str(cell)) for cell in cells[:_TITLE_LINES])
+    dates = any(re.match(r"\s*\d{4}[-/]", str(cell)) for cell in cells[:10])
     return _numbers(cells, _date_s if dates else lambda cell: float(str(cell).replace(",", ".")))
 
 

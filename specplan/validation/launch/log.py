@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from specplan.core.syntax import without_colour
 from specplan.engines.http import without_key
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # vLLM's "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] ", and llama.cpp's time stamp.
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?(\d+(\.\d+){3} )?")
 _ROUTINE = re.compile(r"(\(\w+ pid=\d+\) )?(DEBUG|INFO|WARNING)\b|\d+(\.\d+){3} [DIW] ")
@@ -40,7 +40,7 @@ class ServerLog:
 
     def lines(self) -> list[str]:
         """Progress bars redraw after a carriage return, and each drawing counts as a line."""
-        text = _COLOUR.sub("", self.path.read_text(encoding="utf-8", errors="replace"))
+        text = without_colour(self.path.read_text(encoding="utf-8", errors="replace"))
         return [line for line in text.splitlines() if line.strip()]
 
     def progress(self, stages: Mapping[str, str]) -> tuple[str | None, float | None]:

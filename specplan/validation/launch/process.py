@@ -87,7 +87,7 @@ def running(command: ServerCommand, log: Path) -> Iterator[ServerProcess]:
     try:
         with log.open("wb") as output:
             supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", _SUPERVISOR, *command.arguments],
+                [sys.executable, "-P", _SUPERVISOR, *command.arguments],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,

@@ -12,7 +12,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 _SHUTDOWN_S = 15
 """How long a server may take to stop by itself before it is killed."""
@@ -60,21 +61,11 @@ def _kill_workers(group: int) -> bool:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
     found = False
-    for target in (-group, *_children()):
+    for target in (-group, *(child.pid for child in psutil.Process().children())):
         with suppress(ProcessLookupError, PermissionError):
             os.kill(target, signal.SIGKILL)
             found = True
     return found
-
-
-def _children() -> list[int]:
-    """Empty where there is no /proc."""
-    children = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):
-            if int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(process.name))
-    return children
 
 
 if __name__ == "__main__":

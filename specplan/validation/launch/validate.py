@@ -7,7 +7,7 @@ from dataclasses import replace
 from specplan.core.errors import SpecplanError
 from specplan.core.files import check_writable
 from specplan.core.progress import listener
-from specplan.engines.readers.formats import all_formats
+from specplan.engines.readers.table import ENGINE_FORMATS
 from specplan.validation.launch.checkpoints import stage
 from specplan.validation.launch.fit import FittedAnalysis
 from specplan.validation.launch.journal import Entry, Journal
@@ -141,5 +141,5 @@ def _connect(plan: LaunchPlan, process: ServerProcess, length: int) -> Server:
 
 
 def _kv_tokens(plan: LaunchPlan, process: ServerProcess, server: Server) -> int | None:
-    pattern = all_formats()[plan.commands.engine].kv_capacity or plan.commands.launcher.cache_size
+    pattern = ENGINE_FORMATS[plan.commands.engine].kv_capacity or plan.commands.launcher.cache_size
     return process.log.number(pattern) or server.scrape().kv_tokens

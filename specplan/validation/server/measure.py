@@ -12,6 +12,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.progress import listener
 from specplan.engines.http import StatusError
 from specplan.engines.readers.prometheus import Scrape
+from specplan.engines.readers.table import metrics_acceptance
 from specplan.engines.readers.tally import Tally
 from specplan.validation.prompts import Prompt
 from specplan.validation.server.client import Server
@@ -126,7 +127,11 @@ def _from_metrics(before: Scrape, after: Scrape, decoded: int, server: Server) -
         tally = after.since(before).tally()
         return replace(tally, steps=max(decoded - tally.accepted, 0)) if tally.drafted > 0 else Tally()
     try:
-        mean = None if after.has_counters else after.acceptance(server.name, server.settings.draft_length)
+        mean = (
+            None
+            if after.has_counters
+            else metrics_acceptance(after, server.name, server.settings.draft_length)
+        )
     except SpecplanError:
         return Tally()
     if not (mean and mean.accept_length and mean.draft_length):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from specplan.core.errors import SpecplanError
 from specplan.engines.http import error_text
 from specplan.engines.readers.documents import Documents, count_at
-from specplan.engines.readers.formats import all_formats
+from specplan.engines.readers.table import ENGINE_FORMATS, OBJECT_READERS
 from specplan.engines.readers.tally import Tally
 
 _BURST = 0.1
@@ -152,12 +152,12 @@ def _steps(marks: list[Mark]) -> list[Mark]:
 
 def _tally(events: list[dict[str, Any]], place: str) -> Tally:
     chunks = [event for event in events if _text(event)]
-    for formats in all_formats().values():
+    for formats in ENGINE_FORMATS.values():
         # The last step is left out: the limit on tokens cuts it short, and it is not timed.
         if formats.read_stream and (steps := formats.read_stream(chunks)[:-1]):
             return sum(steps, Tally())
     for event in reversed(events[-3:]):  # a summary comes at the end
-        documents = Documents(place)
+        documents = Documents(place, OBJECT_READERS)
         documents.read(event)
         if (tally := documents.tally()).drafted:
             return tally

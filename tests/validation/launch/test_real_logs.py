@@ -7,7 +7,7 @@ import pytest
 from specplan.core.names import EngineName
 from specplan.engines.launcher import get_launcher
 from specplan.engines.readers.acceptance import read_acceptance
-from specplan.engines.readers.formats import all_formats
+from specplan.engines.readers.table import ENGINE_FORMATS
 from specplan.engines.vllm.readers import VllmLog
 from specplan.validation.launch.log import ServerLog
 
@@ -38,7 +38,7 @@ def test_the_stages_of_a_start_come_in_order(tmp_path):
 
 
 def test_a_draft_model_as_large_as_the_target_halves_the_cache():
-    pattern = all_formats()[EngineName.VLLM].kv_capacity
+    pattern = ENGINE_FORMATS[EngineName.VLLM].kv_capacity
     assert ServerLog(FIXTURES / "plain.log").number(pattern) == 23_296
     assert ServerLog(FIXTURES / "schedule.log").number(pattern) == 11_648
     assert read_acceptance(str(FIXTURES / "schedule-metrics.txt")).kv_tokens == 11_648
