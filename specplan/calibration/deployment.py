@@ -5,12 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.files import as_path, read_mapping
-from specplan.core.records import Record
 from specplan.core.settings import ACCEPTANCE_KEYS, MAX_DRAFT_LENGTH
 from specplan.hardware.engine_fit import EngineCosts, EngineFit
 from specplan.hardware.local import CPU, find_gpu
@@ -24,28 +22,10 @@ from specplan.validation.deployment_fit import (
     starting_costs,
     with_fit,
 )
-from specplan.validation.report import Baseline, Run, Validation, Verdict
+from specplan.validation.report import Baseline, Validation
 
 _POOR_FIT = 0.1
 _FAR_OFF = 3
-
-_UNUSED_IN_REPORT = {
-    "verdict": Verdict.INCONCLUSIVE,
-    "reason": "",
-    "lossless": None,
-    "recommended_draft_length": None,
-    "baseline_tokens_per_s": 0,
-    "tolerance": 0,
-    "acceptance_origin": "given",
-}
-_UNUSED_IN_BASELINE = {"tokens_per_s": 0}
-_UNUSED_IN_RUN = {
-    "verdict": Verdict.INCONCLUSIVE,
-    **dict.fromkeys(("predicted_speedup", "measured_speedup", "tokens_per_s"), 0),
-    **dict.fromkeys(("measured_range", "accept_length", "acceptance_factor", "cost_factor")),
-    **dict.fromkeys(("predicted_accept_length", "predicted_round_s")),
-}
-"""Stand-ins for required keys that the fit never reads, so that a report may hold only its timings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,20 +60,9 @@ def _read(path: Path) -> Validation:
         raise SpecplanError(
             f"{path} is not a validation report. Save one with `specplan validate --output FILE`."
         )
-    for key, record, unused in (("baselines", Baseline, _UNUSED_IN_BASELINE), ("runs", Run, _UNUSED_IN_RUN)):
-        if isinstance(data.get(key), list):
-            data[key] = [_completed(entry, record, unused) for entry in data[key]]
-    report = Validation.parse(_completed(data, Validation, _UNUSED_IN_REPORT), str(path))
+    report = Validation.parse(data, str(path))
     _require_possible_values(path, report)
     return report
-
-
-def _completed(data: Any, record: type[Record], stand_ins: Mapping[str, Any]) -> Any:
-    """`data` without the keys that `record` lacks, and with stand-ins for null or absent ones."""
-    if not isinstance(data, dict):
-        return data
-    known = {key: value for key, value in data.items() if key in record.model_fields}
-    return known | {key: value for key, value in stand_ins.items() if known.get(key) is None}
 
 
 def _require_possible_values(path: Path, report: Validation) -> None:

@@ -106,7 +106,7 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     if "\0" in str(path):
         raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
     try:
-        with at_home(path).open("rb", buffering=_SAMPLE_BYTES) as stream:
+        with io.BufferedReader(io.FileIO(at_home(path)), _SAMPLE_BYTES) as stream:
             yield stream
     except IsADirectoryError:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None

@@ -39,12 +39,17 @@ def true_s(settings):
 def report(settings, true_s, tmp_path):
     def write(length, batches=(1, 32), **changes):
         path = tmp_path / f"report-{length}.json"
-        runs = [{"batch": b, "draft_length": length, "round_s": true_s(b, length)} for b in batches if length]
-        baselines = [{"batch": b, "context": CONTEXT, "step_s": true_s(b, 0)} for b in batches]
-        scenario = settings | {"acceptance_from": "long-gone.log"} | changes
-        path.write_text(
-            json.dumps({"scenario": scenario, "method": "eagle3", "baselines": baselines, "runs": runs})
+        stored = json.loads((Path(__file__).parents[1] / "fixtures/v1/servers-eff9c40.json").read_text())
+        run, baseline = (
+            stored["runs"][0] | {"draft_length": length, "acceptance": None},
+            stored["baselines"][0],
         )
+        stored["runs"] = [run | {"batch": b, "round_s": true_s(b, length)} for b in batches if length]
+        stored["baselines"] = [
+            baseline | {"batch": b, "context": CONTEXT, "step_s": true_s(b, 0)} for b in batches
+        ]
+        stored["scenario"] = settings | {"acceptance_from": "long-gone.log"} | changes
+        path.write_text(json.dumps(stored))
         return path
 
     return write

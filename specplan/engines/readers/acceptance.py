@@ -1,7 +1,7 @@
 """Reading acceptance from a file or URL, whose format is recognised by its content."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -53,9 +53,9 @@ def _recognise(lines: Iterator[str], place: str, draft_length: int | None) -> Me
         readers.read_json(values)
         lines = iter(text.split("\n")) if not_json else _logged_lines(values)
     readers.read_lines(lines)
-    candidates = [
+    candidates: list[Callable[[str, int | None], MeasuredAcceptance | None]] = [
         partial(metrics_acceptance, readers.scrape),
-        *(one.acceptance for one in readers.logs),
+        *(log.acceptance for log in readers.logs),
         readers.printed.acceptance,
     ]
     # In broken JSON only the objects that sit on one line were parsed, so their total would mislead.

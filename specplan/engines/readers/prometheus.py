@@ -4,13 +4,12 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
-from specplan.engines.readers.sources import metrics_lines
 from specplan.engines.readers.tally import Tally
 from specplan.engines.table import all_engines
 
@@ -33,9 +32,11 @@ Labels = frozenset[tuple[str, str]]
 class Scrape:
     """An engine's samples, by name without the prefix. If a file holds several scrapes, the last is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, lines: Iterable[str] = ()) -> None:
         self.engines: set[EngineName] = set()
         self.series: defaultdict[str, dict[Labels, float]] = defaultdict(dict)
+        for line in lines:
+            self.read(line)
 
     def read(self, line: str) -> bool:
         """Read the line if it is an engine's sample, and return whether it was."""
@@ -133,14 +134,6 @@ class Scrape:
         while str(len(ordered)) in counts:
             ordered.append(counts[str(len(ordered))])
         return ordered
-
-
-def fetch_scrape(url: str, timeout_s: float) -> Scrape:
-    """The metrics of the server at `url`."""
-    scrape = Scrape()
-    for line in metrics_lines(url, timeout_s):
-        scrape.read(line)
-    return scrape
 
 
 def query_samples(value: Any) -> Iterator[str]:

@@ -196,10 +196,7 @@ def _nested_number(value: Any, key: str) -> float:
 
 
 def _from_metrics(lines: Iterator[str], place: str) -> Traffic:
-    everything = Scrape()
-    for line in lines:
-        everything.read(line)
-    scrape, warnings = everything.of_busiest_model()
+    scrape, warnings = Scrape(lines).of_busiest_model()
     requests = scrape.total("request_success") or scrape.total("num_requests")
     lengths = []
     for histograms, counter in _METRICS:

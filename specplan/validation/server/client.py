@@ -8,7 +8,8 @@ from typing import Any
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.names import EngineName
 from specplan.engines.http import StatusError, endpoint, fetch_lines, shown, without_key
-from specplan.engines.readers.prometheus import Scrape, fetch_scrape
+from specplan.engines.readers.prometheus import Scrape
+from specplan.engines.readers.sources import metrics_lines
 from specplan.engines.table import all_engines, get_engine
 from specplan.validation.prompts import Prompt
 from specplan.validation.server.reply import Event, read_events
@@ -68,7 +69,7 @@ class Server:
     def scrape(self) -> Scrape:
         """The server's /metrics, or an empty scrape if it has none."""
         try:
-            return fetch_scrape(self.url, self.settings.timeout_s)
+            return Scrape(metrics_lines(self.url, self.settings.timeout_s))
         except SpecplanError:
             return Scrape()
 
