@@ -1,4 +1,4 @@
-"""A real llama-server on loopback, and GGUF files for it. Shared by the server's benchmark and its tests."""
+"""A real llama-server on loopback, and GGUF files for it. Shared by benchmarks and tests."""
 
 import json
 import os

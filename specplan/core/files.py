@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from charset_normalizer import from_bytes
 
@@ -106,8 +106,8 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     if "\0" in str(path):
         raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
     try:
-        with io.BufferedReader(io.FileIO(at_home(path)), _SAMPLE_BYTES) as stream:
-            yield stream
+        with at_home(path).open("rb", buffering=_SAMPLE_BYTES) as stream:
+            yield cast(io.BufferedReader, stream)
     except IsADirectoryError:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
     except OSError as error:
