@@ -1,13 +1,14 @@
 """Read files as people save them, and write files atomically."""
 
 import io
+import json
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from charset_normalizer import from_bytes
 
@@ -19,8 +20,6 @@ MAX_FILE_BYTES = 64 * 2**20
 MAX_LINE_CHARACTERS = 32 * 2**20
 
 _HEAD_BYTES = 4096
-_SAMPLE_BYTES = 2**17
-"""How much of a streamed file decides its encoding."""
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 """Ranked by how a text looks, a short UTF-8 file with one € or ± would be taken for another encoding."""
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"))  # /dev/stdout may lead to a file that the shell holds open
@@ -73,10 +72,13 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a file or pipe of any size, without their line ends."""
+    """The lines of a file or pipe of any size, without their line ends.
+
+    It is UTF-8 unless it has a byte-order mark. Only its figures matter, so any other byte is replaced.
+    """
     with open_binary(path) as stream:
         _require_text(stream, path)
-        text = io.TextIOWrapper(stream, _encoding(stream.peek()), "replace")
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), "replace")
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise SpecplanError(
@@ -106,8 +108,8 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
     if "\0" in str(path):
         raise SpecplanError(f"{str(path)!r} is not a path. Check it.")
     try:
-        with at_home(path).open("rb", buffering=_SAMPLE_BYTES) as stream:
-            yield cast(io.BufferedReader, stream)
+        with at_home(path).open("rb") as stream:
+            yield stream
     except IsADirectoryError:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
     except OSError as error:

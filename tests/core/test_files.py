@@ -21,7 +21,7 @@ def test_encodings(tmp_path, encoding, newline):
     path = tmp_path / "saved"
     path.write_bytes("name: café\nsize: 4\n".replace("\n", newline).encode(encoding))
     assert read_mapping(path) == {"name": "café", "size": 4}
-    assert list(read_lines(path)) == ["name: café", "size: 4"]
+    assert list(read_lines(path)) == ["name: caf\ufffd" if encoding == "cp1252" else "name: café", "size: 4"]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,14 @@ def test_a_long_coloured_log_is_streamed_whole(tmp_path, encoding):
     lines = [f"\x1b[32mINFO\x1b[0m Loading shard {number}: ██████▏ 61%" for number in range(5000)]
     (tmp_path / "log").write_bytes("\n".join(lines).encode(encoding))
     assert list(read_lines(tmp_path / "log")) == lines
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_streamed_file_may_be_cut_into_buffers_anywhere(tmp_path, encoding, shift):
+    line = "x" * shift + "😀" * 50_000
+    (tmp_path / "log").write_bytes(line.encode(encoding))
+    assert list(read_lines(tmp_path / "log")) == [line]
 
 
 def test_a_log_that_ends_in_half_a_character_is_read(tmp_path):

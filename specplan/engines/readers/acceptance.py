@@ -104,7 +104,7 @@ class _Readers:
         for raw in lines:
             if printed or raw.endswith("{"):
                 printed = self._read_printed(printed, raw)
-            if _has_any(line := raw.replace("\xa0", " "), keywords):
+            if _has_any(line := raw.replace("\xa0", " ").replace("\ufffd", " "), keywords):
                 self._read_line(without_colour(line), keywords)
 
     def _read_printed(self, earlier: list[str], line: str) -> list[str]:

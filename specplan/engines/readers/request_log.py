@@ -150,7 +150,8 @@ def _numbers(cells: list[Any], convert: Callable[[Any], float]) -> Floats:
 
 
 def _count(cell: Any) -> float:
-    return float(re.sub(r"[, \xa0](?=\d{3}\b)", "", str(cell)))
+    """U+FFFD stands for the no-break space of a file in a Windows code page."""
+    return float(re.sub(r"[, \xa0\ufffd](?=\d{3}\b)", "", str(cell)))
 
 
 def _times(cells: list[Any]) -> Floats:
