@@ -89,6 +89,7 @@ class MeasuredDevice:
         self._measured = _measurements(profile)
         self._bandwidth = profile.bandwidth_bytes_per_s.value
         self._linear = {dtype: Surface(times.by_weights) for dtype, times in self._measured.linear.items()}
+        self._experts = Surface(self._measured.experts.by_weights) if self._measured.experts else None
         self._attention = AttentionSurfaces(self._measured.attention, profile.sm_count.value)
 
     def _nearest(self, weight: WeightFormat) -> Dtype:
@@ -126,12 +127,15 @@ class MeasuredDevice:
     def experts(
         self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
     ) -> OpTime:
-        """Each expert in use is two linear layers over its share of the rows."""
+        """Each expert in use is two linear layers over its share of the rows, unless one kernel runs all."""
         each, costs = rows / active, self._measured.runner
         up = self.linear(each, inputs, (2 if gated else 1) * width, weight)
         down = self.linear(each, width, inputs, weight)
+        kernels_s = active * (up.total_s + down.total_s + costs.expert_s)
+        if self._experts and weight.bits == WEIGHT_FORMATS[Dtype.BF16].bits:
+            kernels_s = self._experts.time_s(each, active * inputs * width * (3 if gated else 2))
         return OpTime(
-            costs.routing_s + active * (up.total_s + down.total_s + costs.expert_s),
+            costs.routing_s + kernels_s,
             active * (up.memory_s + down.memory_s),
             active * (up.compute_s + down.compute_s),
         )

@@ -1,17 +1,17 @@
 """Notice other work on the machine during a measurement, since it makes the timings wrong."""
 
-import os
 import time
-from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from specplan.hardware.nvml import gpu_utilization
 
-_PROC_STAT = Path("/proc/stat")
 _SHORTEST_WATCH_S = 1.0
 """The kernel counts CPU time in ticks of 10 ms, so a shorter watch is mostly rounding."""
 _BUSY_SHARE = 0.1
 """Other work matters once it takes this share of the device that is being timed."""
+_WORKING = ("user", "nice", "system", "irq", "softirq", "steal")
 _GPU_WINDOW_S, _GPU_POLL_S = 1.2, 0.1
 """NVML averages utilization over as much as the last second."""
 
@@ -19,7 +19,7 @@ _GPU_WINDOW_S, _GPU_POLL_S = 1.2, 0.1
 class BusyWatch:
     """Create one just before timing starts, and ask for its `warnings` just after timing ends.
 
-    At both moments this process must have nothing running on the GPU. The CPU is watched on Linux only.
+    At both moments this process must have nothing running on the GPU.
     """
 
     def __init__(self, gpu_uuid: str | None = None) -> None:
@@ -39,7 +39,7 @@ class BusyWatch:
 
     def _cpu_warning(self) -> str | None:
         start, end = self._start, _cpu_times()
-        if start is None or end is None or end.wall_s - start.wall_s < _SHORTEST_WATCH_S:
+        if end.wall_s - start.wall_s < _SHORTEST_WATCH_S:
             return None
         others = ((end.all_s - start.all_s) - (end.own_s - start.own_s)) / (end.wall_s - start.wall_s)
         # A GPU needs only one free core, for the thread that launches its work.
@@ -69,14 +69,9 @@ class _CpuTimes(NamedTuple):
     own_s: float
 
 
-def _cpu_times() -> _CpuTimes | None:
-    try:
-        rows = [line.split() for line in _PROC_STAT.read_text().splitlines()]
-        allowed = {f"cpu{core}" for core in os.sched_getaffinity(0)}
-    except (AttributeError, OSError):
-        return None
-    # The columns are user, nice, system, idle, iowait, irq, softirq and steal.
-    ticks = [sum(map(int, row[1:4] + row[6:9])) for row in rows if row and row[0] in allowed]
-    if not ticks:
-        return None
-    return _CpuTimes(len(ticks), time.monotonic(), sum(ticks) / os.sysconf("SC_CLK_TCK"), sum(os.times()[:4]))
+def _cpu_times() -> _CpuTimes:
+    process, cores = psutil.Process(), psutil.cpu_times(percpu=True)
+    if hasattr(process, "cpu_affinity"):  # macOS has none, and a container may number its cores anew
+        cores = [cores[core] for core in process.cpu_affinity() if core < len(cores)] or cores
+    all_s = sum(getattr(core, kind, 0) for core in cores for kind in _WORKING)
+    return _CpuTimes(len(cores), time.monotonic(), all_s, sum(process.cpu_times()[:4]))

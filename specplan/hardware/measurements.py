@@ -107,6 +107,14 @@ class AttentionTimes(AttentionCurves):
         return self
 
 
+class ExpertTimes(Record):
+    """The runner's kernel for all the experts of a layer, against the rows that each expert in use gets."""
+
+    kernel: str
+    by_weights: Annotated[dict[PositiveInt, TimeCurve], Field(min_length=2)]
+    """Keyed by the 16-bit weights of all the experts in use."""
+
+
 class TileTimes(Record):
     """One of PyTorch's fused attention kernels, with enough heads to keep every SM busy."""
 
@@ -158,6 +166,8 @@ class Measurements(Record):
     attention: AttentionTimes
     tile: TileTimes | None = None
     """None where PyTorch has no fused attention for the device."""
+    experts: ExpertTimes | None = None
+    """None where each expert runs as linear layers, as on a CPU."""
     runner: RunnerCosts = Field(default_factory=RunnerCosts)
     eager_models: list[str] = []
     """The kinds of synthetic model that ran on a GPU without CUDA graphs."""

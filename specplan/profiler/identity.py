@@ -1,22 +1,19 @@
 """What can be read about a device without timing it: its name, its size and its state."""
 
-import os
 import platform
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from specplan.hardware.busy import BusyWatch
 from specplan.hardware.local import CPU, profile_key
 from specplan.hardware.measurements import NvmlGpu
 from specplan.hardware.nvml import gpu_with_uuid
-from specplan.runner.memory import free_bytes
 
 _USUAL_CACHE_BYTES = 32 * 2**20
-_USUAL_MEMORY_BYTES = 16 * 2**30
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +30,8 @@ class Identity:
 
 def identify(device: torch.device) -> Identity:
     if device.type == "cpu":
-        return Identity(_cpu_name(), CPU, torch.get_num_threads(), _host_memory_bytes(), _cpu_cache_bytes())
+        memory_bytes = psutil.virtual_memory().total
+        return Identity(_cpu_name(), CPU, torch.get_num_threads(), memory_bytes, _cpu_cache_bytes())
     properties, nvml = torch.cuda.get_device_properties(device), read_nvml(device)
     return Identity(
         name=properties.name,
@@ -57,16 +55,7 @@ def watch_for_other_work(device: torch.device) -> BusyWatch:
 
 
 def _cpu_name() -> str:
-    with suppress(OSError):
-        if match := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return " ".join(match[1].split())
-    return platform.processor() or platform.machine() or "CPU"
-
-
-def _host_memory_bytes() -> float:
-    with suppress(AttributeError, OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(free_bytes(torch.device("cpu")), _USUAL_MEMORY_BYTES)
+    return " ".join(str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).split())
 
 
 def _cpu_cache_bytes() -> int:

@@ -3,7 +3,7 @@
 import datetime
 import statistics
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from specplan.hardware.measurements import Measurements, NvmlGpu
 from specplan.hardware.nvml import SPOILING_REASONS
 from specplan.hardware.profile import Profile, Quantity
 from specplan.profiler.bandwidth import BandwidthProbe, probe_bytes
+from specplan.profiler.experts import expert_bytes, sweep_experts
 from specplan.profiler.identity import Identity, identify, read_nvml, watch_for_other_work
 from specplan.profiler.sizes import Sizes, cpu_sizes, gpu_sizes
 from specplan.profiler.sweeps import AttentionSweep, FlashSweep, LinearSweep, Rates
 from specplan.profiler.synthetic import SyntheticRounds
-from specplan.profiler.timing import rounded, sample, timer_for
+from specplan.profiler.timing import Series, rounded, sample, timer_for
+from specplan.runner.faults import DeviceError, watching_device
 from specplan.runner.kernels.choice import choose_kernel
 from specplan.runner.memory import free_bytes, release_unused, require_memory
 
@@ -28,20 +30,33 @@ _NOISY_SPREAD = 0.35
 _POOR_FIT = 0.15
 
 
+class CutShortError(DeviceError):
+    """The device failed once every benchmark had a sample. `profile` is made of those samples."""
+
+    def __init__(self, message: str, profile: Profile) -> None:
+        super().__init__(message)
+        self.profile = profile
+
+
 def sizes_for(device: torch.device) -> Sizes:
     identity = identify(device)
     if device.type == "cpu":
         return cpu_sizes(identity)
-    return gpu_sizes(identity, free_bytes(device) - probe_bytes(device))
+    free = free_bytes(device) - probe_bytes(device)
+    return gpu_sizes(identity, free - expert_bytes(gpu_sizes(identity, free)))
 
 
 def measure(device: torch.device, sizes: Sizes, reached: Callable[[float], None]) -> Profile:
     """Measure `device`, calling `reached` with the share of the timing that is done."""
-    needed_bytes = sizes.needed_bytes(on_gpu=device.type == "cuda") + probe_bytes(device)
+    needed_bytes = (
+        sizes.needed_bytes(on_gpu=device.type == "cuda")
+    needed_bytes += probe_bytes(device) + expert_bytes(sizes)
+    )
     require_memory(device, needed_bytes, "Profiling", "Stop other work on the device, and try again.")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         profile = _measure(device, identify(device), sizes, reached)
-    release_unused(device)  # `validate` loads its models next
+    with suppress(RuntimeError):  # a fault at this point must not lose the profile
+        release_unused(device)  # `validate` loads its models next
     return profile
 
 
@@ -60,17 +75,18 @@ def _measure(
         rates = Rates(kernels, sizes, timer, weight=1)
         attention = AttentionSweep(main, sizes, timer, weight=1)
         flash = FlashSweep(main, sizes, timer, weight=1)
+        experts = sweep_experts(main, sizes, timer, weight=1)
         series = [synthetic.series, rates.series, attention.series, flash.series]
-        series += [sweep.series for sweep in linear.values()]
+        series += [sweep.series for sweep in (*linear.values(), experts) if sweep]
         probe, watch = BandwidthProbe(device), watch_for_other_work(device)
 
         def between_turns(share: float) -> None:
             reached(share)
             probe.sample_if_due()
 
-        sample(series, sizes.budget_s, between_turns)
+        failure = _sample_until_failure(series, sizes.budget_s, between_turns)
     nvml = read_nvml(device)  # before the watch waits, while the clocks are still those under load
-    busy = watch.warnings()
+    busy = [*watch.warnings(), *([f"It was cut short. {failure}"] if failure else [])]
 
     measurements = Measurements(
         date=datetime.date.today().isoformat(),
@@ -83,6 +99,7 @@ def _measure(
         linear={dtype: linear[kernel].result() for dtype, kernel in kernels.items()},
         attention=attention.result(),
         tile=flash.result(),
+        experts=experts.result() if experts else None,
         eager_models=synthetic.eager_models if device.type == "cuda" else [],
     )
     profile = assemble(
@@ -90,7 +107,26 @@ def _measure(
     )
     measurements = measurements.model_copy(update={"runner": synthetic.fit(profile)})
     doubts = [*busy, *doubts_about(measurements, profile.bandwidth_bytes_per_s.value), *main.fallbacks]
-    return profile.model_copy(update={"measurements": measurements.model_copy(update={"warnings": doubts})})
+    profile = profile.model_copy(
+        update={"measurements": measurements.model_copy(update={"warnings": doubts})}
+    )
+    if failure:
+        raise CutShortError(failure, profile)
+    return profile
+
+
+def _sample_until_failure(
+    series: list[Series], budget_s: float, reached: Callable[[float], None]
+) -> str | None:
+    """How the device failed, if it did so after every series had a sample."""
+    try:
+        with watching_device("while profiling"):
+            sample(series, budget_s, reached)
+    except DeviceError as error:
+        if not all(one.sweeps for one in series):
+            raise
+        return str(error)
+    return None
 
 
 def assemble(

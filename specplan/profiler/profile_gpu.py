@@ -1,12 +1,13 @@
 """Profile this machine's device, and keep the profile where planning finds it."""
 
+from contextlib import suppress
 from typing import Any
 
 from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import check_writable
 from specplan.core.progress import listener
 from specplan.hardware.catalogue import save_profile
-from specplan.hardware.local import saved_path, saved_profile
+from specplan.hardware.local import data_folder, saved_path, saved_profile
 from specplan.hardware.nvml import first_visible_gpu
 from specplan.hardware.profile import Profile
 
@@ -59,9 +60,11 @@ def measure_and_save(device: Any, *, replace: bool = True, must_save: bool = Fal
     with `must_save`, raised before anything is measured. Otherwise it gets a note.
     """
     from specplan.profiler.identity import identify
-    from specplan.profiler.measure import measure, sizes_for
+    from specplan.profiler.measure import CutShortError, measure, sizes_for
+    from specplan.runner.faults import watching_device
 
-    identity = identify(device)
+    with watching_device("as it started"):
+        identity = identify(device)
     path = saved_path(identity.key)
     if must_save:
         try:
@@ -70,7 +73,15 @@ def measure_and_save(device: Any, *, replace: bool = True, must_save: bool = Fal
             raise SpecplanError(f"{error} {_ELSEWHERE}") from None
     saving = replace or saved_profile(identity.key) is None
     listener().stage(f"Profiling {identity.name}")
-    profile = measure(device, sizes_for(device), listener().reached)
+    try:
+        with watching_device("while profiling"):
+            profile = measure(device, sizes_for(device), listener().reached)
+    except CutShortError as error:  # its few samples must not replace a whole profile
+        kept = data_folder() / "last-profile.json"
+        with suppress(SpecplanError):  # a read-only folder must not hide why it stopped
+            save_profile(error.profile, kept)
+            listener().note(f"What had been measured is kept. To plan with it: --gpu {kept}")
+        raise
     if saving:
         try:
             save_profile(profile, path)

@@ -97,6 +97,7 @@ def _rates(profile: Profile, measured: Measurements) -> list[tuple[str, str]]:
         ("TFLOP/s", flops),
         ("Kernel launch", units.seconds(measured.launch_s)),
         ("Linear kernels", ", ".join(dict.fromkeys(times.kernel for times in measured.linear.values()))),
+        *([("Experts", measured.experts.kernel)] if measured.experts else []),
         (
             "Runner",
             f"{units.seconds(runner.layer_s)} of overhead a layer. The measured costs explain whole rounds "

@@ -9,7 +9,6 @@ import torch
 
 from specplan.core.errors import SpecplanError
 from specplan.runner.drafters.drafter import Proposer
-from specplan.runner.graphs import Graphs
 from specplan.runner.models.model import Model
 from specplan.runner.records import Generation, Options, PlayedRound
 from specplan.runner.rounds import FREE, Rounds
@@ -89,7 +88,7 @@ class Decoder:
     @property
     def uses_graphs(self) -> bool:
         """False on a CPU, and once a model's own code has turned out to wait for the device."""
-        return isinstance(self._rounds.steps, Graphs) and self._rounds.steps.capturing
+        return self.why_no_graphs is None
 
     @property
     def why_no_graphs(self) -> str | None:

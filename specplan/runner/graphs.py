@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from specplan.runner.faults import describe, is_out_of_memory
+
 _CONTEXT_STEP = 128
 _TIMED_CALLS = 10  # in one graph, so that the latency of its launch hardly counts
 _TIMED_REPLAYS = 7
@@ -60,10 +62,6 @@ class Graphs(Eager):
         self._stream = torch.cuda.Stream(device)
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
 
-    @property
-    def capturing(self) -> bool:
-        return self.why_no_graphs is None
-
     def bound(self, longest: int) -> int:
         return padded_context(longest)
 
@@ -72,7 +70,7 @@ class Graphs(Eager):
             self.cold_runs += key not in self._uploaded
             self._uploaded.add(key)
             self._graphs[key].replay()
-        elif self.capturing:
+        elif self.why_no_graphs is None:
             with torch.cuda.device(self.device):
                 self._warm_up_and_capture(key, step)
         else:
@@ -87,11 +85,11 @@ class Graphs(Eager):
         if syncs:
             self._give_up(
                 "CUDA graphs were not used, because the model's code waits for the GPU in the middle of a "
-                "step, as PyTorch's MoE layers do on GPUs before Hopper (sm_90)."
+                "step, as experts do without our Triton kernel."
             )
             return
         graph = torch.cuda.CUDAGraph()
-        if self._generator is not None:
+        if self._generator is not None and torch.__version__ < "2.14.dev0":  # later ones find it
             graph.register_generator_state(self._generator)
         try:
             # A capture that fails does not switch back to the stream that it found, so the outer block does.
@@ -101,13 +99,17 @@ class Graphs(Eager):
             ):
                 step()
         except RuntimeError as error:  # the warm-up has already done this step's work
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            self._give_up(f"CUDA graphs were not used, because a step could not be captured ({cause}).")
+            if is_out_of_memory(error):
+                raise
+            self.wait()  # raises a fault that has left CUDA unusable
+            self._give_up(
+                f"CUDA graphs were not used, because a step could not be captured ({describe(error)})."
+            )
         else:
             self._graphs[key] = graph
 
     def _give_up(self, why: str) -> None:
-        """Run every step eagerly from now on, so that no comparison mixes replayed steps with eager ones."""
+        """Run every step eagerly from now on."""
         self.why_no_graphs = why
         self._graphs.clear()
 

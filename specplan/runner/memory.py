@@ -1,11 +1,11 @@
 """Check that a device has enough free memory before allocating it."""
 
 import gc
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from specplan.core import units
@@ -23,15 +23,6 @@ def require_memory(device: torch.device, needed_bytes: float, what: str, remedy:
         )
 
 
-@contextmanager
-def reporting_out_of_memory(what: str, remedy: str) -> Iterator[None]:
-    """For allocations that cannot be foreseen, such as a pass's temporaries or a graph's pool."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise SpecplanError(f"The device ran out of memory {what}. {remedy}") from error
-
-
 def release_unused(device: torch.device) -> None:
     """Give a GPU's driver back what torch has cached, since Triton's modules and CUDA graphs need it too."""
     if device.type == "cuda":
@@ -40,26 +31,24 @@ def release_unused(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> float:
-    """The memory that can still be allocated, or infinity if the system does not report it."""
+    """The memory that can still be allocated."""
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    return min(_host_bytes(), _container_bytes()) if device.type == "cpu" else torch.inf
-
-
-def _host_bytes() -> float:
-    with suppress(OSError, KeyError):
-        return _counters(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    with suppress(AttributeError, OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return torch.inf
+    if device.type != "cpu":
+        return torch.inf
+    return min(psutil.virtual_memory().available, _container_bytes(), _process_bytes())
 
 
 def _container_bytes() -> float:
     with suppress(OSError, KeyError, ValueError):  # no cgroup, or a limit of "max"
-        return int((_CGROUP / "memory.max").read_text()) - _counters(_CGROUP / "memory.stat")["anon"]
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
+        return int((_CGROUP / "memory.max").read_text()) - int(used)
     return torch.inf
 
 
-def _counters(path: Path) -> dict[str, int]:
-    return {fields[0]: int(fields[1]) for fields in map(str.split, path.read_text().splitlines())}
+def _process_bytes() -> float:
+    """What `ulimit -v` leaves."""
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if sys.platform == "linux" else -1
+    return limit - process.memory_info().vms if limit >= 0 else torch.inf

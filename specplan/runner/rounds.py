@@ -43,7 +43,8 @@ class Rounds:
         self.drafter: Proposer | None = shared.drafter if shared and drafter else copy.copy(drafter)
         self._feature_layers = drafter.feature_layers if drafter else ()
         self.sampler = Sampler(sampling, device)
-        self.steps = Graphs(device, self.sampler.generator, graphs) if device.type == "cuda" else Eager()
+        generator = None if sampling.greedy else self.sampler.generator
+        self.steps = Graphs(device, generator, graphs) if device.type == "cuda" else Eager()
         # A block drafter may write more than it proposes.
         room = max(largest.size, (drafter and drafter.max_depth) or 0) + 2
         capacity = padded_context(longest) + room

@@ -225,6 +225,8 @@ class Validation(Result):
     """After a run of our runner on a GPU, at the length that was predicted to be fastest."""
     attention_kernel: str | None = None
     """The kernel that our runner used."""
+    experts_kernel: str | None = None
+    """The same for an MoE's experts."""
     graphs: bool | None = None
     """Whether every run replayed CUDA graphs. None on a CPU and for a server."""
     bandwidth: Bandwidth | None = None

@@ -1,21 +1,17 @@
 """The watch for other work, on a made-up machine with a made-up clock."""
 
-import os
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from specplan.hardware import busy
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU is watched on Linux only")
-
 
 class Machine:
     """Eight cores, of which this process may use the first four."""
 
-    def __init__(self, stat):
-        self.stat, self.now_s, self.own_s = stat, 0.0, 0.0
+    def __init__(self):
+        self.now_s, self.own_s = 0.0, 0.0
         self.utilization = lambda: 0
         self.work(0)
 
@@ -26,21 +22,16 @@ class Machine:
         """Each load is in cores."""
         self.now_s += time_s
         self.own_s += own * time_s
-        ticks = time_s * os.sysconf("SC_CLK_TCK") / 4
-        user, steal, far = (round(cores * ticks) for cores in (own + others, stolen, elsewhere))
-        idle = round(4 * ticks) - user - steal
-        rows = [f"cpu{core} {user if core < 4 else far} 0 0 {idle} 0 0 0 {steal} 0 0" for core in range(8)]
-        self.stat.write_text("\n".join(["cpu 9 9 9 9 9 9 9 9 0 0", *rows, "ctxt 5"]))
+        ours = SimpleNamespace(user=(own + others) * time_s / 4, steal=stolen * time_s / 4, idle=1e3 * time_s)
+        self.cores = [ours] * 4 + [SimpleNamespace(user=elsewhere * time_s / 4)] * 4
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
-    made = Machine(tmp_path / "stat")
-    system = SimpleNamespace(
-        sched_getaffinity=lambda pid: range(4), sysconf=os.sysconf, times=lambda: (made.own_s, 0, 0, 0, 1e6)
-    )
-    monkeypatch.setattr(busy, "_PROC_STAT", made.stat)
-    monkeypatch.setattr(busy, "os", system)
+def machine(monkeypatch):
+    made = Machine()
+    process = SimpleNamespace(cpu_affinity=lambda: range(4), cpu_times=lambda: (made.own_s, 0, 0, 0, 1e6))
+    system = SimpleNamespace(Process=lambda: process, cpu_times=lambda percpu: made.cores)
+    monkeypatch.setattr(busy, "psutil", system)
     monkeypatch.setattr(busy, "time", SimpleNamespace(monotonic=lambda: made.now_s, sleep=made.sleep))
     monkeypatch.setattr(busy, "gpu_utilization", lambda uuid: made.utilization())
     return made
@@ -79,7 +70,6 @@ def test_a_gpu_that_is_busy_at_either_end_is_reported(machine, at_start):
     assert ["GPU 60% busy" in warning for warning in watch.warnings()] == [True]
 
 
-def test_a_system_that_does_not_tell_gives_no_warning(machine):
-    machine.stat.unlink()
+def test_a_driver_that_does_not_tell_gives_no_warning(machine):
     machine.utilization = lambda: None
     assert busy.BusyWatch("uuid").warnings() == []

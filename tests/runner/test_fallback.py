@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
+from specplan.runner.faults import OFF_SWITCH, watching_device
 from specplan.runner.kernels import choice, layer_ops
 from specplan.runner.kernels.attention import LayerCache, Scoring, attend
 from specplan.runner.kernels.choice import Kernel, available_kernels
@@ -78,8 +79,40 @@ def test_a_fault_that_leaves_cuda_unusable_names_the_way_out(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "synchronize", faulting)
     monkeypatch.setattr(Guarded, "_on_device", lambda self: torch.no_grad())
-    with pytest.raises(SpecplanError, match=r"illegal memory access.*SPECPLAN_NO_TRITON=1"):
+    with (
+        pytest.raises(SpecplanError, match=r"illegal memory access.*SPECPLAN_NO_TRITON=1"),
+        watching_device("here"),
+    ):
         Guarded("SwiGLU", raising, layer_ops.gate, GPU).admit(lambda: TRIALS.gate(8))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes"),
+        MemoryError(),
+    ],
+    ids=repr,
+)
+def test_a_lack_of_memory_in_a_trial_is_no_failure_of_the_kernel(error):
+    def starved(gate_up):
+        raise error
+
+    operation = Guarded("SwiGLU", starved, layer_ops.gate, CPU)
+    with (
+        pytest.raises(SpecplanError, match=r"out of memory here\. Free some"),
+        watching_device("here", "Free some."),
+    ):
+        operation.admit(lambda: TRIALS.gate(8))
+    assert operation.admitted
+
+
+def test_an_error_of_our_own_is_not_blamed_on_the_device():
+    with pytest.raises(RuntimeError, match="C compiler"), watching_device("here"):
+        raising(None)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +125,7 @@ def test_a_fault_that_leaves_cuda_unusable_names_the_way_out(monkeypatch):
     ],
 )
 def test_a_gpu_without_our_kernels_says_why(monkeypatch, dtype, capability, switch, name, reason):
-    monkeypatch.setenv(guard.OFF_SWITCH, switch)
+    monkeypatch.setenv(OFF_SWITCH, switch)
     monkeypatch.setitem(sys.modules, "specplan.runner.kernels.gpu.operations", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     [kernel] = available_kernels.__wrapped__(GPU, dtype)
@@ -107,7 +140,7 @@ def test_with_triton_installed_but_unable_to_launch_torch_is_chosen(monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     [kernel] = choice._gpu_kernels(Kernel(CPU, Dtype.BF16))
     assert kernel.name == "torch-bf16"
-    assert ["which failed" in sentence for sentence in kernel.fallbacks] == [True] * 4
+    assert ["which failed" in sentence for sentence in kernel.fallbacks] == [True] * 5
 
 
 @pytest.fixture

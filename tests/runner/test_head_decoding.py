@@ -1,22 +1,19 @@
 """Heads and lookahead in the decoding loop: lossless, with a cache that stays true, and fit for a graph."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
-from specplan.core.dtypes import Dtype
-from specplan.runner import graphs, rounds
+from specplan.runner import rounds
 from specplan.runner.decoder import Decoder, generate
 from specplan.runner.drafters.drafter import Proposal
 from specplan.runner.drafters.lookahead import Lookahead
-from specplan.runner.kernels.choice import Kernel
 from specplan.runner.records import Forced, Options
-from specplan.runner.rounds import FREE, Rounds
-from specplan.runner.sampling import Sampling
 from specplan.runner.tree import DraftTree
 from tests.runner import test_sampling, tiny, tiny_heads
-from tests.runner.test_cuda import OnlyMeta, needs_cuda, on_gpu, taped_graphs  # noqa: F401
+from tests.runner.test_cuda import needs_cuda, on_gpu
 from tests.runner.tiny import PROMPTS
 
 TREE = DraftTree.of([-1, 0, 0, 1, 2, 2, 3, 5], [0, 0, 1, 0, 0, 1, 0, 0])
@@ -95,28 +92,15 @@ def test_every_round_drafts_as_a_fresh_cache_would(name, shape, drafts, monkeypa
     assert {0, 3} <= {count for entry in played for count in entry.accepted}
 
 
+@pytest.mark.pretend_card
+@pytest.mark.usefixtures("card")
 @pytest.mark.parametrize("method", METHODS)
-@torch.inference_mode()
-def test_a_round_on_the_meta_device(method, monkeypatch):
-    def strictly(self, key, step):
-        with OnlyMeta():
-            step()
-
-    monkeypatch.setattr(graphs.Eager, "run", strictly)
-    target = tiny.ours(tiny.source(), Kernel(torch.device("meta"), Dtype.FP32))
-    drafter = drafter_for(method, target, **({} if method == "mtp" else {"draft_vocab_size": 20}))
-    tree = drafter.shape(2)
-    played = Rounds(target, drafter, Sampling(0.7), size=2, longest=20, largest=tree)
-    assert played.play(tree, [9, 4], [2, 2], [FREE] * 2).shape == (2, tree.depth + 3)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_replayed_steps_draft_what_eager_ones_do(method, request):
+def test_replayed_steps_draft_what_eager_ones_do(method):
     """With forced acceptance, the drafts are the output."""
-    target = tiny.model(plain_kernel=True)
-    drafter, options = drafter_for(method, target), Options(10, 2, batch=2, forced=Forced([0.9, 0.6]))
-    eager = generate(target, drafter, PROMPTS[2:], options).outputs
-    request.getfixturevalue("taped_graphs")
+    target = on_gpu("llama")
+    drafter = drafter_for(method, target, **({} if method == "mtp" else {"draft_vocab_size": 20}))
+    options = Options(10, 2, batch=2, forced=Forced([0.9, 0.6]))
+    eager = generate(target, drafter, PROMPTS[2:], replace(options, graphs=False)).outputs
     decoder = Decoder(target, drafter, PROMPTS[2:], options)
     assert decoder.run().outputs == eager
     assert decoder.uses_graphs

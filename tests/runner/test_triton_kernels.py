@@ -4,6 +4,7 @@ These run on a real card with `pytest -m gpu`. With no card, test_triton_interpr
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from specplan.runner.batch import Batch
 from specplan.runner.decoder import generate
 from specplan.runner.drafters.untrained import DraftModel
 from specplan.runner.graphs import Graphs
-from specplan.runner.kernels import attention, layer_ops
+from specplan.runner.kernels import attention, experts, layer_ops
 from specplan.runner.kernels.attention import LayerCache, Scoring
 from specplan.runner.kernels.choice import Triton, choose_kernel
 from specplan.runner.kernels.gpu import tiling
@@ -33,6 +34,7 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu
 
 from specplan.runner.kernels.gpu import attention as triton_attention  # noqa: E402
+from specplan.runner.kernels.gpu import experts as triton_experts  # noqa: E402
 from specplan.runner.kernels.gpu import layer_ops as triton_ops  # noqa: E402
 
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
@@ -138,6 +140,66 @@ def test_the_small_operations(dtype):
         torch.testing.assert_close(found, expected, atol=TOLERANCE[dtype] * 2, rtol=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "count", "hidden", "width", "dtype", "biased"),
+    [
+        pytest.param(1, 4, 16, 144, 40, BF16, False, id="plain"),
+        pytest.param(4, 2, 9, 70, 33, FP32, True, id="fewer pairs than experts, some shared"),
+        pytest.param(16, 3, 6, 32, 16, FP16, True, id="a full small block"),
+        pytest.param(17, 1, 3, 136, 72, BF16, False, id="one token past it"),
+        pytest.param(130, 2, 4, 24, 16, FP32, False, id="three tiles of one expert, and two scans"),
+    ],
+)
+def test_experts(tokens, top_k, count, hidden, width, dtype, biased):
+    """Against a sum over each token's experts. The idle experts hold NaN."""
+    torch.manual_seed(0)
+    layer = Trials(DEVICE, dtype).random_experts(count, hidden, width, biased)
+    x, shares = torch.randn(tokens, hidden).to(DEVICE, dtype), torch.rand(tokens, top_k).to(DEVICE) / top_k
+    routes = (torch.rand(tokens, count) + torch.tensor([-1, *[0] * (count - 2), 1])).topk(top_k).indices
+    for stack in (layer.up, layer.down):
+        stack.weights[sorted(set(range(count)) - set(routes.flatten().tolist()))] = torch.nan
+
+    def exactly(stack, expert, row):
+        return stack.weights[expert].float() @ row + (stack.biases[expert] if biased else 0)
+
+    expected = [
+        sum(
+            share * exactly(layer.down, expert, layer_ops.gate(exactly(layer.up, expert, row)))
+            for expert, share in zip(*chosen, strict=True)
+        )
+        for row, *chosen in zip(x.float(), routes.tolist(), shares, strict=True)
+    ]
+    for run_experts in (triton_experts.run_experts, experts.run_experts):
+        found = run_experts(layer, x, routes.to(DEVICE), shares)
+        torch.testing.assert_close(
+            found.float(), torch.stack(expected), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype]
+        )
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's loads")
+@pytest.mark.parametrize(("tokens", "reads"), [(1, 1), (16, 1), (64, 1), (65, 2)])
+def test_each_expert_in_use_is_read_once(tokens, reads, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    layer, load, loaded = (
+        Trials(DEVICE, FP32).random_experts(5, 20, 8),
+        InterpreterBuilder.create_masked_load,
+        [],
+    )
+
+    def recording(builder, pointers, mask, *rest):
+        loaded.append(torch.tensor(pointers.data[mask.data].astype("int64")))
+        return load(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", recording)
+    routes = torch.tensor([[3, 1]] * tokens)
+    triton_experts.run_experts(layer, torch.ones(tokens, 20), routes, torch.ones(tokens, 2))
+    for weights in (layer.up.weights, layer.down.weights):
+        places = (torch.cat(loaded) - weights.data_ptr()) // weights.itemsize
+        counts = places[(places >= 0) & (places < weights.numel())].bincount(minlength=weights.numel())
+        assert [set(one) for one in counts.view(5, -1).tolist()] == [{0}, {reads}, {0}, {reads}, {0}]
+
+
 @pytest.fixture(scope="module")
 def kernel():
     return Triton(DEVICE, Dtype.FP32)
@@ -147,6 +209,7 @@ def kernel():
     ("family", "shape"),
     [
         ("qwen2", {"draft_length": 0}),
+        ("mixtral", {"draft_length": 2}),
         ("qwen3", {"draft_length": 2, "policy": lambda rows: [len(row) % 3 for row in rows]}),
         ("mistral", {"tree": BRANCHED}),
         ("gemma2", {"tree": BRANCHED}),
@@ -238,6 +301,40 @@ def test_the_trials_catch_a_subtly_wrong_attention(fault):
     [sentence] = kernel.fallbacks
     assert "differ from PyTorch's" in sentence
     assert "for some shapes PyTorch's" in kernel.attention_name
+
+
+@pytest.mark.parametrize("fault", ["ignores the biases", "ignores the shares", "drops a second tile"])
+def test_the_trials_catch_subtly_wrong_experts(fault):
+    def wrong(layer, x, routes, shares):
+        if fault == "ignores the biases":
+            layer = replace(layer, down=experts.Stack(layer.down.weights))
+        elif fault == "ignores the shares":
+            shares = torch.full_like(shares, 0.5)
+        else:
+            shares = shares * (torch.arange(len(x), device=DEVICE) < 64)[:, None]
+        return experts.run_experts(layer, x, routes, shares)
+
+    kernel, trials = SixteenBitOnACpu(DEVICE, Dtype.BF16), Trials(DEVICE, BF16)
+    kernel.operations.experts.ours = wrong
+    trials.experts(trials.random_experts(4, 32, 16, biased=True), 20)(kernel.operations.run_experts)()
+    [sentence] = kernel.fallbacks
+    assert "differ from PyTorch's" in sentence
+    assert ("for some shapes" in kernel.experts_name, kernel.groups_experts) == (True, False)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a CUDA device")
+def test_on_a_card_a_graph_follows_the_routes():
+    layer = Trials(DEVICE, BF16).random_experts(128, 2048, 768)
+    mixture, steps = choose_kernel(DEVICE, Dtype.BF16).experts(layer), Graphs(DEVICE, None, capture=True)
+    for tokens in (1, 4, 300):
+        x, found = torch.randn(2, tokens, 2048, device=DEVICE, dtype=BF16)
+        routes, shares = x.new_zeros(tokens, 8, dtype=torch.long), x.new_full((tokens, 8), 1 / 8)
+        for _ in range(3):
+            routes.copy_(torch.rand(tokens, 128).topk(8).indices)
+            steps.run(tokens, lambda: found.copy_(mixture(x, routes, shares)))  # noqa: B023
+            expected = experts.run_experts(layer, x, routes, shares)
+            torch.testing.assert_close(found, expected, atol=TOLERANCE[BF16], rtol=0)
+    assert (steps.cold_runs, steps.why_no_graphs) == (6, None)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a CUDA device")

@@ -15,7 +15,7 @@ from specplan.runner.rounds import Rounds
 from specplan.runner.tree import DraftTree
 from specplan.runner.turns import Turns
 from tests.runner import tiny
-from tests.runner.test_cuda import taped_graphs  # noqa: F401
+from tests.runner.test_cuda import on_gpu
 from tests.runner.test_head_decoding import drafter_for
 from tests.runner.tiny import PROMPTS
 
@@ -77,9 +77,10 @@ def test_all_lanes_share_one_cache_and_a_repeated_prompt_is_prefilled_once(monke
     assert calls == ["new_cache", "prefill", "prefill"]
 
 
-@pytest.mark.usefixtures("taped_graphs")
+@pytest.mark.pretend_card
+@pytest.mark.usefixtures("card")
 def test_captured_steps_see_the_cache_that_was_put_back():
-    target, drafter = tiny.model("qwen2", plain_kernel=True), DraftModel(tiny.model("qwen2", 0.02, True))
+    target, drafter = on_gpu("qwen2"), DraftModel(on_gpu("qwen2", 0.02))
     turns = Turns(target, drafter, PROMPTS, [Options(20, length, batch=2) for length in (0, 2)])
     for first in (0, 2):
         turns.load(first)

@@ -31,7 +31,7 @@ def test_with_little_memory_fewer_replies_are_written_at_once(pair, monkeypatch)
 
     def load_and_fill_the_memory(*arguments):
         loaded = load(*arguments)
-        monkeypatch.setattr(memory, "_host_bytes", lambda: 500_000)  # a row's cache takes 33 kB or more
+        monkeypatch.setattr(memory, "_process_bytes", lambda: 500_000)  # a row's cache takes 33 kB or more
         return loaded
 
     monkeypatch.setattr(models, "load_models", load_and_fill_the_memory)

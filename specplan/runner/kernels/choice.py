@@ -5,11 +5,10 @@ hide all that speculation gains. The faster ones are private to torch or need a 
 tried, checked and timed. On a GPU, the matrix products are torch's, and the rest of a layer is our Triton.
 """
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,9 +17,11 @@ from torch import Tensor
 
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
+from specplan.runner.faults import OFF_SWITCH, describe, triton_is_off
 from specplan.runner.kernels import layer_ops
 from specplan.runner.kernels.attention import LayerCache, Scoring, attend
-from specplan.runner.kernels.gpu.guard import OFF_SWITCH, describe
+from specplan.runner.kernels.experts import Experts, Stack, run_experts
+from specplan.runner.kernels.experts import Linear as Linear
 from specplan.runner.kernels.gpu.tiling import DEFAULT_TILE_ROWS, TILES, Chip, block_shape
 from specplan.runner.kernels.layer_ops import Norm, Rotation
 from specplan.runner.kernels.native import ops
@@ -30,8 +31,8 @@ from specplan.runner.layout import PassLayout
 if TYPE_CHECKING:
     from specplan.runner.kernels.gpu.operations import TritonOperations
 
-Linear = Callable[[Tensor], Tensor]
-"""A linear layer from [..., inputs] to [..., outputs], in the kernel's activation type."""
+Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""A layer's experts, which take the tokens, their routes and their shares as `run_experts` does."""
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {
     dtype: getattr(torch, dtype.torch_name) for dtype in (Dtype.FP32, Dtype.BF16, Dtype.FP16)
@@ -75,6 +76,15 @@ class Kernel:
         """The kernel that `attend` runs, as a report names it."""
         return "PyTorch's memory-efficient attention" if self.device.type == "cuda" else "PyTorch's attention"
 
+    @property
+    def experts_name(self) -> str:
+        return "a pair of linear layers for each expert in use"
+
+    @property
+    def groups_experts(self) -> bool:
+        """Whether one kernel runs all of a layer's experts."""
+        return False
+
     def attention_tile_rows(self, head_dim: int) -> int | None:
         """The query rows that share one read of the KV cache. A CPU has no such tile."""
         if self.device.type != "cuda":
@@ -107,6 +117,17 @@ class Kernel:
             return _TorchLinear(weight, bias)
         return lambda x: F.linear(x.to(weight.dtype), weight, bias).float()
 
+    def experts(self, layer: Experts[Stack]) -> Mixture:
+        """Take over a layer's experts, as `linear` takes over a weight."""
+
+        def linears(stack: Stack) -> Sequence[Linear]:
+            biases = [None] * len(stack.weights) if stack.biases is None else stack.biases
+            return list(map(self.linear, stack.weights, biases))
+
+        return partial(
+            run_experts, Experts(linears(layer.up), layer.activate, linears(layer.down), layer.norm)
+        )
+
     def attend(self, query: Tensor, cache: LayerCache, layout: PassLayout, scoring: Scoring) -> Tensor:
         """Attend from `query`, [rows, width, query heads, dim], and return the same shape."""
         return attend(query, cache, layout, scoring)
@@ -137,7 +158,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Triton(Kernel):
-    """torch's matrix products, with our Triton kernels for attention and for the operations between."""
+    """torch's matrix products, with our Triton kernels for attention, experts and the operations between."""
 
     tile_rows: int = DEFAULT_TILE_ROWS
     family = "triton"
@@ -150,12 +171,15 @@ class Triton(Kernel):
 
     @property
     def attention_name(self) -> str:
-        attention, torchs = self.operations.attention, super().attention_name
-        if not attention.admitted:
-            return torchs
-        return "specplan's Triton attention" + (
-            f", and for some shapes {torchs}" if attention.fallbacks else ""
-        )
+        return self.operations.attention.describe(super().attention_name)
+
+    @property
+    def experts_name(self) -> str:
+        return self.operations.experts.describe(super().experts_name)
+
+    @property
+    def groups_experts(self) -> bool:
+        return self.operations.experts.admitted and not self.operations.experts.fallbacks
 
     def attention_tile_rows(self, head_dim: int) -> int | None:
         if not self.operations.attention.admitted:
@@ -196,6 +220,13 @@ class Triton(Kernel):
 
     def gate(self, gate_up: Tensor) -> Tensor:
         return self.operations.gate(gate_up)
+
+    def experts(self, layer: Experts[Stack]) -> Mixture:
+        up, down = (
+            Stack(self._stored(one.weights), None if one.biases is None else self._stored(one.biases))
+            for one in (layer.up, layer.down)
+        )
+        return partial(self.operations.run_experts, replace(layer, up=up, down=down))
 
     def add_product(self, total: Tensor, linear: Linear, x: Tensor) -> Tensor:
         if isinstance(linear, _TorchLinear) and linear.bias is None:
@@ -287,7 +318,7 @@ def choose_kernel(device: torch.device, dtype: Dtype, name: str | None = None) -
 def _gpu_kernels(plain: Kernel) -> tuple[Kernel, ...]:
     """Triton's kernels and then torch's, or torch's alone with the reason."""
     device, dtype = plain.device, plain.weight_dtype
-    if os.environ.get(OFF_SWITCH, "0") not in ("", "0"):
+    if triton_is_off():
         reason = f"{OFF_SWITCH} is set"
     elif dtype == Dtype.FP32:
         reason = "they are for bf16 and fp16 weights"

@@ -172,8 +172,7 @@ def from_transformers(source: Any, kernel: Kernel) -> Model:
     tokens = (torch.arange(1, _PROBE_TOKENS + 1, device=kernel.device) * 101 % vocab_size)[None]
     tolerance = max(_TOLERANCE[source.dtype], _TOLERANCE[TORCH_DTYPES[kernel.weight_dtype]])
     with reading(name):
-        if kernel.device.type == "cpu":  # torch's grouped products refuse some widths on a CPU
-            source.set_experts_implementation("eager")
+        source.set_experts_implementation("eager")  # the others refuse some widths, or copy the weights
         expected = source(input_ids=tokens, use_cache=False).logits[0].float()
     if not expected.isfinite().all():
         raise SpecplanError(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from specplan.runner.kernels.attention import Cache, CacheShape
 from specplan.runner.kernels.choice import Kernel, Linear
 from specplan.runner.layout import PassLayout
+from specplan.runner.models.modules import are_experts
 
 _NO_LIMIT = 2**31
 
@@ -43,6 +44,7 @@ class Model(ABC):
         self.windows = _windows(config)
         stops = getattr(source.generation_config, "eos_token_id", None)
         self.stop_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
+        self.has_kernel_experts = any(map(are_experts, source.modules()))
         self._routers = [part for part in source.modules() if isinstance(getattr(part, "top_k", None), int)]
 
     @property

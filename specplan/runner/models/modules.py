@@ -1,14 +1,16 @@
-"""Replace the linear layers inside transformers' modules with those of the chosen kernel."""
+"""Replace the linear layers and experts inside transformers' modules with those of the chosen kernel."""
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
 from specplan.runner.kernels.choice import Kernel
+from specplan.runner.kernels.experts import Experts, Stack
 
 _SMALL_WEIGHTS = 2**16  # smaller layers, such as routers, are kept: a parent module may read their weights
+_SILU, _PLAIN_GATE = (nn.SiLU, type(ACT2FN["silu"])), "_default_apply_gate"
 
 
 class KernelLinear(nn.Module):
@@ -22,31 +24,31 @@ class KernelLinear(nn.Module):
 
 
 class KernelExperts(nn.Module):
-    """Runs each expert once, on the tokens routed to it. It is for CPUs, as the host reads the routes."""
+    """Stands in for transformers' experts, whose own choice of kernel changes with the number of tokens."""
 
-    def __init__(self, kernel: Kernel, experts: Any) -> None:
+    def __init__(self, kernel: Kernel, module: Any) -> None:
         super().__init__()
-        self.ups = self._linears(kernel, experts, "gate_up_proj")
-        self.downs = self._linears(kernel, experts, "down_proj")
-        self.gate = experts._apply_gate
+        up = self._stack(module, "gate_up_proj" if module.has_gate else "up_proj")
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        if (
+            type(getattr(module, "act_fn", None)) in _SILU
+            and getattr(activate, "__name__", "") == _PLAIN_GATE
+        ):
+            activate = kernel.gate
+        down = self._stack(module, "down_proj")
+        norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+        self.mixture = kernel.experts(Experts(up, activate, down, norm))
+        _adopt_parts(module, kernel)  # what the activation and the norm still use
 
     @staticmethod
-    def _linears(kernel: Kernel, experts: Any, name: str) -> list[Any]:
-        weights = getattr(experts, name)
-        delattr(experts, name)
-        biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
-        return list(map(kernel.linear, weights.mT if experts.is_transposed else weights, biases))
+    def _stack(module: Any, name: str) -> Stack:
+        weights = getattr(module, name)
+        delattr(module, name)
+        biases = getattr(module, f"{name}_bias") if module.has_bias else None
+        return Stack(weights.mT if module.is_transposed else weights, biases)
 
-    def forward(self, x: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
-        """`x` is [tokens, hidden]; `routes` and `weights` are [tokens, experts per token]."""
-        experts, order = routes.flatten().sort()
-        used, counts = experts.unique_consecutive(return_counts=True)
-        tokens = order // routes.shape[1]
-        groups = zip(used.tolist(), x[tokens].split(counts.tolist()), strict=True)
-        outputs = torch.cat(
-            [self.downs[expert](self.gate(self.ups[expert](rows))) for expert, rows in groups]
-        )
-        return torch.zeros_like(x).index_add_(0, tokens, outputs * weights.flatten()[order, None])
+    def forward(self, x: Tensor, routes: Tensor, shares: Tensor) -> Tensor:
+        return self.mixture(x, routes, shares)
 
 
 class Embedding(nn.Module):
@@ -60,19 +62,30 @@ class Embedding(nn.Module):
         return self.weight[ids].to(self.dtype)
 
 
+def are_experts(module: nn.Module) -> bool:
+    """Whether it holds experts in transformers' common layout. A few older families have their own."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
 def adopt(module: nn.Module, kernel: Kernel) -> nn.Module:
-    """Change `module` in place to use the kernel's device, linear layers and activation type."""
-    if kernel.device.type != "cpu":
-        return module.to(kernel.device)
-    if type(module) is nn.Linear and module.weight.numel() > _SMALL_WEIGHTS:
-        return KernelLinear(kernel, module.weight, module.bias)
-    if isinstance(module, Conv1D):
-        return KernelLinear(kernel, module.weight.T, module.bias)
-    if getattr(module, "has_gate", False) and not getattr(module, "has_post_expert_norm", False):
+    """Change `module` in place to use the kernel's device, linear layers, experts and activation type."""
+    if are_experts(module):
         return KernelExperts(kernel, module)
+    if kernel.device.type == "cpu":
+        if type(module) is nn.Linear and module.weight.numel() > _SMALL_WEIGHTS:
+            return KernelLinear(kernel, module.weight, module.bias)
+        if isinstance(module, Conv1D):
+            return KernelLinear(kernel, module.weight.T, module.bias)
+    _adopt_parts(module, kernel)
+    return module
+
+
+def _adopt_parts(module: nn.Module, kernel: Kernel) -> None:
     for name in [name for name, _ in module.named_children()]:
         setattr(module, name, adopt(getattr(module, name), kernel))
+    if kernel.device.type != "cpu":
+        module.to(kernel.device)
+        return
     for name, parameter in list(module.named_parameters(recurse=False)):
         if parameter.is_floating_point():
             setattr(module, name, nn.Parameter(parameter.float(), requires_grad=False))
-    return module

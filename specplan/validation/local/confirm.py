@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from specplan.core.errors import SpecplanError
 from specplan.core.progress import listener
+from specplan.runner.faults import DeviceError, watching_device
 from specplan.runner.lossless import find_divergence
-from specplan.runner.memory import reporting_out_of_memory
 from specplan.validation.local.forecast import Forecast
 from specplan.validation.local.models import LoadedPair
 from specplan.validation.local.survey import from_rounds
@@ -27,8 +27,9 @@ class BatchResult:
     baseline: Baseline
     runs: list[Run]
     tile_step: TileStep | None
-    why_no_graphs: list[str]
+    why_no_graphs: str | None
     complete: bool
+    outputs_compared: bool
 
 
 def confirm(
@@ -53,23 +54,24 @@ def confirm(
         ways = [expected.plain, *(trial.options for trial in expected.trials)]
         timings = [ArmTiming(len(prompts)) for _ in ways]
         names = ("dynamic" if way.policy else str(way.draft_length or "plain") for way in ways)
+        complete = False
         try:
             listener().stage(f"Timing batch {expected.plain.batch}: {', '.join(names)}")
-            with reporting_out_of_memory(f"at batch {expected.plain.batch}", "Lower --batch or --context."):
+            with watching_device(f"at batch {expected.plain.batch}", "Lower --batch or --context."):
                 time_in_turns(pair, prompts, ways, repeats, timings, reached)
-            results.append(_compare(pair, prompts, expected, timings, tolerance, complete=True))
+                complete = True
+                results.append(_compare(pair, prompts, expected, timings, tolerance, complete, outputs=True))
             continue
-        except KeyboardInterrupt as stop:
+        except (KeyboardInterrupt, SpecplanError) as stop:
+            device_failed, why = isinstance(stop, DeviceError), str(stop) or "Stopped from the keyboard."
             usable = all(len(timing.rounds) >= _FEWEST_ROUNDS for timing in timings)
+            usable &= device_failed or isinstance(stop, KeyboardInterrupt)
             if not results and not usable:
                 raise
-            why = str(stop) or "Stopped from the keyboard."
-        except SpecplanError as error:
-            if not results:
-                raise
-            usable, why = False, str(error)
         if usable:  # outside the handler, whose traceback keeps the cache in memory
-            results.append(_compare(pair, prompts, expected, timings, tolerance, complete=False))
+            results.append(
+                _compare(pair, prompts, expected, timings, tolerance, complete, outputs=not device_failed)
+            )
         return results, why
     return results, None
 
@@ -80,9 +82,11 @@ def _compare(
     expected: Forecast,
     timings: Sequence[ArmTiming],
     tolerance: float,
-    *,
     complete: bool,
+    *,
+    outputs: bool,
 ) -> BatchResult:
+    """Comparing `outputs` runs the target, which a device that has failed cannot do."""
     plain, *drafting = timings
     forced = expected.plain.forced is not None
     baseline = Baseline(
@@ -95,7 +99,10 @@ def _compare(
         prefill_s=plain.prefill_s,
         outputs=plain.outputs,
     )
-    sampled, comparable = not pair.sampling.greedy and not forced, pair.sampling.greedy and not forced
+    sampled, comparable = (
+        not pair.sampling.greedy and not forced,
+        pair.sampling.greedy and not forced and outputs,
+    )
     runs = [
         judged_run(
             trial.prediction,
@@ -114,10 +121,12 @@ def _compare(
         )
         for trial, timing in zip(expected.trials, drafting, strict=True)
     ]
-    if not complete:  # the acceptance of a few tokens says little about the prediction
+    # The acceptance of a few tokens says little about the prediction, and so does a run without graphs.
+    if not complete or plain.why_no_graphs:
         runs = [run.model_copy(update={"verdict": Verdict.INCONCLUSIVE}) for run in runs]
-    reasons = dict.fromkeys(timing.why_no_graphs for timing in timings)
-    return BatchResult(baseline, runs, tile_step(expected, timings), list(filter(None, reasons)), complete)
+    return BatchResult(
+        baseline, runs, tile_step(expected, timings), plain.why_no_graphs, complete, comparable
+    )
 
 
 def _divergences(

@@ -16,8 +16,8 @@ from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture, Attention
 from specplan.models.reader import read_model, read_target
 from specplan.runner.drafters.drafter import Proposer
+from specplan.runner.faults import watching_device
 from specplan.runner.kernels.choice import TORCH_DTYPES
-from specplan.runner.memory import reporting_out_of_memory
 from specplan.runner.models.checkpoints import load_tokenizer, read_config, reading
 from specplan.runner.models.loading import stored_dtype
 from specplan.runner.models.model import Model
@@ -104,7 +104,7 @@ def load_models(
     """Load the models on the kernel that `profile` was measured with."""
     scenario, method = configs.scenario, configs.drafter.method
     listener().stage("Building the models" if random_weights else "Loading the models")
-    with reporting_out_of_memory("while loading the models", "Free some memory, or use a smaller model."):
+    with watching_device("while loading the models", "Free some memory, or use a smaller model."):
         pair = load_pair(
             scenario.model,
             method,

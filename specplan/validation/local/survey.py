@@ -14,8 +14,9 @@ from specplan.core.progress import listener
 from specplan.core.records import Result
 from specplan.hardware.local import data_folder
 from specplan.runner.decoder import Decoder
+from specplan.runner.faults import watching_device
 from specplan.runner.graphs import padded_context
-from specplan.runner.memory import free_bytes, reporting_out_of_memory
+from specplan.runner.memory import free_bytes
 from specplan.runner.models.model import Model
 from specplan.runner.records import Generation, Options
 from specplan.runner.replay import Replay, Start, replay
@@ -51,7 +52,7 @@ class Survey:
         return counted or MeasuredAcceptance(source=source, per_position=[0.0], drafting_share=0)
 
 
-@reporting_out_of_memory("while measuring acceptance", "Free some memory, or use shorter prompts.")
+@watching_device("while measuring acceptance", "Free some memory, or use shorter prompts.")
 def survey(pair: LoadedPair, prompts: Sequence[Sequence[int]], name: str = "prompts") -> Survey:
     """The target writes its replies, many at once, and the drafter is then tried at every token of them.
 

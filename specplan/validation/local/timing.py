@@ -3,8 +3,9 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from specplan.runner.memory import release_unused
 from specplan.runner.records import Options, PlayedRound
 from specplan.runner.turns import Turns
 from specplan.validation.local.models import LoadedPair
@@ -26,6 +27,7 @@ class ArmTiming:
     prefill_s: float = 0.0
     """The mean for one prompt."""
     why_no_graphs: str | None = None
+    """Set only on a GPU."""
 
     def drafts(self, first: int = 0, stride: int = 1) -> Iterator[tuple[int, int]]:
         """The tokens drafted and accepted for each timed reply, in every `stride`th round."""
@@ -95,10 +97,31 @@ def time_in_turns(
 ) -> None:
     """Fill in one of `timings` for each way. If this is interrupted, they hold the rounds played so far.
 
-    The way that is furthest behind plays the next round, so that all of them meet the same machine.
+    On a GPU, either every way replays CUDA graphs or none does: if one cannot, all start again without.
+    """
+    if why := _play(pair, prompts, ways, repeats, timings, reached):
+        for timing in timings:
+            timing.rounds.clear()
+            timing.why_no_graphs = why
+        release_unused(pair.target.device)
+        _play(pair, prompts, [replace(way, graphs=False) for way in ways], repeats, timings, reached)
+
+
+def _play(
+    pair: LoadedPair,
+    prompts: Sequence[Sequence[int]],
+    ways: Sequence[Options],
+    repeats: int,
+    timings: Sequence[ArmTiming],
+    reached: Callable[[float], None],
+) -> str | None:
+    """The way that is furthest behind plays the next round, so that all of them meet the same machine.
+
+    If a way has to give up its graphs, this stops and returns the reason.
     """
     turns = Turns(pair.target, pair.drafter, prompts, ways)
     timing_of, firsts = dict(zip(turns.lanes, timings, strict=True)), range(0, len(prompts), ways[0].batch)
+    graphed = turns.lanes[0].uses_graphs
     for repeat in range(repeats):
         for lane in turns.lanes:
             lane.restart(pair.sampling.seed + repeat)
@@ -108,12 +131,15 @@ def time_in_turns(
                 while (lane := min(turns.lanes, key=lambda lane: lane.progress)).progress < 1:
                     done = repeat + (number + lane.progress) / len(firsts)
                     reached(done / repeats)
-                    timing_of[lane].rounds.append((turns.step(lane), int(done * _BLOCKS)))
+                    played = turns.step(lane)
+                    if graphed and not lane.uses_graphs:
+                        return lane.why_no_graphs
+                    timing_of[lane].rounds.append((played, int(done * _BLOCKS)))
         finally:
             for lane, timing in timing_of.items():
-                timing.why_no_graphs = lane.why_no_graphs
                 if repeat == 0 and timing.rounds:
                     timing.outputs = lane.generation.outputs
                     timing.prefill_s = statistics.fmean(turns.target_prefills_s)
                     if lane.options.draft_length:
                         timing.prefill_s += statistics.fmean(turns.drafter_prefills_s)
+    return None

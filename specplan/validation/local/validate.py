@@ -19,6 +19,7 @@ from specplan.profiler.bandwidth import BandwidthProbe
 from specplan.profiler.identity import identify, watch_for_other_work
 from specplan.profiler.profile_gpu import choose_device, current_profile, measure_and_save
 from specplan.profiler.sampling import sampling_costs
+from specplan.runner.faults import watching_device
 from specplan.runner.memory import free_bytes
 from specplan.runner.models.fused import FusedModel
 from specplan.runner.models.model import Model
@@ -61,6 +62,7 @@ class LocalRun:
         require_room(self.configs, size, free_bytes(self.device), on_cpu=on_cpu, loaded=loaded)
 
 
+@watching_device("as it started")
 def prepare(settings: ValidationSettings, *, default_models: bool = False) -> LocalRun:
     """Find the device and read the configs. Whatever is wrong with the settings is refused here."""
     _refuse_what_cannot_run(settings)
@@ -88,6 +90,7 @@ def prepare(settings: ValidationSettings, *, default_models: bool = False) -> Lo
     return LocalRun(settings, device, profile, configs, origin, acceptance, known)
 
 
+@watching_device("before the timing")
 def validate_text(run: LocalRun, planned: int | None = None) -> Validation:
     """`planned` is a saved plan's draft length, for the first batch size."""
     settings = run.settings
@@ -115,6 +118,7 @@ def predict_and_confirm(
         return _forecast_and_time(run, pair, corpus, planned, profile, acceptance)
 
 
+@watching_device("before the timing", "Lower --batch, or stop other work on it.")
 def _forecast_and_time(
     run: LocalRun,
     pair: LoadedPair,

@@ -22,6 +22,10 @@ _STALE_RATIO = 1.5
 """A plain step that is this far from its prediction suggests that the profile no longer holds."""
 _WIDE_RATIO = 1.25
 """An engine's predicted speedup that is this far from the runner's gets a warning."""
+_EAGER = (
+    "Launches then set the time, which the prediction leaves out. To judge the plan, run it on your engine "
+    "with --launch."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +47,9 @@ def write_up(
 ) -> Validation:
     first, results = evidence.forecasts[0], evidence.results
     runs = [run for result in results for run in result.runs]
-    comparable = pair.sampling.greedy and not settings.random_weights
-    lossless = all(one.near_tie for run in runs for one in run.divergences) if comparable else None
+    lossless: bool | None = all(one.near_tie for run in runs for one in run.divergences)
+    if lossless and not all(result.outputs_compared for result in results):
+        lossless = None
     verdict, reason = _verdict(settings, corpus, evidence, lossless)
     if why := change_of_speed(evidence.bandwidth):
         runs = [run.model_copy(update={"verdict": Verdict.INCONCLUSIVE}) for run in runs]
@@ -70,6 +75,7 @@ def write_up(
         tile_steps=[result.tile_step for result in results if result.tile_step],
         engine_predictions=[one for expected in evidence.forecasts for one in expected.engines],
         attention_kernel=pair.target.kernel.attention_name,
+        experts_kernel=_experts_kernel(pair, first),
         graphs=not any(result.why_no_graphs for result in results) if on_gpu else None,
         bandwidth=evidence.bandwidth,
         interrupted=evidence.interrupted,
@@ -83,7 +89,7 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     runs, excused = list[Run](), set[int]()
     for expected, result in zip(evidence.forecasts, evidence.results, strict=True):
-        for run in result.runs if result.complete else ():
+        for run in result.runs if result.complete and not result.why_no_graphs else ():
             if _missed_only_by_extrapolation(run, expected, settings):
                 excused.add(run.draft_length)
             else:
@@ -100,6 +106,8 @@ def _verdict(
     if verdict is not Verdict.REFUTED:
         if evidence.interrupted:
             return Verdict.INCONCLUSIVE, "The run stopped early. This is what it had measured by then."
+        if eager := next(filter(None, (result.why_no_graphs for result in evidence.results)), None):
+            return Verdict.INCONCLUSIVE, f"{eager} {_EAGER}"
         return verdict, reason
     missed = [run.acceptance_factor or 1 for run in runs if run.verdict is Verdict.REFUTED]
     # Other work on the machine cannot explain a miss in acceptance.
@@ -125,10 +133,11 @@ def _notes(settings: ValidationSettings, pair: LoadedPair, corpus: Corpus, evide
     setup, notes = evidence.forecasts[0].setup, corpus.notes.copy()
     notes.warn("busy", *evidence.busy_warnings)
     notes.warn("kernel-fallback", *pair.target.kernel.fallbacks)
-    if pair.target.device.type == "cuda":
-        for reason in (reason for result in evidence.results for reason in result.why_no_graphs):
+    for result in evidence.results:
+        if result.why_no_graphs:
             notes.warn(
-                "no-graphs", f"{reason} Launches then slow each step, which the prediction leaves out."
+                "no-graphs",
+                f"At batch {result.baseline.batch}, every length ran eagerly. {result.why_no_graphs}",
             )
     for expected in evidence.forecasts:
         notes.warn("engine-differs", *filter(None, map(engine_warning, expected.engines)))
@@ -183,6 +192,12 @@ def engine_warning(one: EnginePrediction) -> str | None:
     )
 
 
+def _experts_kernel(pair: LoadedPair, expected: Forecast) -> str | None:
+    if not any(isinstance(block, Moe) for block in expected.setup.target.blocks):
+        return None
+    return pair.target.kernel.experts_name if pair.target.has_kernel_experts else "transformers' own code"
+
+
 def _conditions(
     settings: ValidationSettings, pair: LoadedPair, corpus: Corpus, evidence: Evidence
 ) -> dict[str, str]:
@@ -200,6 +215,7 @@ def _conditions(
         "Device": f"{identity.name}, {identity.workers} {'SMs' if on_gpu else 'threads'}; "
         f"{kernel.weight_dtype} weights on the {kernel.name} kernel",
         "Attention": kernel.attention_name,
+        **({"Experts": experts} if (experts := _experts_kernel(pair, evidence.forecasts[0])) else {}),
         "Graphs": f"CUDA graphs were {graphs}" if on_gpu else "not used on a CPU",
         "Bandwidth": describe_bandwidth(evidence.bandwidth),
         "Prompts": f"{corpus.description}; up to {settings.max_new_tokens:,} new tokens, "

@@ -7,6 +7,7 @@ from dataclasses import replace
 from specplan.core.errors import SpecplanError
 from specplan.core.progress import listener
 from specplan.runner.decoder import generate
+from specplan.runner.faults import watching_device
 from specplan.runner.models.checkpoints import load_tokenizer
 from specplan.runner.records import Options
 from specplan.runner.speech import EncodedClip, encode_clip, load_whisper_pair
@@ -28,6 +29,7 @@ _IN_SAMPLE = (
 )
 
 
+@watching_device("while preparing the audio", "Free some memory, or use a smaller model.")
 def validate_speech(run: LocalRun, planned: int | None = None) -> Validation:
     settings = run.settings
     for key in ("prompts", "random_weights"):

@@ -31,7 +31,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _product(left, right, total):
+def product(left, right, total):
     if _INTERPRETED:  # the interpreter multiplies bfloat16 wrongly, and gives no error
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision="ieee")
@@ -49,7 +49,7 @@ def _load_rows(starts, present, size: tl.constexpr, columns: tl.constexpr):
 
 @triton.jit
 def _scores(query, keys, scale, softcap):
-    scores = _product(query, tl.trans(keys), None)
+    scores = product(query, tl.trans(keys), None)
     if softcap is None:
         scores *= scale * _LOG2_E
     else:
@@ -64,7 +64,7 @@ def _fold(scores, values, largest, total, mixed):
     new_largest = tl.maximum(largest, tl.max(scores, 1))
     weights = tl.exp2(scores - new_largest[:, None])
     fade = tl.exp2(largest - new_largest)
-    mixed = _product(weights.to(values.dtype), values, mixed * fade[:, None])
+    mixed = product(weights.to(values.dtype), values, mixed * fade[:, None])
     return new_largest, total * fade + tl.sum(weights, 1), mixed
 
 

@@ -8,12 +8,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from specplan.core.errors import SpecplanError
+from specplan.runner.faults import describe, is_out_of_memory
 from specplan.runner.graphs import step_time_s, unwatched_syncs
 from specplan.runner.kernels.gpu.trials import Trial
 
-OFF_SWITCH = "SPECPLAN_NO_TRITON"
-"""The environment variable that keeps the runner from trying Triton at all."""
 _TIMING_NOISE = 1.1  # a kernel has lost only if it is slower than torch's by more than this factor
 # The largest error in any vector, as a share of that vector's length. A wrong key or mask gives far more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
@@ -29,6 +27,8 @@ class Guarded(Generic[Result]):
     ours: Callable[..., Result]
     torchs: Callable[..., Result]
     device: torch.device
+    torchs_is_graphed: bool = True
+    """False where torch's makes the host wait. That ends all graphs, so the two need no timing."""
     admitted: bool = True
     """False once ours has failed the trial at load, after which it never runs."""
     fallbacks: list[str] = field(default_factory=list)
@@ -56,11 +56,17 @@ class Guarded(Generic[Result]):
             if self._passed[variant]:
                 try:
                     return self.ours(*arguments)
-                except torch.OutOfMemoryError:
-                    raise
                 except Exception as error:  # Triton's compiler and launcher raise many unrelated types
                     self._record(variant, self._failure(error))
         return self.torchs(*arguments)
+
+    def describe(self, torchs_name: str) -> str:
+        """What has run, as a report names it."""
+        if not self.admitted:
+            return torchs_name
+        return f"specplan's Triton {self.name}" + (
+            f", and for some shapes {torchs_name}" if self.fallbacks else ""
+        )
 
     def _record(self, variant: str, problem: str | None) -> None:
         self._passed[variant] = problem is None
@@ -84,32 +90,24 @@ class Guarded(Generic[Result]):
         return None
 
     def _loss(self, trial: Trial) -> str | None:
+        if not self.torchs_is_graphed:
+            return None
         ours_s, torchs_s = (step_time_s(self.device, trial(one)) for one in (self.ours, self.torchs))
         if ours_s > _TIMING_NOISE * torchs_s:
             return f"was slower on this GPU ({ours_s * 1e6:,.1f} µs against {torchs_s * 1e6:,.1f} µs)"
         return None
 
     def _failure(self, error: Exception) -> str:
-        """An illegal memory access leaves CUDA unusable in this process, so torch cannot take over."""
+        """torch cannot take over after a lack of memory, or after a fault that leaves CUDA unusable."""
+        if is_out_of_memory(error):
+            raise error
         if self.device.type == "cuda":
-            try:
-                torch.cuda.synchronize(self.device)
-            except RuntimeError as fault:
-                raise SpecplanError(
-                    f"The GPU reported a fault while our Triton {self.name} was running ({describe(fault)}). "
-                    f"Set {OFF_SWITCH}=1 to use PyTorch's kernels, and run the command again."
-                ) from error
+            torch.cuda.synchronize(self.device)  # raises such a fault again
         return f"failed ({describe(error)})"
 
     def _on_device(self) -> Any:
         """Triton launches on the current GPU, wherever its tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-
-
-def describe(error: BaseException) -> str:
-    """An error in one line."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}".rstrip(".: ")
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

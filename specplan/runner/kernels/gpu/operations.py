@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specplan.runner.kernels import attention, layer_ops
+from specplan.runner.kernels import attention, experts, layer_ops
 from specplan.runner.kernels.attention import CacheShape, LayerCache, Scoring
+from specplan.runner.kernels.experts import Experts, Stack
 from specplan.runner.kernels.gpu import attention as triton_attention
+from specplan.runner.kernels.gpu import experts as triton_experts
 from specplan.runner.kernels.gpu import layer_ops as triton_ops
 from specplan.runner.kernels.gpu import tiling
 from specplan.runner.kernels.gpu.guard import Guarded
@@ -21,6 +23,7 @@ from specplan.runner.layout import PassLayout
 # The trial at load is a verify pass of four tokens in a layer of Llama-3.1-8B.
 _KV_HEADS, _GROUP, _HEAD_DIM, _HIDDEN, _MLP, _WIDTH = 8, 4, 128, 4096, 14336, 4
 _CONTEXTS = (4000, 3333)
+_EXPERTS = (6, 2048, 768)  # a few of Qwen3-30B-A3B's
 
 
 class TritonOperations:
@@ -33,7 +36,10 @@ class TritonOperations:
         self._norm = Guarded("RMS norm", triton_ops.add_and_norm, layer_ops.add_and_norm, device)
         self._rotation = Guarded("RoPE", triton_ops.rotate_and_store, layer_ops.rotate_and_store, device)
         self._gate = Guarded("SwiGLU", triton_ops.gate, layer_ops.gate, device)
-        self.all: tuple[Guarded[Any], ...] = (self.attention, self._norm, self._rotation, self._gate)
+        self.experts = Guarded(
+            "experts", triton_experts.run_experts, experts.run_experts, device, torchs_is_graphed=False
+        )
+        self.all: list[Guarded[Any]] = [self.attention, self._norm, self._rotation, self._gate, self.experts]
 
     def admit(self) -> None:
         """Check and time every kernel beside the torch path."""
@@ -42,6 +48,7 @@ class TritonOperations:
         self._norm.admit(lambda: trials.norm(_HIDDEN, adds=True))
         self._rotation.admit(lambda: trials.rotation(_KV_HEADS, _GROUP, _HEAD_DIM, normed=False))
         self._gate.admit(lambda: trials.gate(_MLP))
+        self.experts.admit(lambda: trials.experts(trials.random_experts(*_EXPERTS), _WIDTH))
 
     def attend(self, query: Tensor, cache: LayerCache, layout: PassLayout, scoring: Scoring) -> Tensor:
         _, width, heads, key_dim = query.shape
@@ -84,3 +91,10 @@ class TritonOperations:
     def gate(self, gate_up: Tensor) -> Tensor:
         size = gate_up.shape[-1] // 2
         return self._gate.run(f"an MLP of {size}", lambda: [self._trials.gate(size)], gate_up)
+
+    def run_experts(self, layer: Experts[Stack], x: Tensor, routes: Tensor, shares: Tensor) -> Tensor:
+        (count, hidden, width), rows = layer.down.weights.shape, tiling.expert_block(len(x)).rows
+        variant = f"{count} experts of {hidden} by {width} in blocks of {rows} rows"
+        sizes = [tokens for tokens in (1, rows, rows + 1) if tiling.expert_block(tokens).rows == rows]
+        trials = (self._trials.experts(layer, tokens) for tokens in sizes)
+        return self.experts.run(variant, lambda: trials, layer, x, routes, shares)

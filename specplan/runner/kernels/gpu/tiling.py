@@ -1,4 +1,4 @@
-"""How the Triton attention divides a pass among a GPU's thread blocks. This module does not need Triton."""
+"""How the Triton kernels divide a pass among a GPU's thread blocks. This module does not need Triton."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -109,3 +109,21 @@ def _fewest_that_fill(blocks: int, slots: int, most: int) -> int:
     """The number of splits. Blocks run in waves of `slots`, and a nearly empty last wave wastes the GPU."""
     used = [blocks * splits / slots / ceil(blocks * splits / slots) for splits in range(1, most + 1)]
     return next(splits for splits, share in enumerate(used, 1) if share >= _FULL_ENOUGH * max(used))
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertBlock:
+    """A thread block's tile of one expert's product."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+    """How much of each row one turn of its loop reads."""
+
+
+def expert_block(tokens: int) -> ExpertBlock:
+    """An expert gets each token at most once, so up to 64 tokens its rows always fit one tile.
+
+    A small pass uses few experts, and needs narrow blocks to give every SM some weights to read.
+    """
+    return ExpertBlock(16, 64, 256) if tokens <= 16 else ExpertBlock(64, 128, 128)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from specplan.runner.kernels.attention import CacheShape, LayerCache, Scoring
-from specplan.runner.kernels.layer_ops import Norm, Rotation
+from specplan.runner.kernels.experts import Experts, Stack
+from specplan.runner.kernels.layer_ops import Norm, Rotation, gate
 from specplan.runner.layout import PassLayout
 
 Trial = Callable[[Callable[..., Any]], Callable[[], Sequence[Tensor]]]
@@ -59,6 +60,23 @@ class Trials:
     def gate(self, size: int) -> Trial:
         [gate_up] = self._noise((4, 2 * size))
         return lambda gate: lambda: [gate(gate_up)]
+
+    def experts(self, like: Experts[Stack], tokens: int) -> Trial:
+        """Two experts for each token: the last for all of them, and one of the others."""
+        count, _, hidden = like.up.weights.shape
+        x, shares = self._noise((tokens, hidden), (tokens, 2))
+        others = torch.arange(tokens, device=self.device) * 3 % max(count - 1, 1)
+        routes = torch.stack([torch.full_like(others, count - 1), others], 1)
+        return lambda run_experts: lambda: [run_experts(like, x, routes, shares.sigmoid())]
+
+    def random_experts(self, count: int, hidden: int, width: int, biased: bool = False) -> Experts[Stack]:
+        shapes = (count, 2 * width, hidden), (count, hidden, width)
+        weights, biases = self._noise(*shapes, seed=2), self._noise(*(shape[:2] for shape in shapes), seed=3)
+        up, down = (
+            Stack(weight.mul_(weight.shape[2] ** -0.5), bias if biased else None)
+            for weight, bias in zip(weights, biases, strict=True)
+        )
+        return Experts(up, gate, down)
 
     def _tree_after(self, starts: Sequence[int], width: int) -> PassLayout:
         """Two chains that hang from one root: the odd tokens and the even ones."""
