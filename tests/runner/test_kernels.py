@@ -51,16 +51,16 @@ def test_linear(dtype, rows, inputs, outputs, biased):
 
 
 @given(
-    starts=st.lists(st.integers(0, 200), min_size=1, max_size=3),
+    starts=st.lists(st.integers(0, 600), min_size=1, max_size=3),
     parents=st.lists(st.integers(0, 99), max_size=20),
-    group=st.integers(1, 3),
+    group=st.sampled_from([1, 2, 3, 8]),
     dim=st.sampled_from([6, 64, 80, 128]),
-    window=st.sampled_from([None, 1, 3, 70]),
+    window=st.sampled_from([None, 1, 3, 70, 300]),
 )
 def test_attention_over_a_tree_equals_attention_over_each_path(starts, parents, group, dim, window):
     tree = DraftTree.of([-1, *(p % (node + 1) for node, p in enumerate(parents))], [0] * (len(parents) + 1))
     rows = len(starts)
-    query, keys, values = noise(dim, (rows, tree.size, 2 * group, dim), *[(rows + 1, 2, 224, dim)] * 2)
+    query, keys, values = noise(dim, (rows, tree.size, 2 * group, dim), *[(rows + 1, 2, 624, dim)] * 2)
     expected = torch.empty_like(query)
     for row, start in enumerate(starts):
         for node in range(tree.size):
@@ -73,6 +73,27 @@ def test_attention_over_a_tree_equals_attention_over_each_path(starts, parents, 
     for kernel in available_kernels(CPU, Dtype.FP32):
         mixed = kernel.attend(query, LayerCache(keys, values), layout, Scoring(0.3, window))
         torch.testing.assert_close(mixed, expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "dim", "window"), [(1, 9, 64, None), (3, 2, 80, 400)])
+def test_native_attention_is_the_same_to_the_bit_however_its_work_is_divided(kv_heads, group, dim, window):
+    """One KV head is split among the threads, and 20 tokens of 9 heads take two tiles."""
+    kernel, scoring, threads = native(), Scoring(0.3, window), torch.get_num_threads()
+    query, keys, values = noise(0, (1, 20, kv_heads * group, dim), *[(1, kv_heads, 800, dim)] * 2)
+    keys[:, :, 780:] = values[:, :, 780:] = torch.nan  # past the pass, the cache may hold anything
+
+    def attend(first, width, kernel=kernel):
+        layout = PassLayout.causal(slice(0, 1), torch.tensor([760 + first]), 760 + first, width)
+        return kernel.attend(query[:, first : first + width], LayerCache(keys, values), layout, scoring)
+
+    try:
+        torch.set_num_threads(1)
+        alone = torch.cat([attend(first, 1) for first in range(20)], 1)
+        torch.set_num_threads(2)
+        assert torch.equal(attend(0, 20), alone)
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(alone, attend(0, 20, Kernel(CPU, Dtype.FP32)), atol=2e-5, rtol=0)
 
 
 def logits_in_passes(model, tokens, width):

@@ -86,7 +86,7 @@ class Kernel:
         return False
 
     def attention_tile_rows(self, head_dim: int) -> int | None:
-        """The query rows that share one read of the KV cache. A CPU has no such tile."""
+        """The query rows that share one read of the KV cache. Unknown for PyTorch's kernel on a CPU."""
         if self.device.type != "cuda":
             return None
         return 64 if head_dim <= 128 else 32  # the blocks of PyTorch's memory-efficient attention
@@ -243,6 +243,9 @@ class Native(Kernel):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return ops.PackedLinear(library(self.weight_dtype), self._stored(weight), bias)
+
+    def attention_tile_rows(self, head_dim: int) -> int | None:
+        return ops.TILE_ROWS
 
     def attend(self, query: Tensor, cache: LayerCache, layout: PassLayout, scoring: Scoring) -> Tensor:
         if scoring.softcap is None and scoring.sinks is None and cache.keys.shape == cache.values.shape:

@@ -95,16 +95,19 @@ class Layer:
         else:
             self.mlp = GatedMlp(module.mlp, kernel)
 
-    def __call__(self, x: Tensor, rotate: Rotation, layout: PassLayout, cache: LayerCache) -> Tensor:
+    def __call__(
+        self, x: Tensor, rotate: Rotation, layout: PassLayout, cache: LayerCache, inputs: Tensor | None = None
+    ) -> Tensor:
+        """Attention takes `inputs`, if they are given, in place of the norm of `x`."""
         kernel = self.attention.kernel
-        x, normed = kernel.add_and_norm(x, None, self.attention_norm)
+        normed = kernel.add_and_norm(x, None, self.attention_norm)[1] if inputs is None else inputs
         x, normed = kernel.add_and_norm(x, self.attention(normed, rotate, layout, cache), self.mlp_norm)
         if isinstance(self.mlp, GatedMlp):  # `x` is now a new tensor, which the product may overwrite
             return kernel.add_product(x, self.mlp.down, self.mlp.activations(normed))
         return x + self.mlp(normed)
 
 
-def fastest_form(layer: Layer) -> Callable[[Tensor, Rotation, PassLayout, LayerCache], Tensor]:
+def fastest_form(layer: Layer) -> Layer | NativeLayer:
     """The same layer as one call into C, if its kernel is the native one."""
     attention, mlp = layer.attention, layer.mlp
     if not isinstance(attention.kernel, Native):

@@ -12,7 +12,7 @@ from specplan.runner.drafters.heads.serial import SerialHead
 from specplan.runner.kernels.choice import Linear
 from specplan.runner.kernels.layer_ops import Norm
 from specplan.runner.layout import PassLayout
-from specplan.runner.models.fused import GatedMlp, Layer, SelfAttention, fastest_form
+from specplan.runner.models.fused import Layer, fastest_form
 
 
 class _EagleFamily(SerialHead):
@@ -21,14 +21,10 @@ class _EagleFamily(SerialHead):
     def __init__(self, parts: Parts, backbone: Backbone, first: Any, output: Linear) -> None:
         config, kernel = parts.config, parts.kernel
         self._rotary = backbone.rotary
-        self._attention = SelfAttention(first.self_attn, kernel, config.window(0))
-        self._mlp_norm = Norm.of(first.post_attention_layernorm, kernel)
-        self._mlp = GatedMlp(first.mlp, kernel)
-        self._further = [
-            fastest_form(Layer(backbone.layer(index), kernel, config.window(index)))
-            for index in range(1, config.num_hidden_layers)
-        ]
-        self.cache_shapes = [self._attention.shape] * config.num_hidden_layers
+        modules = [first, *map(backbone.layer, range(1, config.num_hidden_layers))]
+        layers = [Layer(module, kernel, config.window(index)) for index, module in enumerate(modules)]
+        self._first, *self._further = map(fastest_form, layers)
+        self.cache_shapes = [layer.attention.shape for layer in layers]
         self._embed, self._output, self._widen = parts.embedding(), output, parts.widening()
 
     @abstractmethod
@@ -38,9 +34,7 @@ class _EagleFamily(SerialHead):
     def step(self, tokens: Tensor, states: Tensor, layout: PassLayout) -> Tensor:
         rotate = self._rotary(layout.pack(layout.positions))
         inputs, x = self._join(self._embed(tokens), states)
-        kernel, update = self._attention.kernel, self._attention(inputs, rotate, layout, self.cache[0])
-        x, normed = kernel.add_and_norm(x, update, self._mlp_norm)
-        x = kernel.add_product(x, self._mlp.down, self._mlp.activations(normed))
+        x = self._first(x, rotate, layout, self.cache[0], inputs)
         for layer, cache in zip(self._further, self.cache[1:], strict=True):
             x = layer(x, rotate, layout, cache)
         return x
@@ -57,7 +51,8 @@ class Eagle(_EagleFamily):
         first = backbone.blank_layer(0)
         del first.input_layernorm
         self._fc = parts.linear("fc", parts.hidden_size + parts.target.hidden_size, parts.hidden_size)
-        super().__init__(parts, backbone, parts.fill("layers.0", first), parts.output())
+        parts.fill("layers.0", first).input_layernorm = first.post_attention_layernorm  # never applied
+        super().__init__(parts, backbone, first, parts.output())
         self.feature_layers = (parts.target.layer_count,)
 
     def _join(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:

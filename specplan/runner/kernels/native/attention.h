@@ -1,8 +1,21 @@
-/* Attention over the cache, by online softmax. Each row reads only its own context, or its window. */
+/* Attention over the cache, by online softmax. Each sequence reads only its own context, or its window.
+ *
+ * A query is one head of one token. A tile of the queries that share a KV head reads its keys once, a chunk
+ * at a time. The context is cut into segments at fixed places, and their results are merged in order, so the
+ * output is the same whatever the number of tokens or of threads.
+ */
 #include <float.h>
 #include <math.h>
+#include <omp.h>
+#include <stdlib.h>
 
-enum { KEY_CHUNK = 64, QUERY_TILE = 16 };
+/* A block of queries by a chunk of keys fills the vector registers. QUERY_TILE is ops.TILE_ROWS. */
+enum { QUERY_TILE = 128, BLOCK = 6, VECTORS = TILE_ROWS / 3, CHUNK = VECTORS * LANES, SEGMENT = 256 };
+
+/* This many perfect shuffles transpose a square of vectors. */
+enum { SHUFFLES = __builtin_ctz(LANES) };
+
+#define ALIGNED __attribute__((aligned(64)))
 
 /* The fields of layout.PassLayout. */
 typedef struct {
@@ -55,84 +68,217 @@ INLINE int visible(const Layout *layout, int64_t window, int64_t j, int64_t plac
 }
 
 typedef struct {
-    float largest, total;
+    float *keys, *values, *next_keys, *next_values; /* of its KV head, and of the one after */
+    int64_t start, oldest, count, dim, padded;      /* `padded` is `dim` in whole chunks */
+    int64_t token[QUERY_TILE];                      /* each query's place among the pass's `width` */
+    const float *query[QUERY_TILE];
+    float *out[QUERY_TILE];
+} Tile;
+
+/* One query's running softmax. They lie `softmax_bytes` apart. */
+typedef struct {
+    float largest;
+    ALIGNED float totals[LANES], sums[];
 } Softmax;
 
-/* Fold `count` keys into one query's running softmax and output. Hidden keys come with a score of -inf. */
-INLINE void fold(int64_t dim, const float *restrict query, const float *keys, const float *values,
-                 int64_t count, float scale, float *restrict scores, Softmax *softmax, float *restrict out) {
-    float largest = softmax->largest, total = 0;
-    for (int64_t s = 0; s < count; s++) {
-        floats lanes = {0};
-        float dot = 0;
-        int64_t d = 0;
-        for (; d + LANES <= dim; d += LANES)
-            lanes += *(const floats *)(query + d) * *(const floats *)(keys + s * dim + d);
-        for (; d < dim; d++) dot += query[d] * keys[s * dim + d];
-        scores[s] = scores[s] == 0 ? (dot + SUM_LANES(lanes)) * scale : -INFINITY;
-        largest = scores[s] > largest ? scores[s] : largest;
-    }
-#pragma omp simd reduction(+ : total)
-    for (int64_t s = 0; s < KEY_CHUNK; s++) total += scores[s] = decay(scores[s] - largest);
-    float fade = decay(softmax->largest - largest), sum[dim];
-    *softmax = (Softmax){largest, softmax->total * fade + total};
-    for (int64_t d = 0; d < dim; d++) sum[d] = out[d] * fade;
-    for (int64_t s = 0; s < count; s++)
-        for (int64_t d = 0; d < dim; d++) sum[d] += scores[s] * values[s * dim + d];
-    memcpy(out, sum, sizeof sum);
+INLINE int64_t softmax_bytes(int64_t padded) { return sizeof(Softmax) + padded * sizeof(float); }
+INLINE Softmax *nth(Softmax *first, int64_t n, int64_t padded) {
+    return (Softmax *)((char *)first + n * softmax_bytes(padded));
 }
 
-/* One head of one row, for the pass's tokens from `first`: they share each chunk of keys while it is hot. */
-INLINE void attend_tile(int64_t dim, const Heads *heads, const Layout *layout, const Cache *cache,
-                        int64_t row, int64_t head, int64_t first, const float *queries, int64_t stride,
-                        float *out) {
-    int64_t offset =
-        cache_offset(cache, heads, layout->first_row + row, head / (heads->heads / heads->kv_heads));
-    int64_t start = layout->start[row], end = start + layout->block, window = heads->window;
-    int64_t count = MIN(QUERY_TILE, layout->width - first);
-    int64_t oldest = window && start > window ? (start - window) / KEY_CHUNK * KEY_CHUNK : 0;
-    Softmax softmax[QUERY_TILE];
-    float sums[QUERY_TILE][dim];
-    memset(sums, 0, count * sizeof sums[0]);
-    for (int64_t j = 0; j < count; j++) softmax[j] = (Softmax){-FLT_MAX, 0};
-    for (int64_t chunk = oldest; chunk < end; chunk += KEY_CHUNK) {
-        for (int64_t j = 0; j < count; j++) {
-            int64_t token = token_at(layout, row * layout->width + first + j), used = KEY_CHUNK;
-            if (token < 0) continue;
-            float scores[KEY_CHUNK] = {0};
-            if (window || chunk + KEY_CHUNK > start) {
-                used = 0;
-                for (int64_t s = 0; s < KEY_CHUNK; s++)
-                    if (chunk + s < end && visible(layout, window, first + j, chunk + s - start))
-                        used = s + 1;
-                    else
-                        scores[s] = -INFINITY;
+/* The next chunk is fetched all through the work on this one, so that memory is never idle. */
+typedef struct {
+    uintptr_t keys, values, step;
+} Ahead;
+
+INLINE void fetch(Ahead *ahead) {
+    __builtin_prefetch((const void *)ahead->keys);
+    __builtin_prefetch((const void *)ahead->values);
+    ahead->keys += ahead->step, ahead->values += ahead->step;
+}
+
+/* Copy `count` keys to [dim][CHUNK], so that one vector holds the same element of many keys. */
+INLINE void transpose(const float *keys, int64_t count, int64_t dim, float *columns, Ahead *ahead) {
+    int64_t whole = dim / LANES * LANES;
+    for (int64_t s = 0; s < CHUNK; s += LANES)
+        for (int64_t d = 0; d < whole; d += LANES) {
+            floats a[LANES], b[LANES];
+            UNROLLED (i, LANES) a[i] = *(const floats *)(keys + MIN(s + i, count - 1) * dim + d);
+            UNROLLED (round, SHUFFLES) {
+                UNROLLED (i, LANES / 2) ZIP(a[i], a[i + LANES / 2], b[2 * i], b[2 * i + 1]);
+                UNROLLED (i, LANES) a[i] = b[i];
+                fetch(ahead), fetch(ahead);
             }
-            if (used)
-                fold(dim, queries + token * stride + head * dim, cache->keys + offset + chunk * dim,
-                     cache->values + offset + chunk * dim, used, heads->scale, scores, &softmax[j], sums[j]);
+            UNROLLED (i, LANES) *(floats *)(columns + (d + i) * CHUNK + s) = a[i];
+        }
+    for (int64_t d = whole; d < dim; d++)
+        for (int64_t s = 0; s < CHUNK; s++) columns[d * CHUNK + s] = keys[MIN(s, count - 1) * dim + d];
+}
+
+typedef struct {
+    float *at;
+    int64_t stride;
+} Rows;
+
+/* `height` is a constant wherever this is inlined, which keeps the sums in registers. */
+INLINE void accumulate_block(int height, Rows x, Rows matrix, int64_t depth, Rows y, int add, Ahead *ahead) {
+    floats sums[BLOCK][VECTORS];
+    UNROLLED (r, height)
+        UNROLLED (v, VECTORS) sums[r][v] = add ? ((floats *)(y.at + r * y.stride))[v] : (floats){0};
+    for (int64_t k = 0; k < depth; k++, x.at++, matrix.at += matrix.stride) {
+        fetch(ahead);
+        UNROLLED (r, height)
+            UNROLLED (v, VECTORS) sums[r][v] += ((floats *)matrix.at)[v] * x.at[r * x.stride];
+    }
+    UNROLLED (r, height)
+        UNROLLED (v, VECTORS) ((floats *)(y.at + r * y.stride))[v] = sums[r][v];
+}
+
+/* y [count][CHUNK] = or += x [count][depth] times matrix [depth][CHUNK]. */
+static Ahead accumulate(int64_t count, Rows x, Rows matrix, int64_t depth, Rows y, int add, Ahead ahead) {
+    for (int64_t blocks = (count + BLOCK - 1) / BLOCK; blocks; blocks--) {
+        int64_t height = count / blocks;
+#define OF(n) (height == n ? accumulate_block(n, x, matrix, depth, y, add, &ahead) : (void)0)
+        OF(1), OF(2), OF(3), OF(4), OF(5), OF(6);
+        count -= height, x.at += height * x.stride, y.at += height * y.stride;
+    }
+    return ahead;
+}
+
+/* Turn one query's scores into weights, and bring its softmax to the same largest score. */
+INLINE void weigh(float *restrict scores, Softmax *restrict softmax, int64_t padded) {
+    int higher = 0;
+    for (int s = 0; s < CHUNK; s++) higher |= scores[s] > softmax->largest;
+    if (higher) {
+        float largest = softmax->largest;
+#pragma omp simd reduction(max : largest)
+        for (int s = 0; s < CHUNK; s++) largest = scores[s] > largest ? scores[s] : largest;
+        float fade = decay(softmax->largest - largest);
+        softmax->largest = largest;
+        *(floats *)softmax->totals *= fade;
+        for (int64_t d = 0; d < padded; d += LANES) *(floats *)(softmax->sums + d) *= fade;
+    }
+#pragma omp simd
+    for (int s = 0; s < CHUNK; s++) scores[s] = decay(scores[s] - softmax->largest);
+    UNROLLED (v, VECTORS) *(floats *)softmax->totals += ((floats *)scores)[v];
+}
+
+static void clear(const Tile *tile, Softmax *softmaxes) {
+    memset(softmaxes, 0, tile->count * softmax_bytes(tile->padded));
+    for (int64_t q = 0; q < tile->count; q++) nth(softmaxes, q, tile->padded)->largest = -FLT_MAX;
+}
+
+/* Fill `softmaxes` from the segment of keys that begins at `from`. */
+static void attend_segment(const Heads *heads, const Layout *layout, const Tile *tile, int64_t from,
+                           Softmax *softmaxes) {
+    int64_t dim = tile->dim, padded = tile->padded, count = tile->count, window = heads->window;
+    int64_t end = tile->start + layout->block;
+    if (!count) return;
+    int64_t fetches = 2 * SHUFFLES * VECTORS * (dim / LANES) + (count + BLOCK - 1) / BLOCK * (dim + padded);
+    ALIGNED float queries[count][dim], scores[count][CHUNK], columns[dim * CHUNK], widened[CHUNK][padded];
+    for (int64_t q = 0; q < count; q++)
+        for (int64_t d = 0; d < dim; d++) queries[q][d] = tile->query[q][d] * heads->scale;
+    if (padded > dim) memset(widened, 0, sizeof widened);
+    clear(tile, softmaxes);
+    for (int64_t at = MAX(from, tile->oldest); at < MIN(from + SEGMENT, end); at += CHUNK) {
+        int last = at + CHUNK >= end;
+        int64_t keys = MIN(CHUNK, end - at), next = (last ? tile->oldest : at + CHUNK) * dim;
+        Ahead ahead = {(uintptr_t)((last ? tile->next_keys : tile->keys) + next),
+                       (uintptr_t)((last ? tile->next_values : tile->values) + next),
+                       (CHUNK * dim * sizeof(float) + fetches - 1) / fetches};
+        transpose(tile->keys + at * dim, keys, dim, columns, &ahead);
+        ahead = accumulate(count, (Rows){queries[0], dim}, (Rows){columns, CHUNK}, dim,
+                           (Rows){scores[0], CHUNK}, 0, ahead);
+
+        int64_t seen_by_all = window && end - at > window ? 0 : MAX(tile->start - at, 0);
+        for (int64_t q = 0; q < count; q++) {
+            for (int64_t s = seen_by_all; s < CHUNK; s++)
+                if (s >= keys || !visible(layout, window, tile->token[q], at + s - tile->start))
+                    scores[q][s] = -INFINITY;
+            weigh(scores[q], nth(softmaxes, q, padded), padded);
+        }
+
+        float *values = tile->values + at * dim;
+        if (padded > dim) {
+            for (int64_t s = 0; s < keys; s++) memcpy(widened[s], values + s * dim, dim * sizeof(float));
+            values = widened[0];
+        }
+        for (int64_t d = 0; d < padded; d += CHUNK) {
+            Rows sums = {softmaxes->sums + d, softmax_bytes(padded) / sizeof(float)};
+            ahead =
+                accumulate(count, (Rows){scores[0], CHUNK}, (Rows){values + d, padded}, keys, sums, 1, ahead);
         }
     }
-    for (int64_t j = 0; j < count; j++) {
-        int64_t token = token_at(layout, row * layout->width + first + j);
-        for (int64_t d = 0; token >= 0 && d < dim; d++)
-            out[(token * heads->heads + head) * dim + d] = sums[j][d] / softmax[j].total;
+}
+
+static void merge(Softmax *restrict all, const Softmax *restrict part, int64_t padded) {
+    float largest = MAX(all->largest, part->largest);
+    float old = decay(all->largest - largest), new = decay(part->largest - largest);
+    all->largest = largest;
+    for (int s = 0; s < LANES; s++) all->totals[s] = all->totals[s] * old + part->totals[s] * new;
+    for (int64_t d = 0; d < padded; d++) all->sums[d] = all->sums[d] * old + part->sums[d] * new;
+}
+
+/* Tiles are numbered by sequence, then by KV head. `each` of them hold one KV head's queries. */
+static void find_tile(const Heads *heads, const Layout *layout, const Cache *cache, const float *queries,
+                      int64_t stride, float *out, int64_t number, int64_t each, Tile *tile) {
+    int64_t group = heads->heads / heads->kv_heads, dim = heads->dim, window = heads->window;
+    int64_t kv_head = number / each % heads->kv_heads, row = number / each / heads->kv_heads;
+    int64_t offset = cache_offset(cache, heads, layout->first_row + row, kv_head);
+    int64_t first = number % each * QUERY_TILE;
+    tile->keys = cache->keys + offset, tile->next_keys = tile->keys + cache->capacity * dim;
+    tile->values = cache->values + offset, tile->next_values = tile->values + cache->capacity * dim;
+    tile->start = layout->start[row], tile->count = 0, tile->dim = dim, tile->padded = round_up(dim, CHUNK);
+    tile->oldest = window ? MAX(tile->start - window, 0) / CHUNK * CHUNK : 0;
+    for (int64_t q = first; q < MIN(first + QUERY_TILE, layout->width * group); q++) {
+        int64_t token = token_at(layout, row * layout->width + q / group), head = kv_head * group + q % group;
+        if (token < 0) continue;
+        tile->token[tile->count] = q / group;
+        tile->query[tile->count] = queries + token * stride + head * dim;
+        tile->out[tile->count++] = out + (token * heads->heads + head) * dim;
     }
 }
 
 /* Queries lie `stride` apart; out is [tokens][heads][dim]. Called by every thread of a parallel region. */
 static void attend_all(const Heads *heads, const Layout *layout, const Cache *cache, const float *queries,
                        int64_t stride, float *out) {
-#pragma omp for collapse(3) schedule(static)
-    for (int64_t head = 0; head < heads->heads; head++)
-        for (int64_t row = 0; row < layout->rows; row++)
-            for (int64_t first = 0; first < layout->width; first += QUERY_TILE) {
-                /* With the usual sizes as constants, a head's vectors stay in registers. */
-                if (heads->dim == 64)
-                    attend_tile(64, heads, layout, cache, row, head, first, queries, stride, out);
-                else if (heads->dim == 128)
-                    attend_tile(128, heads, layout, cache, row, head, first, queries, stride, out);
-                else
-                    attend_tile(heads->dim, heads, layout, cache, row, head, first, queries, stride, out);
-            }
+    int64_t rows = layout->width * heads->heads / heads->kv_heads, padded = round_up(heads->dim, CHUNK);
+    int64_t each = (rows + QUERY_TILE - 1) / QUERY_TILE, tiles = layout->rows * heads->kv_heads * each;
+    int64_t height = MIN(rows, QUERY_TILE), bytes = height * softmax_bytes(padded), segments = 0;
+    for (int64_t row = 0; row < layout->rows; row++)
+        segments = MAX(segments, (layout->start[row] + layout->block + SEGMENT - 1) / SEGMENT);
+    ALIGNED char room[2][bytes];
+    Softmax *all = (Softmax *)room[0], *parts = NULL;
+    Tile tile;
+    /* A few tiles that do not divide among the threads are shared out by segment. */
+    if (segments > 1 && tiles % omp_get_num_threads() && tiles < 8 * omp_get_num_threads()) {
+#pragma omp single copyprivate(parts)
+        parts = aligned_alloc(64, round_up(tiles * segments * bytes, 64));
+    }
+    if (parts) {
+#pragma omp for schedule(static)
+        for (int64_t part = 0; part < tiles * segments; part++) {
+            find_tile(heads, layout, cache, queries, stride, out, part / segments, each, &tile);
+            attend_segment(heads, layout, &tile, part % segments * SEGMENT,
+                           nth(parts, part * height, padded));
+        }
+    }
+#pragma omp for schedule(static)
+    for (int64_t number = 0; number < tiles; number++) {
+        find_tile(heads, layout, cache, queries, stride, out, number, each, &tile);
+        clear(&tile, all);
+        for (int64_t at = tile.oldest / SEGMENT; at * SEGMENT < tile.start + layout->block; at++) {
+            Softmax *part =
+                parts ? nth(parts, (number * segments + at) * height, padded) : (Softmax *)room[1];
+            if (!parts) attend_segment(heads, layout, &tile, at * SEGMENT, part);
+            for (int64_t q = 0; q < tile.count; q++) merge(nth(all, q, padded), nth(part, q, padded), padded);
+        }
+        for (int64_t q = 0; q < tile.count; q++) {
+            const Softmax *softmax = nth(all, q, padded);
+            float scale = 1 / SUM_LANES(*(const floats *)softmax->totals);
+            for (int64_t d = 0; d < tile.dim; d++) tile.out[q][d] = softmax->sums[d] * scale;
+        }
+    }
+#pragma omp master
+    free(parts);
 }

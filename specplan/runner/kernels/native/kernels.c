@@ -34,6 +34,7 @@ static void project(const Matrix *matrix, const Norm *norm, const float *x, int6
         stage(norm ? normed : x + row * inputs, row, rows, inputs, staged);
     }
     multiply(matrix, staged, rows, y, accumulate);
+#pragma omp barrier
 }
 
 /* Rotate each token's queries and keys in place, and write its keys and values to the cache. */
@@ -64,19 +65,22 @@ static void rotate_and_store(const Layer *layer, const Layout *layout, const Cac
     }
 }
 
+/* Overwrite the first half of [gate, up] with silu(gate) * up. */
+static float *activate(float *gate, int64_t size) {
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) {
+        float small = decay(-fabsf(gate[i]));
+        gate[i] *= gate[size + i] * (gate[i] < 0 ? small : 1) / (1 + small);
+    }
+    return gate;
+}
+
 /* x += down(silu(gate) * up), where `wide` is [rows][gate, up]. */
 static void gate_and_project(const Matrix *down, float *wide, int64_t rows, float *staged, float *x) {
     int64_t size = down->inputs;
 #pragma omp for schedule(static)
-    for (int64_t row = 0; row < rows; row++) {
-        float *gate = wide + 2 * row * size, *up = gate + size;
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) {
-            float small = decay(-fabsf(gate[i]));
-            gate[i] *= up[i] * (gate[i] < 0 ? small : 1) / (1 + small);
-        }
-        stage(gate, row, rows, size, staged);
-    }
+    for (int64_t row = 0; row < rows; row++)
+        stage(activate(wide + 2 * row * size, size), row, rows, size, staged);
     multiply(down, staged, rows, x, 1);
 }
 
@@ -92,15 +96,58 @@ void attention(const Heads *heads, const Layout *layout, const Cache *cache, con
     attend_all(heads, layout, cache, queries, heads->heads * heads->dim, out);
 }
 
-/* Updates x [tokens][hidden] in place. scratch: three parts of [tokens][widest], which is
- * the largest input or output of a matrix, plus LINE. */
+/* y [tokens][hidden] = each token's SwiGLU experts, weighted by its shares. Each expert in use is read once.
+ * routes and shares: [tokens][top_k]. places: [tokens][top_k]. scratch: two parts of [tokens][top_k][widest].
+ * Returns 0 if a route names no expert. */
+int experts(const Matrix *ups, const Matrix *downs, int64_t count, const float *x, const int64_t *routes,
+            const float *shares, int64_t tokens, int64_t top_k, float *y, int64_t *places, float *scratch,
+            int64_t widest, int threads) {
+    int64_t pairs = tokens * top_k, hidden = ups->inputs, width = downs->inputs, first[count], rows[count];
+    memset(rows, 0, sizeof rows);
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        if (routes[pair] < 0 || routes[pair] >= count) return 0;
+        places[pair] = rows[routes[pair]]++;
+    }
+    for (int64_t e = 0; e < count; e++) first[e] = e ? first[e - 1] + rows[e - 1] * widest : 0;
+    float *staged = scratch, *wide = scratch + pairs * widest; /* both hold expert e's rows from first[e] */
+#pragma omp parallel num_threads(threads)
+    {
+        for (int down = 0; down < 2; down++) {
+#pragma omp for schedule(static)
+            for (int64_t pair = 0; pair < pairs; pair++) {
+                int64_t e = routes[pair], row = places[pair];
+                const float *input =
+                    down ? activate(wide + first[e] + row * 2 * width, width) : x + pair / top_k * hidden;
+                stage(input, row, rows[e], down ? width : hidden, staged + first[e]);
+            }
+            for (int64_t e = 0; e < count; e++)
+                if (rows[e])
+                    multiply((down ? downs : ups) + e, staged + first[e], rows[e], wide + first[e], 0);
+#pragma omp barrier
+        }
+#pragma omp for schedule(static)
+        for (int64_t token = 0; token < tokens; token++) {
+            float *sum = memset(y + token * hidden, 0, hidden * sizeof(float));
+            for (int64_t pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+                const float *output = wide + first[routes[pair]] + places[pair] * hidden;
+                for (int64_t i = 0; i < hidden; i++) sum[i] += shares[pair] * output[i];
+            }
+        }
+    }
+    return 1;
+}
+
+/* Updates x [tokens][hidden] in place. Attention takes `inputs`, or the norm of x if they are NULL.
+ * scratch: three parts of [tokens][widest], which is the largest input or output of a matrix, plus LINE. */
 void decoder_layer(const Layer *layer, const Layout *layout, const Cache *cache, const float *cosines,
-                   const float *sines, float *x, float *scratch, int64_t widest, int threads) {
+                   const float *sines, const float *inputs, float *x, float *scratch, int64_t widest,
+                   int threads) {
     int64_t tokens = layout->tokens;
     float *staged = scratch, *wide = staged + tokens * widest, *mixed = wide + tokens * widest;
 #pragma omp parallel num_threads(threads)
     {
-        project(&layer->qkv, &layer->attention_norm, x, tokens, staged, wide, 0);
+        project(&layer->qkv, inputs ? NULL : &layer->attention_norm, inputs ? inputs : x, tokens, staged,
+                wide, 0);
         rotate_and_store(layer, layout, cache, cosines, sines, wide);
         attend_all(&layer->heads, layout, cache, wide, layer->qkv.outputs, mixed);
         project(&layer->out, NULL, mixed, tokens, staged, x, 1);

@@ -28,22 +28,24 @@ class NativeLayer:
         """`matrices` are QKV and the output, then gate/up and down unless `experts` run in Python instead."""
         self._pointed_into = (attention_norm, head_norms, matrices)  # C holds only their addresses
         self._mlp_norm, self._experts, self._library = mlp_norm, experts, matrices[0].library
-        self._hidden = matrices[0].inputs
+        self._inputs, self._hidden = matrices[0].inputs, matrices[1].outputs
         self._widest = max(max(matrix.inputs, matrix.outputs) for matrix in matrices) + LINE
         self._heads = CHeads(heads, shape.kv_heads, shape.key_dim, scoring.window or 0, scoring.scale)
         self._struct = CLayer(
-            _norm(attention_norm),
-            *([_norm(norm) for norm in head_norms] or [CNorm(), CNorm()]),
-            _norm(mlp_norm),
+            *map(_norm, (attention_norm, *(head_norms or (None, None)), mlp_norm)),
             self._heads,
             *(matrix.struct for matrix in matrices),
         )
 
-    def __call__(self, x: Tensor, rotate: Rotation, layout: PassLayout, cache: LayerCache) -> Tensor:
+    def __call__(
+        self, x: Tensor, rotate: Rotation, layout: PassLayout, cache: LayerCache, inputs: Tensor | None = None
+    ) -> Tensor:
         where, store = describe(layout, cache, self._heads)
         tokens = where.tokens
         if x.shape != (tokens, self._hidden) or rotate.cos.shape != (tokens, 1, self._heads.dim):
             raise ValueError(f"states of {tuple(x.shape)} do not match this pass")
+        if (x if inputs is None else inputs).shape != (tokens, self._inputs):
+            raise ValueError(f"this layer's attention takes {self._inputs} inputs")
         x, scratch = x.clone(memory_format=torch.contiguous_format), x.new_empty(3 * tokens * self._widest)
         self._library.decoder_layer(
             self._struct,
@@ -51,6 +53,7 @@ class NativeLayer:
             store,
             address(rotate.cos),
             address(rotate.sin),
+            None if inputs is None else address(inputs),
             address(x),
             scratch.data_ptr(),
             self._widest,
@@ -59,5 +62,5 @@ class NativeLayer:
         return x if self._experts is None else x + self._experts(self._mlp_norm(x))
 
 
-def _norm(norm: Norm) -> CNorm:
-    return CNorm(address(norm.weight), norm.epsilon)
+def _norm(norm: Norm | None) -> CNorm:
+    return CNorm(address(norm.weight), norm.epsilon) if norm else CNorm()

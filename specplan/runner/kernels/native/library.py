@@ -53,7 +53,12 @@ _PASS = (POINTER(CLayout), POINTER(CCache))
 _SIGNATURES = {
     "linear": (POINTER(CMatrix), c_void_p, c_int64, c_void_p, c_void_p, c_int),
     "attention": (POINTER(CHeads), *_PASS, c_void_p, c_void_p, c_int),
-    "decoder_layer": (POINTER(CLayer), *_PASS, *[c_void_p] * 4, c_int64, c_int),
+    "experts": (
+        *(POINTER(CMatrix), POINTER(CMatrix), c_int64),
+        *(c_void_p, c_void_p, c_void_p, c_int64, c_int64),
+        *(c_void_p, c_void_p, c_void_p, c_int64, c_int),
+    ),
+    "decoder_layer": (POINTER(CLayer), *_PASS, *[c_void_p] * 5, c_int64, c_int),
 }
 
 
@@ -77,6 +82,5 @@ def library(dtype: Dtype) -> ctypes.CDLL:
             raise OSError(f"cannot compile {_SOURCE.name}") from error
         loaded = ctypes.CDLL(str(built))
     for name, arguments in _SIGNATURES.items():
-        function = getattr(loaded, name)
-        function.argtypes, function.restype = arguments, None
+        getattr(loaded, name).argtypes = arguments
     return loaded

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,8 @@ _ARENA_BYTES = 64 * 2**20
 _LINE_BYTES = 64
 LINE = _LINE_BYTES // 4
 """The number of floats in a CPU cache line, as in linear.h."""
+TILE_ROWS = 128
+"""The queries that share one read of a KV head's keys, as in attention.h."""
 
 
 class _Arena:
@@ -74,6 +77,32 @@ class PackedLinear:
         self.library.linear(
             self.struct, address(x), rows, y.data_ptr(), scratch.data_ptr(), torch.get_num_threads()
         )
+        return y
+
+
+class PackedExperts:
+    """The same as `experts.run_experts`, for SwiGLU experts, in one call."""
+
+    def __init__(self, ups: Sequence[PackedLinear], downs: Sequence[PackedLinear]) -> None:
+        up, down, self._pointed_into = ups[0], downs[0], (ups, downs)
+        if (len(ups), up.inputs, up.outputs) != (len(downs), down.outputs, 2 * down.inputs):
+            raise ValueError("the experts' two matrices do not match")
+        self._library, self._hidden = up.library, up.inputs
+        self._widest = (max(up.inputs, up.outputs) // LINE + 1) * LINE
+        self._matrices = [(CMatrix * len(ups))(*(one.struct for one in part)) for part in (ups, downs)]
+
+    def __call__(self, x: Tensor, routes: Tensor, shares: Tensor) -> Tensor:
+        if x.shape != (len(routes), self._hidden) or shares.shape != routes.shape:
+            raise ValueError(f"routes of {tuple(routes.shape)} do not match states of {tuple(x.shape)}")
+        x, routes, shares = x.contiguous(), routes.long().contiguous(), shares.float().contiguous()
+        y, places = torch.empty_like(x), torch.empty_like(routes)
+        scratch = x.new_empty(2 * routes.numel() * self._widest)
+        if not self._library.experts(
+            *(*self._matrices, len(self._matrices[0])),
+            *(address(x), address(routes, torch.long), address(shares), *routes.shape),
+            *(y.data_ptr(), places.data_ptr(), scratch.data_ptr(), self._widest, torch.get_num_threads()),
+        ):
+            raise ValueError("a token is routed to an expert that the layer lacks")
         return y
 
 
