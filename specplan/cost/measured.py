@@ -58,9 +58,9 @@ def _rising(curve: Array) -> Array:
 class AttentionSurfaces:
     """The runner's attention time for any number of KV heads, from the few loads that were measured."""
 
-    def __init__(self, measured: AttentionTimes, workers: float) -> None:
-        """`workers` is the number of SMs or threads."""
-        self._measured, self._workers = measured, workers
+    def __init__(self, measured: AttentionTimes, profile: Profile) -> None:
+        self._measured, self._workers = measured, profile.sm_count.value
+        self._padded_rows = measured.tile_rows if profile.kind == "gpu" else None  # a CPU computes no padding
         self._heads = [load.heads for load in measured.loads]
         self._surfaces = [Surface(load.by_context) for load in measured.loads]
 
@@ -75,8 +75,8 @@ class AttentionSurfaces:
         return np.asarray(self._measured.call_s + total + times[-1] * np.maximum(heads / most - 1, 0))
 
     def _work_s(self, surface: Surface, rows: Numbers, context: Numbers) -> Array:
-        """The time beyond the call itself. Past the measured rows, it grows by whole tiles."""
-        tile, most = self._measured.tile_rows, surface.most_rows
+        """The time beyond the call itself. Past the measured rows, a GPU's grows by whole tiles."""
+        tile, most = self._padded_rows, surface.most_rows
         padded = np.ceil(rows / tile) / np.ceil(most / tile) if tile else rows / most
         work_s = np.maximum(surface.time_s(np.minimum(rows, most), context) - self._measured.call_s, 0)
         return np.asarray(work_s * np.maximum(padded, 1))
@@ -90,7 +90,7 @@ class MeasuredDevice:
         self._bandwidth = profile.bandwidth_bytes_per_s.value
         self._linear = {dtype: Surface(times.by_weights) for dtype, times in self._measured.linear.items()}
         self._experts = Surface(self._measured.experts.by_weights) if self._measured.experts else None
-        self._attention = AttentionSurfaces(self._measured.attention, profile.sm_count.value)
+        self._attention = AttentionSurfaces(self._measured.attention, profile)
 
     def _nearest(self, weight: WeightFormat) -> Dtype:
         """The type of `weight` if it was measured, or else the measured type that is nearest in width."""

@@ -82,7 +82,9 @@ class AttentionTimes(AttentionCurves):
     """The time of a call with one head and almost no context."""
     kernel: str = "the runner's attention"
     tile_rows: PositiveInt | None = None
-    """The tile that the kernel is built with. None where it has none, as on a CPU."""
+    """The tile that the kernel is built with. None where that is not known, as for PyTorch's on a CPU."""
+    most_tokens: PositiveInt = 1
+    """In any pass that was timed."""
     lighter_loads: list[AttentionCurves] = []
     """With few sequences, idle SMs can take a second tile at no cost, so the steps differ."""
 
@@ -165,10 +167,15 @@ class Measurements(Record):
     linear: Annotated[dict[Dtype, LinearTimes], Field(min_length=1)]
     attention: AttentionTimes
     tile: TileTimes | None = None
-    """None where PyTorch has no fused attention for the device."""
+    """None on a CPU, and where PyTorch has no fused attention for the device."""
     experts: ExpertTimes | None = None
-    """None where each expert runs as linear layers, as on a CPU."""
+    """None where each expert runs as linear layers."""
     runner: RunnerCosts = Field(default_factory=RunnerCosts)
     eager_models: list[str] = []
     """The kinds of synthetic model that ran on a GPU without CUDA graphs."""
     warnings: list[str] = []
+
+    @property
+    def is_outdated(self) -> bool:
+        """Profiles that timed no draft also timed kernels that the runner has since replaced."""
+        return self.attention.most_tokens == 1

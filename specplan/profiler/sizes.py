@@ -7,7 +7,7 @@ from specplan.profiler.identity import Identity
 
 HEAD_DIM = 128
 FLASH_HEADS = 4
-_MOST_LAYERS = 8
+_POOL_CACHES = 4
 _MIB = 2**20
 _WEIGHT_BYTES = (2, 2, 4)
 """The linear layers are measured in bf16, fp16 and fp32."""
@@ -48,9 +48,9 @@ class Sizes:
     attention_loads: tuple[AttentionLoad, ...]
     """Lightest first. The last has at least four KV heads for each SM or thread."""
     attention_rows: tuple[int, ...]
-    flash_sequences: int
-    """One for each SM or thread, each with `FLASH_HEADS` heads."""
-    flash_context: int
+    flash_sequences: int = 0
+    """One for each SM, each with `FLASH_HEADS` heads. None on a CPU: no plan there uses PyTorch's tile."""
+    flash_context: int = 0
     flash_rows: tuple[int, ...] = (1, 8, *_both_sides(16, 32, 64, 128, 192, 256, 384))
     hidden: int = 768
     """The hidden size of the synthetic models."""
@@ -59,9 +59,10 @@ class Sizes:
         """How many pairs of matrices of this shape fill the cache twice over."""
         return math.ceil(self.cache_bytes / (math.prod(shape) * weight_bytes))
 
-    def layers(self, keys_bytes: int) -> int:
-        """How many layers an attention trial reads, so that their keys overfill the cache."""
-        return min(self.cache_bytes // keys_bytes + 1, _MOST_LAYERS)
+    def kv_pool_values(self, value_bytes: int) -> int:
+        """The keys and values that attention's trials read in turn. They overfill the cache."""
+        largest = max(2 * load.heads * max(load.contexts) * HEAD_DIM for load in self.attention_loads)
+        return max(largest, _POOL_CACHES * self.cache_bytes // value_bytes)
 
     def needed_bytes(self, *, on_gpu: bool) -> float:
         """The benchmarks take turns, so all of their tensors exist at once."""
@@ -85,11 +86,8 @@ class Sizes:
         total = 2 * flash_heads * (self.flash_context + max(self.flash_rows)) * entry_bytes
         for load in self.attention_loads:
             total += load.heads * max(self.attention_rows) * entry_bytes
-            for context in load.contexts:
-                keys_bytes = load.heads * context * entry_bytes
-                mask_bytes = load.sequences * sum(self.attention_rows) * context * value_bytes
-                total += 2 * keys_bytes * self.layers(keys_bytes) + mask_bytes
-        return total
+            total += load.sequences * sum(self.attention_rows) * sum(load.contexts) * value_bytes  # masks
+        return total + self.kv_pool_values(value_bytes) * value_bytes
 
 
 TOY_SIZES = Sizes(
@@ -99,7 +97,7 @@ TOY_SIZES = Sizes(
     square=(32, 64),
     matrices=((32, 64), (64, 256)),
     linear_rows=(1, 2, 4, 8, 16),
-    attention_loads=(AttentionLoad(1, 2, (16, 64)), AttentionLoad(4, 2, (16, 64))),
+    attention_loads=(AttentionLoad(1, 2, (32, 64)), AttentionLoad(4, 2, (32, 64))),
     attention_rows=(1, 4, 16, 17),
     flash_sequences=1,
     flash_context=64,
@@ -110,18 +108,16 @@ TOY_SIZES = Sizes(
 
 
 def cpu_sizes(cpu: Identity) -> Sizes:
-    contexts = (64, 512)
+    contexts = (96, 1056)  # the last chunk of keys is half full, as it is on average
     return Sizes(
         budget_s=45,
         cache_bytes=min(cpu.cache_bytes, 128 * _MIB),
         buffer_bytes=int(min(max(512 * _MIB, 8 * cpu.cache_bytes), 2048 * _MIB, cpu.memory_bytes / 16)),
         square=(512, 2048),
         matrices=((384, 1024), (1024, 3072), (2048, 8192)),
-        linear_rows=(*range(1, 20), *_both_sides(24, 28, 32), 48, 64, 128),
+        linear_rows=(*range(1, 14), 16, 18, 20, 24, 25, 32, 48, 64, 128),
         attention_loads=(AttentionLoad(1, 4, contexts), AttentionLoad(max(cpu.workers, 8), 4, contexts)),
-        attention_rows=(1, 2, 3, 4, 6, 8, 12, 16, 32, *_both_sides(64, 128)),
-        flash_sequences=cpu.workers,
-        flash_context=1024,
+        attention_rows=(1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, *_both_sides(128)),
     )
 
 

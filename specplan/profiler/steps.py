@@ -6,8 +6,6 @@ from specplan.hardware.measurements import TimeCurve
 
 _LEAST_STEP = 0.04
 """The smallest jump that counts, as a share of the time. A smaller one would not change a plan."""
-_LEAST_LONE_STEP, _LEAST_LONE_SAMPLES = 0.15, 10
-"""A step that does not recur needs more evidence."""
 _NOISE_MARGIN = 3.0
 """A jump must be larger than this many standard errors."""
 _LEAST_SAMPLES = 3
@@ -32,18 +30,7 @@ def find_tile(curve: TimeCurve) -> int | None:
     return None
 
 
-def find_first_step(curve: TimeCurve) -> int | None:
-    """The fewest rows after which time jumps.
-
-    A linear kernel that splits its rows evenly over its tiles shows only this step, and then a ramp.
-    """
-    if curve.samples < _LEAST_LONE_SAMPLES:
-        return None
-    edges = (rows for rows in curve.rows if rows >= _LEAST_TILE and rows + 1 in curve.rows)
-    return next((rows for rows in edges if _jumps(curve, rows, rows, _LEAST_LONE_STEP)), None)
-
-
-def _jumps(curve: TimeCurve, edge: int, tile: int, least_step: float = _LEAST_STEP) -> bool:
+def _jumps(curve: TimeCurve, edge: int, tile: int) -> bool:
     """Whether every time in the tile after `edge` lies clearly above every time in the tile before it.
 
     One slow point is therefore not a step. A steady ramp is not one either, as its slope is subtracted.
@@ -56,4 +43,4 @@ def _jumps(curve: TimeCurve, edge: int, tile: int, least_step: float = _LEAST_ST
     slope_s = (level_s - before[0][1]) / max(edge - before[0][0], 1)
     # For normal noise, a median's standard error is 0.93 of the interquartile range over root n.
     noise_s = 0.93 * math.hypot(curve.spread_s[at], curve.spread_s[at + 1]) / math.sqrt(curve.samples)
-    return after_s - level_s - 2 * slope_s > max(_NOISE_MARGIN * noise_s, least_step * level_s)
+    return after_s - level_s - 2 * slope_s > max(_NOISE_MARGIN * noise_s, _LEAST_STEP * level_s)

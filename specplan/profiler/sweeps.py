@@ -17,14 +17,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specplan.core.dtypes import Dtype, bytes_per_value
 from specplan.hardware.measurements import AttentionCurves, AttentionTimes, LinearTimes, TileTimes, TimeCurve
-from specplan.profiler.sizes import FLASH_HEADS, HEAD_DIM, Sizes
-from specplan.profiler.steps import find_first_step, find_tile
-from specplan.profiler.timing import Series, Timer, Work, rounded, summarize
+from specplan.profiler.sizes import FLASH_HEADS, HEAD_DIM, AttentionLoad, Sizes
+from specplan.profiler.steps import find_tile
+from specplan.profiler.timing import Series, Timer, Trial, Work, rounded, summarize
 from specplan.runner.kernels.attention import LayerCache, Scoring
 from specplan.runner.kernels.choice import Kernel, Linear
 from specplan.runner.layout import PassLayout
 
 _LAUNCHES = 200
+_LAYERS = 4
+_MOST_TOKENS = 17
 _BACKENDS = {
     SDPBackend.FLASH_ATTENTION: "PyTorch's flash attention",
     SDPBackend.EFFICIENT_ATTENTION: "PyTorch's memory-efficient attention",
@@ -129,8 +131,8 @@ class LinearSweep:
             math.prod(shape): summarize(rows, per_call_s[:, :, index])
             for index, shape in enumerate(self._sizes.matrices)
         }
-        largest = curves[max(curves)]
-        tile_rows = find_tile(largest) or find_first_step(largest)
+        # A CPU's kernels spread their rows evenly over their tiles, so a step is as small as the noise.
+        tile_rows = None if self._kernel.device.type == "cpu" else find_tile(curves[max(curves)])
         return LinearTimes(kernel=self._kernel.name, tile_rows=tile_rows, by_weights=curves)
 
 
@@ -152,62 +154,61 @@ def _multiply(calls: Sequence[tuple[Linear, Tensor]]) -> None:
 class AttentionSweep:
     """The runner's attention against rows, at each load and context.
 
-    Each trial goes through the KV caches of a few layers, as a forward pass does.
+    In a real pass the weights have pushed a layer's keys out of the caches. So each call here takes its keys
+    from the next part of a pool that overfills them.
     """
 
     def __init__(self, kernel: Kernel, sizes: Sizes, timer: Timer, weight: float) -> None:
         self._kernel, self._sizes = kernel, sizes
-        self._stacks = {
-            (load, context): _caches(kernel, (load.sequences, load.kv_heads, context, HEAD_DIM), sizes)
-            for load in sizes.attention_loads
-            for context in load.contexts
-        }
-        noise = _random(kernel, sizes.attention_loads[-1].heads * max(sizes.attention_rows) * HEAD_DIM)
-        works = [
-            _attend(kernel, stack, rows, noise)
-            for rows in sizes.attention_rows
-            for stack in self._stacks.values()
-        ]
-        self._empty_stack = _caches(kernel, (1, 1, 8, HEAD_DIM), sizes)
-        works.append(_attend(kernel, self._empty_stack, 1, noise))
-        self.series = Series([timer.prepare(work) for work in works], weight)
+        self._pool, self._taken = _random(kernel, sizes.kv_pool_values(kernel.activation_dtype.itemsize)), 0
+        self._noise = _random(kernel, sizes.attention_loads[-1].heads * max(sizes.attention_rows) * HEAD_DIM)
+        self._cases = [(load, context) for load in sizes.attention_loads for context in load.contexts]
+        trials = [self._trial(timer, *case, rows) for rows in sizes.attention_rows for case in self._cases]
+        self.series = Series([*trials, self._trial(timer, AttentionLoad(1, 1, ()), 8, 1)], weight)
+
+    def _trial(self, timer: Timer, load: AttentionLoad, context: int, rows: int) -> Trial:
+        """The time of one layer in a verify pass, whose drafted tokens are the last of the context."""
+        shape, tokens = (2, load.sequences, load.kv_heads, context, HEAD_DIM), _tokens(rows)
+        layers = min(max(len(self._pool) // (_LAYERS * math.prod(shape)), 1), _LAYERS)
+        caches = [LayerCache(*self._take(math.prod(shape)).view(shape)) for _ in range(layers)]
+        query = self._noise[: load.heads * rows * HEAD_DIM].view(load.sequences, tokens, -1, HEAD_DIM)
+        start = torch.full((load.sequences,), context - tokens, device=query.device)
+        layout = PassLayout.causal(slice(0, load.sequences), start, context - tokens, tokens)
+        attend, scoring = self._kernel.attend, Scoring(HEAD_DIM**-0.5)
+
+        def work() -> None:
+            for cache in caches:
+                attend(query, cache, layout, scoring)
+
+        trial = timer.prepare(work)
+        return lambda: trial() / layers
+
+    def _take(self, values: int) -> Tensor:
+        self._taken = values + (self._taken if self._taken + values <= len(self._pool) else 0)
+        return self._pool[self._taken - values : self._taken]
 
     def result(self) -> AttentionTimes:
         rows = self._sizes.attention_rows
-        samples_s = self.series.samples_s[:, :-1].reshape(-1, len(rows), len(self._stacks))
+        samples_s = self.series.samples_s[:, :-1].reshape(-1, len(rows), len(self._cases))
         curves: dict[int, dict[int, TimeCurve]] = {}
-        for index, ((load, context), stack) in enumerate(self._stacks.items()):
-            curves.setdefault(load.heads, {})[context] = summarize(rows, samples_s[:, :, index] / len(stack))
+        for index, (load, context) in enumerate(self._cases):
+            curves.setdefault(load.heads, {})[context] = summarize(rows, samples_s[:, :, index])
         *lighter, full = (AttentionCurves(heads=heads, by_context=one) for heads, one in curves.items())
         return AttentionTimes(
             heads=full.heads,
             by_context=full.by_context,
             head_dim=HEAD_DIM,
-            call_s=rounded(self.series.medians_s[-1] / len(self._empty_stack)),
+            call_s=self.series.medians_s[-1],
             kernel=self._kernel.attention_name,
             tile_rows=self._kernel.attention_tile_rows(HEAD_DIM),
+            most_tokens=max(map(_tokens, rows)),
             lighter_loads=lighter,
         )
 
 
-def _caches(kernel: Kernel, shape: tuple[int, ...], sizes: Sizes) -> list[LayerCache]:
-    first = LayerCache(_random(kernel, *shape), _random(kernel, *shape))
-    copies = sizes.layers(first.keys.nbytes) - 1
-    return [first, *(LayerCache(first.keys.clone(), first.values.clone()) for _ in range(copies))]
-
-
-def _attend(kernel: Kernel, stack: list[LayerCache], rows: int, noise: Tensor) -> Work:
-    """One token with `rows` query heads for each KV head. The runner packs drafted tokens the same way."""
-    batch, kv_heads, context, dim = stack[0].keys.shape
-    query = noise[: batch * kv_heads * rows * dim].view(batch, 1, -1, dim)
-    start = torch.full((batch,), context - 1, device=kernel.device)
-    layout, scoring = PassLayout.causal(slice(0, batch), start, context - 1, 1), Scoring(dim**-0.5)
-
-    def work() -> None:
-        for cache in stack:
-            kernel.attend(query, cache, layout, scoring)
-
-    return work
+def _tokens(rows: int) -> int:
+    """The most tokens of a usual draft that make exactly `rows` with a whole group of query heads."""
+    return max(tokens for tokens in range(1, _MOST_TOKENS + 1) if rows % tokens == 0)
 
 
 class FlashSweep:
@@ -223,7 +224,8 @@ class FlashSweep:
             for length in (sizes.flash_context, sizes.flash_context, max(self._rows))
         )
         queries = [noise[:, :, :rows] for rows in self._rows]
-        self._backend = next((one for one in _BACKENDS if _runs(one, queries[0], keys, values)), None)
+        backends = _BACKENDS if sizes.flash_sequences else ()
+        self._backend = next((one for one in backends if _runs(one, queries[0], keys, values)), None)
         works = [partial(_fused, self._backend, query, keys, values) for query in queries if self._backend]
         self.series = Series([timer.prepare(work) for work in works], weight)
 

@@ -38,8 +38,9 @@ def show_rates(page: Page, profile: Profile, measured: Measurements) -> None:
 def show_tiles(page: Page, profile: Profile, measured: Measurements) -> None:
     """A tile belongs to a kernel and not to a card, so each kernel has a row."""
     page.heading("Attention tiles: the query rows that share one read of the KV cache")
-    rows = [("specplan", _runner_tile(measured.attention)), ("PyTorch", _pytorch_tile(profile, measured))]
+    rows = [("specplan", _runner_tile(measured.attention))]
     if profile.kind == "gpu":
+        rows += [("PyTorch", _pytorch_tile(profile, measured))]
         rows += [
             (engine.title, _engine_tile(name, profile))
             for name, engine in all_engines().items()
@@ -70,7 +71,7 @@ def _pytorch_tile(profile: Profile, measured: Measurements) -> str:
     else:
         why = f"no clear step in {flash.kernel}" if flash else "it has no fused attention to time here"
         found = f"{profile.tile_rows.value:.0f} rows, assumed: {why}"
-    return f"{found}. A plan that names no engine uses this tile." if profile.kind == "gpu" else f"{found}."
+    return f"{found}. A plan that names no engine uses this tile."
 
 
 def _engine_tile(engine: EngineName, profile: Profile) -> str:
@@ -132,8 +133,8 @@ def _linear_chart(page: Page, times: LinearTimes) -> None:
     wanted = {*_SHOWN_ROWS, *([times.tile_rows, times.tile_rows + 1] if times.tile_rows else [])}
     points = zip(curve.rows, curve.time_s, strict=True)
     shown = {rows: time_s / curve.time_s[0] for rows, time_s in points if rows in wanted}
-    step = f"a step after {times.tile_rows} rows" if times.tile_rows else "no clear step"
-    page.heading(f"A large linear layer's time, relative to one row ({times.kernel}): {step}")
+    step = f": a step after {times.tile_rows} rows" if times.tile_rows else ""
+    page.heading(f"A large linear layer's time, relative to one row ({times.kernel}){step}")
     scale = _BAR_WIDTH / max(shown.values())
     rows = [(str(rows), units.times(ratio), "█" * round(ratio * scale)) for rows, ratio in shown.items()]
     page.table(("Rows", "Time", ""), rows, ">><")

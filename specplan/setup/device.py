@@ -69,6 +69,13 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
         return  # an engine's own kernels, or the user's timings, have been described
     if profile.measurements is not None:
         notes.assume("kernel-origin", f"Kernel times rest on rates measured on this {profile.name}.")
+        if profile.measurements.is_outdated and (
+            get_engine(engine).runs_profiled_kernels or (profile.kind == "cpu" and not engine)
+        ):
+            notes.warn(
+                "outdated-profile",
+                "This profile is older than the runner's kernels. Run `specplan profile-gpu` again.",
+            )
     elif profile.kernels and profile.kernels.linear:
         notes.assume("kernel-origin", f"Kernel times are fitted to timings of the {profile.name}.")
     else:

@@ -28,7 +28,7 @@ def curve(times_s, rows=ROWS):
 def profile(identity=CPU, bytes_per_s=20e9, flops_per_s=1e11, tile_rows=None, **changes):
     by_weights = {weights: curve(linear_s(ROWS, weights, bytes_per_s)) for weights in (2**19, 2**22, 2**24)}
     by_context = {context: curve(attention_s(ROWS, 32, context)) for context in (64, 512)}
-    attention = AttentionTimes(heads=32, head_dim=128, call_s=20e-6, by_context=by_context)
+    attention = AttentionTimes(heads=32, head_dim=128, call_s=20e-6, most_tokens=16, by_context=by_context)
     measurements = Measurements(
         date="2026-12-25",
         torch_version="2.13.0",

@@ -33,7 +33,7 @@ def test_profile_gpu_closes_the_loop_on_a_cpu(cli, monkeypatch, tmp_path, exampl
     monkeypatch.setattr("specplan.hardware.busy.BusyWatch.warnings", lambda watch: ["It was busy."])
     shown = cli("profile-gpu", "--output", tmp_path / "mine.yaml")
     assert (shown.code, "CPU" in shown.err) == (0, True)
-    assert "128 rows, assumed: no clear step" in shown.out
+    assert ("specplan" in shown.out, "PyTorch  " in shown.out) == (True, False)
     assert max(map(len, shown.out.splitlines())) <= 80
 
     profile = local.saved_profile("cpu")
@@ -102,12 +102,11 @@ class FormulaTimer:
         return lambda: sum(devices.linear_s(len(x), weight.numel(), 1e8) for weight, x in calls)
 
 
-def test_the_linear_sweep_keeps_each_calls_time_and_finds_the_step():
+def test_the_linear_sweep_keeps_each_calls_time():
     sizes = replace(TOY_SIZES, linear_rows=tuple(range(1, 20)))
     sweep = LinearSweep(Kernel(torch.device("cpu"), Dtype.FP32), sizes, FormulaTimer(), weight=1)
     sample([sweep.series], 0, lambda share: None)
     result = sweep.result()
-    assert result.tile_rows == 6
     for weights, curve in result.by_weights.items():
         assert curve.time_s == pytest.approx(devices.linear_s(curve.rows, weights, 1e8), rel=1e-3)
 
@@ -160,11 +159,14 @@ class AttentionTimer:
     """Charges each call of the kernel's `attend` by `devices.attention_s`."""
 
     def __init__(self, monkeypatch):
+        self.calls = []
         monkeypatch.setattr(Kernel, "attend", lambda _, query, cache, *rest: self.charge(query, cache.keys))
 
     def charge(self, query, keys):
         batch, kv_heads, context, _ = keys.shape
-        self.time_s += devices.attention_s(query.shape[2] // kv_heads, batch * kv_heads, context)
+        rows = query.shape[1] * query.shape[2] // kv_heads
+        self.time_s += devices.attention_s(rows, batch * kv_heads, context)
+        self.calls.append((query.shape[1], keys.data_ptr(), 2 * keys.nbytes))
 
     def prepare(self, work):
         self.time_s = 0
@@ -173,7 +175,7 @@ class AttentionTimer:
 
 
 def test_the_attention_sweep_files_each_time_under_its_load(monkeypatch):
-    sizes = replace(TOY_SIZES, cache_bytes=2**17)  # so that the loads have unequal numbers of layers
+    sizes = replace(TOY_SIZES, cache_bytes=2**19)  # so that the loads have unequal numbers of layers
     sweep = AttentionSweep(Kernel(torch.device("cpu"), Dtype.FP32), sizes, AttentionTimer(monkeypatch), 1)
     sample([sweep.series], 0, lambda share: None)
     loads = sweep.result().loads
@@ -183,6 +185,19 @@ def test_the_attention_sweep_files_each_time_under_its_load(monkeypatch):
             assert curve.time_s == pytest.approx(
                 devices.attention_s(curve.rows, load.heads, context), rel=1e-3
             )
+
+
+def test_the_attention_sweep_times_drafts_on_keys_that_have_left_the_cache(monkeypatch):
+    sizes, timer = replace(TOY_SIZES, cache_bytes=2**19), AttentionTimer(monkeypatch)
+    AttentionSweep(Kernel(torch.device("cpu"), Dtype.FP32), sizes, timer, 1)
+    assert {tokens for tokens, _, _ in timer.calls} == {1, 4, 16, 17}
+    for index, (_, start, size) in enumerate(timer.calls):
+        read_between = 0
+        for _, later, later_size in timer.calls[index + 1 :]:
+            if later < start + size and start < later + later_size:
+                assert read_between + size >= 2 * sizes.cache_bytes
+                break
+            read_between += later_size
 
 
 def test_each_tile_is_named_with_its_kernel(capsys):
@@ -221,8 +236,11 @@ def test_a_profile_of_the_first_release_opens(examples):
     path = Path(__file__).parents[1] / "fixtures/v1/cpu-profile.yaml"
     profile = load_profile(path)
     assert profile.measurements.linear[Dtype.BF16].kernel == "torch-bf16"
-    step_s = specplan.recommend(model=examples / "llama-3.1-8b.json", gpu=path, context=1).baseline_step_s
-    assert 1 <= step_s / (15e9 / profile.bandwidth_bytes_per_s.value) < 1.5
+    plan = specplan.recommend(model=examples / "llama-3.1-8b.json", gpu=path, context=1)
+    assert 1 <= plan.baseline_step_s / (15e9 / profile.bandwidth_bytes_per_s.value) < 1.5
+    assert "Run `specplan profile-gpu` again" in plan.model_dump_json()
+    fresh = specplan.recommend(model=examples / "llama-3.1-8b.json", gpu=devices.profile(), context=1)
+    assert "Run `specplan profile-gpu` again" not in fresh.model_dump_json()
 
 
 @pytest.mark.parametrize("command", [["profile-gpu"], ["validate"], ["acceptance", "--model", "x"]])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from specplan.hardware.measurements import TimeCurve
-from specplan.profiler.steps import find_first_step, find_tile
+from specplan.profiler.steps import find_tile
 from specplan.profiler.timing import summarize
 
 PAIRS = [rows + extra for rows in (16, 32, 48, 64, 96, 128, 192, 256, 384) for extra in (0, 1)]
@@ -33,19 +33,6 @@ def test_a_noisy_staircase_gives_its_tile(rows, tile):
 )
 def test_other_shapes_have_no_clear_step(rows, noise, time_of):
     assert {find_tile(measured(rows, time_of, noise, seed)) for seed in SEEDS} == {None}
-
-
-def test_a_step_followed_by_a_ramp_is_found():
-    def evenly_split(rows):
-        return np.where(rows <= 6, 1, 0.6 + rows / 8)
-
-    assert {find_first_step(measured(EVERY, evenly_split, 0.05, seed)) for seed in SEEDS} == {6}
-
-
-@pytest.mark.parametrize("noise", [0, 0.03, 0.3])
-@pytest.mark.parametrize("time_of", [np.ones_like, lambda r: r, lambda r: np.maximum(r, 8)])
-def test_a_line_or_a_roofline_has_no_first_step(noise, time_of):
-    assert {find_first_step(measured(EVERY, time_of, noise, seed)) for seed in SEEDS} == {None}
 
 
 def test_noise_as_large_as_the_step_hides_it():

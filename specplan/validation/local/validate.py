@@ -190,10 +190,9 @@ def _device_and_profile(settings: ValidationSettings) -> tuple[Any, Profile | No
 
 
 def _unless_outdated(saved: Profile | None) -> Profile | None:
-    """An earlier release timed PyTorch's kernels on a GPU, and its profile would select them again."""
-    if saved and saved.kind != "cpu" and saved.measurements and not saved.measurements.attention.tile_rows:
+    if saved and saved.measurements and saved.measurements.is_outdated:
         listener().note(
-            "The saved profile is older than the runner's GPU kernels, so this run measures its own. "
+            "The saved profile is older than the runner's kernels, so this run measures its own. "
             "`specplan profile-gpu` replaces it."
         )
         return None
