@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import specplan
-from benchmarks.local_runs import DRAFT, TARGET, table, write_report
+from benchmarks.local_runs import DRAFT, TARGET, table, this_cpu, write_page
 from specplan.core.methods import Method
 from specplan.core.units import seconds, times
 from specplan.render.progress import showing_progress
@@ -36,10 +36,10 @@ def main() -> None:
     kernel = profile.measurements.linear[report.scenario.weight_dtype].kernel
     ours, theirs = race(report.recommended_draft_length, kernel)
     baseline = report.baselines[0]
-    write_report(
+    write_page(
         "cpu-loop",
         "Profile, predict, confirm on a CPU",
-        report,
+        this_cpu(),
         f"{TARGET} drafted by {DRAFT}, batch 1. Prompts: {report.conditions['Prompts']}. Acceptance was "
         f"{report.conditions['Acceptance']}. The profile took {profile_s:.0f} s, and found "
         f"{profile.bandwidth_bytes_per_s.value / 1e9:.1f} GB/s.",

@@ -1,33 +1,40 @@
-"""Confirm two pairs of `specplan design`'s variants with real runs, and time the search.
+"""Confirm pairs of `specplan design`'s variants with real runs. Writes reports/design.md.
 
-Run `python -m benchmarks.design` on an idle machine. It profiles the CPU, and takes under three minutes.
+Run `python -m benchmarks.design` on an idle machine. It profiles the CPU, and takes about four minutes.
 """
 
 import json
-import statistics
+import random
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import specplan
-from benchmarks.design_speed import speed_table
-from benchmarks.local_runs import table, write_report
-from specplan.core import units
-from specplan.designs.result import Variant
-from specplan.hardware.local import CPU
-from specplan.validation.report import Validation
+import numpy as np
 
-SMALL = {"num_attention_heads": 16, "vocab_size": 8192, "max_position_embeddings": 8192, "dtype": "bfloat16"}
-DRAFTING = {"gpu": CPU, "method": "eagle3", "alpha": 0.7, "draft_length": 3, "batch": 2}
-TURNS = 2
+import specplan
+from benchmarks.local_runs import table, this_cpu, write_page
+from specplan.core.units import times
+from specplan.designs.result import Variant
+from specplan.runner.records import Forced, Options
+from specplan.runner.turns import Turns
+from specplan.validation.local.models import load_models
+from specplan.validation.local.validate import prepare
+from specplan.validation.settings import ValidationSettings
+
+ALPHA, LENGTH, BATCH = 0.7, 3, 2
+DRAFTING = {"gpu": "cpu", "method": "eagle3", "alpha": ALPHA, "draft_length": LENGTH, "batch": BATCH}
+SURVIVAL = [ALPHA**position for position in range(1, LENGTH + 1)]
+CONTEXTS = (256, 2048, 8192)
+NEW_TOKENS, ROUNDS = 128, 150
+SMALL = {"hidden_size": 1024, "num_attention_heads": 16, "vocab_size": 8192, "dtype": "bfloat16"}
+SMALL |= {"max_position_embeddings": 16384}
 
 
 @dataclass(frozen=True)
 class Pair:
     title: str
     config: dict[str, Any]
-    context: int
     axis: str
     size: int
     """The variant is the one with this size on `axis`."""
@@ -35,94 +42,84 @@ class Pair:
 
 PAIRS = (
     Pair(
-        "Fewer KV heads in a small Llama",
+        "Llama of 120M: 16 KV heads to 2",
         SMALL
-        | {"model_type": "llama", "num_hidden_layers": 8, "hidden_size": 1024}
+        | {"model_type": "llama", "num_hidden_layers": 8}
         | {"num_key_value_heads": 16, "intermediate_size": 2816},
-        context=1536,
         axis="kv_heads",
-        size=4,
+        size=2,
     ),
     Pair(
-        "Coarser experts in a small Qwen3-MoE",
+        "Qwen3-MoE of 184M: top 8 of 64 experts to top 2 of 16",
         SMALL
-        | {"model_type": "qwen3_moe", "num_hidden_layers": 6, "hidden_size": 1024, "intermediate_size": 1024}
+        | {"model_type": "qwen3_moe", "num_hidden_layers": 6, "intermediate_size": 1024}
         | {"num_key_value_heads": 4, "head_dim": 64}
         | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 128},
-        context=256,
         axis="experts",
         size=16,
     ),
 )
 
 
-def designed(pair: Pair, folder: Path) -> list[Variant]:
-    """The original and the variant, each with its config in `folder`."""
-    load = DRAFTING | {"context": pair.context, "kv_dtype": "fp32"}  # as the runner keeps the cache on a CPU
-    search = specplan.design(model=pair.config, vary=[pair.axis, "intermediate_size"], **load)
+def designed(pair: Pair, context: int) -> list[Variant]:
+    """The original and the variant. On a CPU the runner keeps its cache in fp32."""
+    search = specplan.design(
+        model=pair.config, vary=[pair.axis, "intermediate_size"], context=context, kv_dtype="fp32", **DRAFTING
+    )
     variant = next(one for one in search.variants if getattr(one.shape, pair.axis) == pair.size)
-    written = []
-    for one in (search.original, variant):
-        path = folder / f"{one.name}.json"
-        path.write_text(json.dumps(pair.config | one.changes))
-        written.append(one.model_copy(update={"config": str(path)}))
-    return written
+    return [search.original, variant]
 
 
-def run(pair: Pair, variant: Variant) -> Validation:
-    return specplan.validate(
-        model=variant.config,
-        random_weights=True,
-        timed_prompts=DRAFTING["batch"],
-        max_new_tokens=128,
-        context=pair.context,
-        **DRAFTING,
+def prefilled(config: dict[str, Any], context: int) -> Turns:
+    """The model and its head as `validate --random-weights` builds them, ready to play rounds."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(config))
+        run = prepare(ValidationSettings(model=str(path), random_weights=True, **DRAFTING))
+        pair = load_models(run.configs, run.settings, run.device, run.profile, random_weights=True)
+    draw, length = random.Random(0), context - NEW_TOKENS // 2
+    distinct = BATCH if pair.target.experts_per_token else 1  # equal rows would share their experts
+    prompts = [draw.choices(range(config["vocab_size"]), k=length) for _ in range(distinct)]
+    options = Options(NEW_TOKENS, LENGTH, batch=BATCH, forced=Forced(SURVIVAL))
+    turns = Turns(pair.target, pair.drafter, prompts, [options])
+    turns.load(0)
+    return turns
+
+
+def in_turns(models: list[Turns]) -> np.ndarray:
+    """Seconds, as [round, model]."""
+    return np.array([[turns.step(turns.lanes[0]).time_s for turns in models] for _ in range(ROUNDS)])
+
+
+def confirm(pair: Pair, context: int) -> tuple[str, ...]:
+    variants = designed(pair, context)
+    rounds_s = in_turns([prefilled(pair.config | one.changes, context) for one in variants])
+    low, gain, high = np.percentile(rounds_s[:, 0] / rounds_s[:, 1], [25, 50, 75])
+    rates = BATCH * (1 + sum(SURVIVAL)) / np.median(rounds_s, axis=0)
+    return (
+        pair.title,
+        f"{context:,}",
+        *(f"{one.tokens_per_s:.0f} → {rate:.0f}" for one, rate in zip(variants, rates, strict=True)),
+        times(variants[1].gain),
+        f"{times(gain)} ({low:.2f} to {high:.2f})",
+        f"{variants[1].gain / gain - 1:+.1%}",
     )
 
 
-def confirm(pair: Pair) -> tuple[Validation, list[str]]:
-    """One of the reports, and the pair's section."""
-    with tempfile.TemporaryDirectory() as folder:
-        variants = designed(pair, Path(folder))
-        turns = [[run(pair, one) for one in variants] for _ in range(TURNS)]  # in turn, to share any drift
-    rates = [[turn[index].runs[0].tokens_per_s for turn in turns] for index in (0, 1)]
-    measured = [statistics.fmean(own) for own in rates]
-    rows = [
-        (
-            one.name,
-            units.count(one.parameters),
-            units.count(one.active_parameters),
-            f"{one.tokens_per_s:.0f}",
-            ", ".join(f"{rate:.0f}" for rate in own),
-            f"{one.tokens_per_s / mean - 1:+.0%}",
-        )
-        for one, own, mean in zip(variants, rates, measured, strict=True)
-    ]
-    predicted, gain = variants[1].gain, measured[1] / measured[0]
-    return turns[0][0], [
-        f"### {pair.title}, at a context of {pair.context:,}",
-        table(("Variant", "Parameters", "Active", "Predicted tokens/s", "Measured tokens/s", "Error"), rows),
-        f"Predicted gain: {units.times(predicted)}. Measured: {units.times(gain)}. "
-        f"Error: {predicted / gain - 1:+.0%}.",
-    ]
-
-
 def main() -> None:
-    specplan.profile_gpu(CPU)
-    confirmed = [confirm(pair) for pair in PAIRS]
-    settings = ", ".join(f"{key} {value}" for key, value in DRAFTING.items())
-    write_report(
+    specplan.profile_gpu("cpu")
+    header = ("Pair", "Context", "Original", "Variant", "Predicted gain", "Measured (quartiles)", "Error")
+    write_page(
         "design",
-        "Architecture search",
-        confirmed[0][0],
-        "## Pairs, predicted and run",
-        "`specplan design` sized and scored each variant. `specplan validate --random-weights` then ran it "
-        f"and its original {TURNS} times, in turn ({settings}). Acceptance is forced and random weights "
-        "route about evenly, so this confirms costs alone, and on a CPU alone.",
-        *(part for _, section in confirmed for part in section),
-        "## Time to score 1,000 variants",
-        "The whole command by the wall clock, with its start-up and its JSON output.",
-        speed_table(),
+        "Design pairs, predicted and run",
+        this_cpu(),
+        table(header, [confirm(pair, context) for pair in PAIRS for context in CONTEXTS]),
+        "Original and Variant are tokens/s, predicted → measured. `specplan design` sized and scored each "
+        f"variant, from a profile made just before: EAGLE-3, length {LENGTH}, alpha {ALPHA}, batch {BATCH}, "
+        f"bf16. The two models then played {ROUNDS} rounds in turn, and the gain is the median ratio of "
+        "their times. A change in the machine's speed therefore reaches the tokens/s more than the gain.",
+        "Acceptance is forced and random weights route about evenly, so this confirms costs alone, and on a "
+        "CPU alone.",
     )
 
 

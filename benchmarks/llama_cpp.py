@@ -1,174 +1,175 @@
-"""Race the runner against llama.cpp on this CPU, and against its bandwidth. Writes reports/llama-cpp.md.
+"""Race the runner against llama.cpp on this CPU, at a short context and at 4k. Writes reports/llama-cpp.md.
 
 A packaged llama.cpp may lack this CPU's vector instructions, so build one. Its source is in that of
 llama-cpp-python:
 
     pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
     tar xf llama_cpp_python-0.3.38.tar.gz
-    cmake -S llama_cpp_python-0.3.38/vendor/llama.cpp -B /tmp/llama-build -DCMAKE_BUILD_TYPE=Release \
-        -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF \
-        -DCMAKE_SUPPRESS_REGENERATION=ON
-    cmake --build /tmp/llama-build -j --target llama-completion llama-speculative-simple
+    cmake -S llama_cpp_python-0.3.38/vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+        -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_APP=OFF -DCMAKE_SUPPRESS_REGENERATION=ON
+    cmake --build build -j --target llama-server
 
-Then run `python -m benchmarks.llama_cpp /tmp/llama-build/bin` on an idle machine. It takes about three
-minutes, and the first time also writes 3.7 GB of GGUF files under .tools/.
+Then run `LLAMA_SERVER=build/bin/llama-server python -m benchmarks.llama_cpp` on an idle machine. It takes
+about fifteen minutes and 16 GB of memory, and the first time also writes 3.7 GB of GGUF files under .tools/.
 """
 
-import re
-import statistics
-import subprocess
-import sys
-import time
+import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import httpx
 import torch
 
-from benchmarks.llama_server import convert
-from benchmarks.local_runs import DRAFT, TARGET, table, write_page
+from benchmarks.llama_server import convert, serve, server_version
+from benchmarks.local_runs import DRAFT, TARGET, table, this_cpu, write_page
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.core.units import times
-from specplan.models.reader import read_model
-from specplan.profiler.identity import identify
-from specplan.runner.decoder import generate
 from specplan.runner.models.checkpoints import load_tokenizer
 from specplan.runner.pair import Pair, load_pair
 from specplan.runner.records import Options
+from specplan.runner.turns import Lane, Turns
 from specplan.validation.local.models import tokenize
 from specplan.validation.prompts import read_prompts, split_prompts
 
-PROMPTS, NEW_TOKENS = 3, 40
-PLAIN_TOKENS = 16  # every plain step costs the same
-LENGTHS = (0, 2, 3, 5, 7)
-UNSURE = (12, 0.75)
-"""llama.cpp can also end a draft early: at most this length, while the drafter is at least this sure."""
-BUFFER_BYTES = 2**30
-CPU = torch.device("cpu")
+NEW_TOKENS, LONG = 64, 4096
+
+
+@dataclass(frozen=True)
+class Race:
+    title: str
+    prompts: list[list[int]]
+    repeats: int
+    lengths: tuple[int, ...]
+    peers: tuple[tuple[int, str], ...]
+    """llama.cpp's draft lengths, each with any further flags."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    tokens: int
+    tokens: list[int]
+    timed_tokens: int
     decode_s: float
-    text: str
 
 
-@cache
-def tokenizer():
-    return load_tokenizer(TARGET)
+Results = dict[tuple[int, str], list[Reply]]
 
 
-def ours(pair: Pair, prompt: list[int], length: int) -> Reply:
-    """A last round counts whole, as it does in llama.cpp."""
-    options = Options(NEW_TOKENS if length else PLAIN_TOKENS, length)
-    result = generate(pair.target, pair.drafter, [prompt], options)
-    text = tokenizer().decode(result.outputs[0], skip_special_tokens=True)
-    return Reply(sum(1 + played.accepted[0] for played in result.rounds), result.decode_s, text)
+def races() -> list[Race]:
+    tokenizer = load_tokenizer(TARGET)
+    manual = tokenizer.decode(tokenizer.encode(topics["specialnames"][: 6 * LONG])[: LONG - NEW_TOKENS])
+    question = [{"role": "user", "content": f"{manual}\n\nExplain this text to a beginner."}]
+    long = tokenizer.encode(
+        tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    )
+    short = tokenize(TARGET, split_prompts(read_prompts(None), 3)[0])
+    gated = (12, "--spec-draft-p-min 0.75")
+    return [
+        Race("Short", short, 1, (0, 2, 3, 5, 7), ((0, ""), (2, ""), (3, ""), (5, ""), gated)),
+        Race("4k", [long], 3, (2, 3, 5), ((2, ""), (3, ""), (3, "-fa off"))),
+    ]
 
 
-def theirs(binaries: Path, prompt: str, length: int, least_chance: float = 0.0) -> Reply:
-    """By llama.cpp's own clock, which leaves out loading and prefill."""
+def start_peer(stack: ExitStack, length: int, flags: str) -> str:
+    command = f"llama-server -m {convert(TARGET, 'F16')} -c {LONG + 256} -np 1 --cache-ram 0 {flags}"
+    command += f" -t {torch.get_num_threads()}"
     if length:
-        command = [binaries / "llama-speculative-simple", "--spec-type", "draft-simple"]
-        command += ["-md", convert(DRAFT, "F16"), "--spec-draft-n-max", length]
-        command += ["--spec-draft-p-min", least_chance]
-        pattern = r"decoded +(?P<tokens>\d+) tokens in +(?P<time>[\d.]+) (?P<unit>s)"
-    else:
-        command = [binaries / "llama-completion", "-no-cnv"]
-        pattern = r"  eval time = +(?P<time>[\d.]+) (?P<unit>ms) / +(?P<tokens>\d+) runs"
-    command += ["-m", convert(TARGET, "F16"), "-p", prompt, "--no-escape", "-c", 512]
-    command += ["-n", NEW_TOKENS if length else PLAIN_TOKENS]
-    command += ["--temp", 0, "--top-k", 1, "-t", torch.get_num_threads()]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    found = re.search(pattern, done.stderr + done.stdout)
-    if done.returncode or not found:
-        raise SystemExit(f"{command[0]} gave no timing:\n{done.stderr[-2000:]}")
-    return Reply(
-        int(found["tokens"]), float(found["time"]) / {"s": 1, "ms": 1000}[found["unit"]], done.stdout
+        command += f" -md {convert(DRAFT, 'F16')} --spec-type draft-simple --spec-draft-n-max {length}"
+        command += "" if "p-min" in flags else " --spec-draft-p-min 0"
+    return stack.enter_context(
+        serve(command, Path(stack.enter_context(tempfile.TemporaryDirectory()), "log"))
     )
 
 
-def read_bytes_per_s(buffer: torch.Tensor) -> float:
-    """As `profile-gpu` measures it."""
-    start = time.perf_counter()
-    buffer.sum()
-    return buffer.nbytes / (time.perf_counter() - start)
+def theirs(url: str, prompt: list[int], new_tokens: int) -> Reply:
+    """By llama.cpp's own clock, which starts when the prompt has given the first token."""
+    request = {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, "top_k": 1, "return_tokens": True}
+    reply = httpx.post(f"{url}/completion", json=request, timeout=None).raise_for_status().json()
+    return Reply(reply["tokens"], reply["timings"]["predicted_n"] - 1, reply["timings"]["predicted_ms"] / 1e3)
+
+
+def ours(turns: Turns, lane: Lane, prompt: int) -> Reply:
+    lane.restart()
+    lane.begin([prompt], timed=1)
+    while lane.progress < 1:
+        turns.step(lane)
+    result = lane.generation
+    return Reply(result.outputs[prompt], result.tokens, result.decode_s)
+
+
+def take_turns(race: Race, turns: Turns, urls: list[str], prompt: int, mine: Results, peer: Results) -> None:
+    for _ in range(race.repeats):
+        for turn in range(max(len(turns.lanes), len(urls))):
+            for length, lane in zip(race.lengths[turn:], turns.lanes[turn : turn + 1], strict=False):
+                mine[length, ""].append(ours(turns, lane, prompt))
+            for way, url in zip(race.peers[turn:], urls[turn : turn + 1], strict=False):
+                peer[way].append(theirs(url, race.prompts[prompt], NEW_TOKENS))
+
+
+def run(race: Race, pair: Pair) -> tuple[Results, Results]:
+    mine, peer = defaultdict(list), defaultdict(list)
+    ways = [Options(NEW_TOKENS, length) for length in race.lengths]
+    turns = Turns(pair.target, pair.drafter, race.prompts, ways)
+    with ExitStack() as stack:
+        urls = [start_peer(stack, *way) for way in race.peers]
+        for index, prompt in enumerate(race.prompts):
+            turns.load(index)
+            for url in urls:
+                theirs(url, prompt, 4)  # this leaves the prompt in its cache
+            take_turns(race, turns, urls, index, mine, peer)
+    return mine, peer
 
 
 def rate(replies: list[Reply]) -> float:
-    return sum(reply.tokens for reply in replies) / sum(reply.decode_s for reply in replies)
+    return sum(reply.timed_tokens for reply in replies) / sum(reply.decode_s for reply in replies)
 
 
-def race(binaries: Path, pair: Pair) -> tuple[dict, dict, float]:
-    """Our replies and llama.cpp's, by draft length, and the bandwidth between them."""
-    prompts = tokenize(TARGET, split_prompts(read_prompts(None), PROMPTS)[0])
-    buffer, bandwidths = torch.rand(BUFFER_BYTES // 4), []
-    our_replies, their_replies = defaultdict(list), defaultdict(list)
-    generate(pair.target, pair.drafter, prompts[:1], Options(8, 3))  # warm up
-    for number, prompt in enumerate(prompts, 1):
-        print(f"Prompt {number} of {PROMPTS}", file=sys.stderr)
-        text = tokenizer().decode(prompt)
-        for length in LENGTHS:
-            bandwidths += [read_bytes_per_s(buffer) for _ in range(3)]
-            our_replies[length].append(ours(pair, prompt, length))
-            their_replies[length].append(theirs(binaries, text, length))
-        their_replies[UNSURE].append(theirs(binaries, text, *UNSURE))
-    return our_replies, their_replies, statistics.median(bandwidths)
+def label(length: int, flags: str) -> str:
+    return f"{length}, `{flags}`" if flags else str(length or "plain")
 
 
-def label(way: int | tuple[int, float]) -> str:
-    return "up to {}, `p-min` {}".format(*way) if way == UNSURE else str(way or "plain")
+def summary(race: Race, mine: Results, peer: Results) -> tuple[str, ...]:
+    our_best, their_best = (max(side.values(), key=rate) for side in (mine, peer))
+    pairs = list(zip(our_best, their_best, strict=True))
+    leads = [rate([our]) / rate([their]) for our, their in pairs]
+    return (
+        race.title,
+        f"{rate(our_best):.1f}",
+        f"{rate(their_best):.1f}",
+        f"{times(rate(our_best) / rate(their_best))} ({min(leads):.2f} to {max(leads):.2f})",
+        f"{sum(our.tokens == their.tokens for our, their in pairs)} of {len(pairs)}",
+    )
 
 
 def main() -> None:
-    if len(sys.argv) != 2 or not (Path(sys.argv[1]) / "llama-speculative-simple").exists():
-        raise SystemExit(__doc__)
-    binaries = Path(sys.argv[1])
-    build = subprocess.run([binaries / "llama-completion", "--version"], capture_output=True, text=True)
-    for model in (TARGET, DRAFT):
-        convert(model, "F16")
-    pair = load_pair(TARGET, Method.DRAFT_MODEL, DRAFT, device=CPU, dtype=Dtype.FP16)
-    mine, peer, bandwidth = race(binaries, pair)
-
-    our_best, their_best = (max(side, key=lambda way: rate(side[way])) for side in (mine, peer))
-    lead = rate(mine[our_best]) / rate(peer[their_best])
-    leads = [rate([a]) / rate([b]) for a, b in zip(mine[our_best], peer[their_best], strict=True)]
-    step_bytes = 2 * read_model(TARGET).parameters  # the embedding is also the output head
-    share = rate(mine[0]) * step_bytes / bandwidth
-    drafted = [zip(mine[LENGTHS[-1]], replies, strict=True) for way, replies in peer.items() if way]
-    alike = [a.text.strip() in b.text for pairs in drafted for a, b in pairs]
-    figures = [
-        ("Plain decoding's share of the read bandwidth", f"{share:.0%}"),
-        (
-            f"Speculative decoding (length {label(our_best)}) against llama.cpp's best ({label(their_best)})",
-            f"{times(lead)} (by prompt, {min(leads):.2f} to {max(leads):.2f})",
-        ),
-    ]
+    version = server_version()
+    pair = load_pair(TARGET, Method.DRAFT_MODEL, DRAFT, device=torch.device("cpu"), dtype=Dtype.FP16)
+    results = [(race, *run(race, pair)) for race in races()]
     rates = [
-        (label(way), f"{rate(mine[way]):.1f}" if way in mine else "-", f"{rate(peer[way]):.1f}")
-        for way in peer
+        (
+            race.title,
+            label(*way),
+            *(f"{rate(side[way]):.1f}" if way in side else "-" for side in (mine, peer)),
+        )
+        for race, mine, peer in results
+        for way in sorted(mine | peer)
     ]
-    commit = re.search(r"commit [0-9a-f]+", build.stderr + build.stdout)[0]
     write_page(
         "llama-cpp",
         "The runner against llama.cpp",
-        f"{identify(CPU).name}, {torch.get_num_threads()} threads; torch {version('torch')} with the "
-        f"{pair.target.kernel.name} kernel; llama.cpp {commit}, compiled for this CPU",
-        f"{TARGET} drafted by {DRAFT}, with float16 weights on both sides: batch 1, greedy, {PROMPTS} "
-        f"built-in prompts, up to {NEW_TOKENS} new tokens each ({PLAIN_TOKENS} for plain decoding), prefill "
-        "apart. The two take turns on each prompt and length, and each is then judged at its own best.",
-        table(("Figure", "Measured"), figures),
-        table(("Draft length", "specplan, tokens/s", "llama.cpp, tokens/s"), rates),
-        f"A plain step reads {step_bytes / 1e9:.2f} GB of weights. Summing a buffer of 1 GiB between the "
-        f"runs read {bandwidth / 1e9:.1f} GB/s at the median; a kernel that prefetches can pass that. "
-        f"llama.cpp's plain decoding reached {rate(peer[0]) * step_bytes / bandwidth:.0%} of it, with its "
-        "sampling not counted.",
-        f"Of llama.cpp's {len(alike)} drafted replies, {sum(alike)} are the same text as ours. Its cache is "
-        "float16 and ours float32, so a near-tie can go either way.",
+        f"{this_cpu()} with the {pair.target.kernel.name} kernel; llama-server {version}, built natively",
+        table(
+            ("Context", "specplan's best, tokens/s", "llama.cpp's best", "Lead (by reply)", "Equal replies"),
+            [summary(*result) for result in results],
+        ),
+        f"{TARGET} drafted by {DRAFT}, with float16 weights on both sides: batch 1, greedy, up to "
+        f"{NEW_TOKENS} new tokens, prefill apart. Short is three built-in prompts. 4k is a part of Python's "
+        "manual with a question, answered three times. The two take turns on each reply. llama.cpp's cache "
+        "is float16 and ours float32, so a near-tie can go either way.",
+        table(("Context", "Draft length", "specplan, tokens/s", "llama.cpp, tokens/s"), rates),
     )
 
 

@@ -4,8 +4,6 @@ import datetime
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from specplan.validation.report import Validation
-
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,8 +13,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def write_report(name: str, title: str, sample: Validation, *paragraphs: str) -> None:
-    write_page(name, title, f"{sample.conditions['Device']}; {sample.conditions['Software']}", *paragraphs)
+def this_cpu() -> str:
+    import torch
+
+    from specplan.profiler.identity import identify
+
+    cpu, vectors = identify(torch.device("cpu")), torch.backends.cpu.get_cpu_capability()
+    return f"{cpu.name}, {cpu.workers} threads, {vectors}; torch {torch.__version__}"
 
 
 def write_page(name: str, title: str, machine: str, *paragraphs: str) -> None:
