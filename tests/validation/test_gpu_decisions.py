@@ -148,10 +148,10 @@ def test_the_random_draft_model_is_the_one_that_the_planner_assumes(examples):
     assert len(built.layers) == len(drafter.held[0].network.layers)
 
 
-def test_a_gpu_profile_of_the_first_release_is_measured_again(pair):
-    cpu = load_profile(pair.profile)
-    assert local._unless_outdated(cpu) is cpu
-    assert local._unless_outdated(cpu.model_copy(update={"kind": "gpu"})) is None
+def test_a_profile_of_an_earlier_release_is_measured_again(pair):
+    current = devices.profile()
+    assert local._unless_outdated(current) is current
+    assert local._unless_outdated(load_profile(pair.profile)) is None
 
 
 @pytest.mark.parametrize("measured", [False, True])
