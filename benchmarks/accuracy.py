@@ -46,8 +46,8 @@ _SPEEDUPS: dict[str, Callable[[Run], bool]] = {
     "AMD Instinct": lambda run: run.on_amd,
     "Loaded servers": lambda run: run.measure != "decode speedup",
     "Draft length 15": lambda run: run.length == 15,
-    "Batch 1": lambda run: run.setup.scenario.batch == 1,
-    "Batch 32 and above": lambda run: run.setup.scenario.batch >= 32,
+    "Batch 1": lambda run: run.setup.batch == 1,
+    "Batch 32 and above": lambda run: run.setup.batch >= 32,
     "Context 32k and above": lambda run: run.setup.context >= 32_000,
 }
 _DOUBT = 3

@@ -13,8 +13,7 @@ from benchmarks.desktop_runs import UNEXPLAINED, Sweep, case_setup
 from benchmarks.fit_llama_cpp import Runs, cost_error, held_out
 from benchmarks.public_data import data_folder, equal_weights, quantile, read_rows
 from specplan.engines.llama_cpp.costs import Costs
-from specplan.planning.evaluate import evaluate
-from specplan.planning.uncertainty import speedup_range
+from specplan.speculation.server import Errors
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,10 @@ def outcomes(data: Path, cases: list[Sweep], by_rig: dict[str, Costs]) -> list[O
     for sweep in cases:
         for row in sweep.rows:
             setup = sweep.costed(by_rig[sweep.rig], case_setup(data, row))
-            setup = replace(setup, deployment=replace(setup.deployment, cost_error=widths[sweep.rig]))
-            evaluation = evaluate(setup, [int(row["draft_length"])])
-            found.append(
-                Outcome(sweep, row, float(evaluation.speedup[1]), speedup_range(setup, evaluation, 1))
-            )
+            server = replace(setup.server, errors=Errors(widths[sweep.rig], widths[sweep.rig]))
+            prediction = replace(setup, server=server).predict([int(row["draft_length"])])
+            low, high = prediction.speedup_range
+            found.append(Outcome(sweep, row, float(prediction.speedup[1]), (low[1], high[1])))
     return found
 
 

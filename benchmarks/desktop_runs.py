@@ -11,10 +11,12 @@ import numpy as np
 from benchmarks.public_data import read_rows
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.cost.forward import PassSize, forward
+from specplan.cost.forward import forward
+from specplan.cost.passes import PassSize
+from specplan.engines.build import build
+from specplan.engines.llama_cpp.costing import costing
 from specplan.engines.llama_cpp.costs import Costs
 from specplan.models.reader import read_model
-from specplan.setup.llama_cpp import with_llama_cpp
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import Setup
 from specplan.speculation.drafter import Draft
@@ -44,10 +46,8 @@ class Sweep:
 
     def costed(self, costs: Costs, setup: Setup | None = None) -> Setup:
         setup = setup or self.setup
-        deployment = with_llama_cpp(
-            setup.deployment, setup.scenario, setup.target, setup.profile, Notes(), costs
-        )
-        return replace(setup, deployment=deployment)
+        spec, layout = setup.spec, setup.layout
+        return replace(setup, server=build(spec, layout, Notes(), costing(spec, layout, Notes(), costs)))
 
     def pass_s(self, costs: Costs) -> np.ndarray:
         setup, sequences = self.costed(costs), self.column("sequences")
@@ -59,16 +59,14 @@ class Sweep:
             np.nan_to_num(self.column("context")),
             logits,
         )
-        return forward(setup.deployment, setup.target, size).total_s
+        return forward(setup.server.placement, setup.target, size).total_s
 
     def step_and_round_s(self, costs: Costs) -> tuple[np.ndarray, np.ndarray]:
         """Each row's plain step and round. The values in `costs` may be arrays, which broadcast."""
         setup = self.costed(costs)
         depth = np.concatenate([0 * self.column("draft_length"), self.column("draft_length")])
         batch, context = (np.tile(self.column(name), 2) for name in ("batch", "context"))
-        one = speculative_round(
-            setup.deployment, setup.target, setup.drafter, Draft(depth, 1 + depth), batch, context
-        )
+        one = speculative_round(setup.server, Draft(depth, 1 + depth), batch, context)
         return tuple(np.split(one.total_s, 2, axis=-1))
 
 

@@ -17,14 +17,14 @@ from benchmarks.public_data import ROOT, data_folder, equal_weights, quantile
 from benchmarks.published_runs import Run, fitted_runs
 from specplan.cost.device import Numbers
 from specplan.cost.served import ServedDevice
+from specplan.cost.serving import Overheads
 from specplan.engines import fitted
-from specplan.engines.overheads import Overheads
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.catalogue import load_profile, save_profile, shipped_folder
 from specplan.hardware.kernel_fit import CarriedFactors, KernelFit
-from specplan.planning.evaluate import Evaluation, evaluate
-from specplan.planning.uncertainty import Errors, loaded_range, speedup_range
 from specplan.setup.setup import Setup
+from specplan.speculation.prediction import Prediction
+from specplan.speculation.server import Errors
 
 Values = Mapping[str, Numbers]
 
@@ -79,10 +79,10 @@ class Planner:
         self._devices: dict[str, ServedDevice] = {}
 
     def setup(self, run: Run) -> Setup:
-        values, deployment = self.values, run.setup.deployment
+        values, usual = self.values, run.setup.server.placement.serving
         overheads = Overheads.model_construct(**{key: values.get(key, 0) for key in Overheads.model_fields})
-        serving = replace(deployment.serving, overheads=overheads, routing_novelty=values["routing_novelty"])
-        return replace(run.setup, deployment=replace(deployment, serving=serving, device=self._device(run)))
+        serving = replace(usual, overheads=overheads, routing_novelty=values["routing_novelty"])
+        return run.costed(self._device(run), serving)
 
     def _device(self, run: Run) -> ServedDevice:
         profile, values = run.setup.profile, self.values
@@ -100,11 +100,13 @@ class Planner:
         for index, run in enumerate(runs):
             setup = run.setup
             unloaded = setup.scenario.model_copy(update={"batch": 1})
-            alike[setup.profile.name, setup.draft_name, run.measure, unloaded].append(index)
+            alike[
+                setup.profile.name, setup.spec.draft and setup.spec.draft.name, run.measure, unloaded
+            ].append(index)
         times_s = np.ones((*np.shape(self.values["step_s"])[:-2], len(runs), 2))
         for indices in alike.values():
-            first, batches = runs[indices[0]], np.array([runs[i].setup.scenario.batch for i in indices])
-            each_s = _measured_like(first, evaluate(self.setup(first), [first.length], batches))
+            first, batches = runs[indices[0]], np.array([runs[i].setup.batch for i in indices])
+            each_s = _measured_like(first, self.setup(first).predict([first.length], batches))
             times_s[..., indices, 0] = each_s[..., 0]
             if first.is_speedup:
                 times_s[..., indices, 1] = each_s[..., -1]
@@ -115,11 +117,11 @@ class Planner:
         return times_s[..., 0] / times_s[..., 1]
 
 
-def _measured_like(run: Run, evaluation: Evaluation) -> np.ndarray:
+def _measured_like(run: Run, prediction: Prediction) -> np.ndarray:
     """The seconds, at each length, that the run's source measured."""
     if run.measure in ("step", "decode speedup"):
-        return evaluation.round_s / evaluation.accept_length
-    served = evaluation.served
+        return prediction.round_s / prediction.accept_length
+    served = prediction.served
     return served.request_s if run.measure == "request speedup" else served.time_per_token_s
 
 
@@ -198,11 +200,11 @@ class HeldOutCase:
 
     run: Run
     setup: Setup
-    evaluation: Evaluation
+    prediction: Prediction
 
     @property
     def speedups(self) -> np.ndarray:
-        times_s = _measured_like(self.run, self.evaluation)
+        times_s = _measured_like(self.run, self.prediction)
         return times_s[0] / times_s
 
     @property
@@ -210,10 +212,12 @@ class HeldOutCase:
         return float(self.speedups[-1])
 
     def range(self, errors: Errors) -> np.ndarray:
+        server = self.setup.server
+        errors = server.errors._replace(slower=errors.slower, faster=errors.faster, step=errors.step)
+        prediction = replace(self.prediction, server=replace(server, errors=errors))
         if self.run.measure == "decode speedup":
-            return np.array(speedup_range(self.setup, self.evaluation, -1, errors))
-        requests = np.array(loaded_range(self.setup, self.evaluation, -1, errors))
-        return requests * self.predicted / self.evaluation.served.speedup[-1]
+            return np.array(prediction.decode_speedup_range)[:, -1]
+        return np.array(prediction.speedup_range)[:, -1] * self.predicted / prediction.speedup[-1]
 
     def least_error(self, side: str, step: float) -> float:
         """The least value of `side`, "slower" or "faster", at which the range reaches the measurement."""
@@ -236,7 +240,7 @@ class Ranges:
         for run in evidence.runs:
             if run.is_speedup:
                 setup = evidence.held_out[run.source].setup(run)
-                self.cases.append(HeldOutCase(run, setup, evaluate(setup, [run.length])))
+                self.cases.append(HeldOutCase(run, setup, setup.predict([run.length])))
         steps = [run for run in evidence.runs if run.table == "baselines"]
         misses = abs(np.log(evidence.held_out_predictions(steps) / [run.value for run in steps]))
         self._step = round(quantile(misses, 0.5, equal_weights([run.source for run in steps])), 2)
@@ -273,12 +277,12 @@ def fitted_module(values: Mapping[str, float], undetermined: set[str], errors: E
     )
     return f'''"""Written by `python -m benchmarks.fit_engines`. See reports/accuracy.md for the sources."""
 
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 
 SERVER_OVERHEADS = Overheads(
 {overheads})
 {shares}
-# Log errors on sources that were left out of the fit. planning/uncertainty.py says what each is of.
+# Log errors on sources that were left out of the fit. speculation/server.py says what each is of.
 SLOWER_ERROR = {errors.slower}
 FASTER_ERROR = {errors.faster}
 STEP_ERROR = {errors.step}

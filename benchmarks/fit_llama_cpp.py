@@ -15,8 +15,8 @@ from scipy.optimize import least_squares
 from benchmarks.desktop_runs import UNEXPLAINED, Sweep, speedup_cases, timed_passes
 from benchmarks.public_data import ROOT, data_folder, equal_weights, quantile
 from specplan.core.names import ComputeBackend
+from specplan.cost.serving import Overheads
 from specplan.engines.llama_cpp.costs import Costs, KernelCosts
-from specplan.engines.overheads import Overheads
 
 BACKENDS = [backend for backend in ComputeBackend if backend is not ComputeBackend.CPU]
 # Each value's prior, and the standard deviation of its logarithm.
@@ -177,7 +177,7 @@ from functools import partial
 
 from specplan.core.names import ComputeBackend
 from specplan.engines.llama_cpp.costs import Costs, KernelCosts
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 
 _kernels = partial(KernelCosts, {arguments(kernels(BACKENDS[0], False))})
 COSTS = Costs(kernels={{{backends}}}, overheads=Overheads({overheads}), {arguments(rest)})

@@ -14,10 +14,10 @@ from scipy.optimize import least_squares
 
 from benchmarks.public_data import data_folder, equal_weights, read_rows
 from specplan.cost.attention import Rereads, attention_time
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Heads
 from specplan.cost.ops import FittedDevice, attention_section
 from specplan.engines import kernels
-from specplan.engines.kernels import AttentionKernel
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.catalogue import load_profile
 

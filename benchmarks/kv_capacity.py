@@ -10,15 +10,13 @@ import numpy as np
 
 from benchmarks.public_data import ROOT, data_folder, equal_weights, quantile, read_rows
 from specplan.core.settings import Scenario
-from specplan.cost.deployment import Deployment
-from specplan.cost.memory import weight_bytes
-from specplan.engines.memory import GIB, MIB, Workspace
+from specplan.cost.budget import GIB, MIB, Workspace
+from specplan.engines.memory import reported_bytes
 from specplan.hardware.catalogue import load_profile
 from specplan.models.architecture import Attention, Recurrent
-from specplan.setup.memory import reported_bytes
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import Setup
-from specplan.speculation.memory import drafter_bytes, free_bytes, sequences_that_fit
+from specplan.speculation.memory import MemoryUse
 
 _FOLDERS = ("serving/models", "published/models", "configs")
 _SETTINGS = ("method", "gpu", "engine", "engine_version", "tp", "weight_dtype", "kv_dtype", "memory_fraction")
@@ -39,27 +37,24 @@ class Start:
             for block in self.setup.target.blocks
         )
 
-    def _deployment(self, workspace: Workspace) -> Deployment:
-        serving = self.setup.deployment.serving
-        budget = replace(serving.budget, workspace=workspace)
-        return replace(self.setup.deployment, serving=replace(serving, budget=budget))
+    def _memory(self, workspace: Workspace) -> MemoryUse:
+        memory = self.setup.server.memory
+        budget = replace(memory.placement.budget, workspace=workspace)
+        return replace(memory, placement=replace(memory.placement, budget=budget))
 
     def free_bytes(self, workspace: Workspace) -> float:
-        return free_bytes(self._deployment(workspace), self.setup.target, self.setup.drafter)
+        return self._memory(workspace).free_bytes()
 
     def error(self, workspace: Workspace) -> float:
         """In tokens for full attention. Engines count other models' tokens in their own ways, so in bytes."""
-        setup, deployment = self.setup, self._deployment(workspace)
         if self.full_attention:
-            tokens = _CONTEXT * sequences_that_fit(deployment, setup.target, setup.drafter, _CONTEXT)
-            return float(tokens) / float(self.row["kv_tokens"]) - 1
-        share = 1 - (deployment.serving.budget.state_share or 0)
+            return _CONTEXT * self._memory(workspace).sequences(_CONTEXT) / float(self.row["kv_tokens"]) - 1
+        share = 1 - (self.setup.server.placement.budget.state_share or 0)
         return share * self.free_bytes(workspace) / (float(self.row["kv_gib"]) * GIB) - 1
 
     def weights_error_bytes(self) -> float:
-        deployment = self.setup.deployment
-        ours = weight_bytes(deployment, self.setup.target) + drafter_bytes(deployment, self.setup.drafter)
-        return ours - float(self.row["weights_gib"]) * GIB
+        memory = self.setup.server.memory
+        return memory.weight_bytes + memory.drafter_bytes - float(self.row["weights_gib"]) * GIB
 
 
 def logged_starts(data: Path) -> list[Start]:

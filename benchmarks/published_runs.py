@@ -2,14 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from benchmarks.public_data import read_rows
 from specplan.core.names import EngineName
+from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.cost.device import Device
+from specplan.cost.serving import Serving
+from specplan.engines.build import build
+from specplan.engines.spec import Costing
 from specplan.hardware.catalogue import load_profile
 from specplan.models.architecture import Architecture, Moe, Recurrent
 from specplan.models.reader import read_config, read_model
@@ -70,6 +75,11 @@ class Run:
     @property
     def on_amd(self) -> bool:
         return self.setup.profile.compute_capability is None
+
+    def costed(self, device: Device, serving: Serving) -> Setup:
+        """The setup on other kernels and overheads than the shipped ones."""
+        setup = self.setup
+        return replace(setup, server=build(setup.spec, setup.layout, Notes(), Costing(device, serving)))
 
     @property
     def length(self) -> int:

@@ -12,10 +12,10 @@ from benchmarks.published_runs import Run, notes_of
 from specplan.core.dtypes import WeightFormat
 from specplan.core.methods import Method
 from specplan.cost.device import Heads, OpTime
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 from specplan.hardware.profile import Profile
 from specplan.hardware.rates import NODE_GPUS, flop_rate, link
-from specplan.planning.evaluate import TIE, evaluate
+from specplan.speculation.prediction import TIE
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def length_losses(cases: list[HeldOutCase], *, from_one_length: bool = False) ->
         predicted = np.array([case.predicted for case in sweep])
         if from_one_length:
             middle = sweep[(len(sweep) - 1) // 2]
-            predicted = replace(middle, evaluation=evaluate(middle.setup, lengths)).speedups[1:]
+            predicted = replace(middle, prediction=middle.setup.predict(lengths)).speedups[1:]
         ours = sweep[int(np.argmax(predicted >= (1 - TIE) * predicted.max()))]
         lost[key] = 1 - ours.run.value / max(case.run.value for case in sweep)
     return float(equal_weights([key[0] for key in lost]) @ list(lost.values())), max(lost.values())
@@ -113,7 +113,7 @@ class _Datasheet:
         flops = 2 * query_tokens * heads.query_heads * (heads.key_dim + heads.value_dim)
         return self._op(batch * context * heads.kv_heads * heads.entry_bytes, batch * context * flops)
 
-    def experts(self, rows, active, inputs, width, gated, weight) -> OpTime:
+    def experts(self, rows, active, inputs, width, gated, weight, **_) -> OpTime:
         weights = (3 if gated else 2) * inputs * width
         return self._op(active * weights * weight.bytes_per_weight, 2 * rows * weights, weight)
 
@@ -128,9 +128,6 @@ class _Datasheet:
 
 
 def datasheet_speedup(run: Run) -> float:
-    deployment = run.setup.deployment
-    serving = replace(deployment.serving, overheads=Overheads(), routing_novelty=1)
-    ideal = replace(
-        run.setup, deployment=replace(deployment, device=_Datasheet(run.setup.profile), serving=serving)
-    )
-    return HeldOutCase(run, ideal, evaluate(ideal, [run.length])).predicted
+    serving = replace(run.setup.server.placement.serving, overheads=Overheads(), routing_novelty=1)
+    ideal = run.costed(_Datasheet(run.setup.profile), serving)
+    return HeldOutCase(run, ideal, ideal.predict([run.length])).predicted

@@ -5,6 +5,7 @@ The names in `__all__` are the public interface. The modules under this package 
 """
 
 from importlib import import_module
+from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.version import __version__
@@ -43,7 +44,16 @@ def __getattr__(name: str) -> object:
     """Load a name on first use, so that one command does not pay for the others' imports."""
     if name not in _MODULES:
         raise AttributeError(f"module 'specplan' has no attribute {name!r}")
+    from specplan.core.records import Result
+
+    Result.notebook_page = _notebook_page
     return getattr(import_module(f"specplan.{_MODULES[name]}"), name)
+
+
+def _notebook_page(result: Any) -> str:
+    from specplan.render.notebook import notebook_html
+
+    return notebook_html(result)
 
 
 def __dir__() -> list[str]:

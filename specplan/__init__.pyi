@@ -196,6 +196,7 @@ def capacity(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
     kv_dtype: _WeightDtypeName | None = ...,
@@ -247,6 +248,7 @@ def capacity(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
         kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
@@ -350,6 +352,7 @@ def compare(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
@@ -399,6 +402,7 @@ def compare(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
@@ -442,6 +446,7 @@ def design(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
@@ -494,6 +499,7 @@ def design(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
@@ -566,6 +572,7 @@ def recommend(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
@@ -615,6 +622,7 @@ def recommend(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
@@ -657,6 +665,7 @@ def schedule(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
@@ -706,6 +715,7 @@ def schedule(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
@@ -752,6 +762,7 @@ def validate(
     layer_split: int | None = ...,
     gpu_layers: int | None = ...,
     cpu_moe_layers: int | None = ...,
+    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
     memory_fraction: float | None = ...,
     weight_dtype: _WeightDtypeName | str | None = ...,
@@ -828,6 +839,7 @@ def validate(
         layer_split: llama.cpp: cards that each hold some of the layers.
         gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
         cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
+        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.

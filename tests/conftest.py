@@ -63,7 +63,8 @@ def opens_whole():
 
     def check(result, name):
         stored = json.loads((ROOT / "tests/fixtures" / name).read_text(encoding="utf-8"))
-        return kept(stored, result.parse(stored).model_dump(mode="json"))
+        read = result.parse(stored).model_dump(mode="json")
+        return kept(stored, read | {"schema_version": stored["schema_version"]})
 
     return check
 

@@ -124,10 +124,7 @@ def _timings(path: Path, report: Validation, profile: Profile) -> list[MeasuredS
 
 def _require_one_deployment(timings: Sequence[MeasuredStep]) -> None:
     setups = [timing.setup for timing in timings]
-    found = {
-        f"{one.target.name} on {one.scenario.engine or 'any engine'}, tp {one.deployment.tp}"
-        for one in setups
-    }
+    found = {f"{one.target.name} on {one.engine or 'any engine'}, tp {one.layout.tp}" for one in setups}
     if len(found) > 1:
         raise SpecplanError(
             f"The reports are of different deployments ({'; '.join(sorted(found))}). Fit each alone."

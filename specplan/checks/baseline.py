@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from specplan.core.errors import SpecplanError
 from specplan.core.files import read_mapping
 from specplan.core.records import Record, Result
+from specplan.planning.recommendation import Recommendation
 
 USUAL_REGRESSION_PERCENT = 5.0
 _REMEDY = "Store one with `specplan check --save-baseline FILE`."
@@ -37,9 +38,12 @@ class _Stored(Result):
     """The keys that we need from a saved result: `scenarios` from `check`, the others from `recommend`."""
 
     model_config = ConfigDict(extra="ignore")
+    schema_version: int = Recommendation.model_fields["schema_version"].default
     scenarios: list[StoredPlan] = []
     baseline_step_s: float | None = Field(None, gt=0)
     speedup: float | None = Field(None, gt=0)
+    decode_speedup: float | None = Field(None, gt=0)
+    """Version 1 of a plan has it as `speedup`."""
     gpu: str | None = None
     tp: int | None = Field(None, ge=1)
     scenario: _StoredSplit | None = None
@@ -56,7 +60,7 @@ def stored_plans(path: Path | None, names: list[str]) -> dict[str, StoredPlan]:
     if stored.baseline_step_s and len(names) == 1:
         plans[names[0]] = StoredPlan(
             name=names[0],
-            time_per_token_s=stored.baseline_step_s / (stored.speedup or 1),
+            time_per_token_s=stored.baseline_step_s / (stored.decode_speedup or stored.speedup or 1),
             gpu=stored.gpu,
             tp=stored.tp,
             layer_split=stored.scenario.layer_split if stored.scenario else 1,

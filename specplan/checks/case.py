@@ -11,23 +11,20 @@ from specplan.checks.lines import key_lines
 from specplan.core.errors import SpecplanError
 from specplan.core.files import parse_mapping, read_text
 from specplan.core.settings import Scenario
-from specplan.cost.deployment import divides
+from specplan.cost.layout import divides
 from specplan.designs.settings import Axis
 from specplan.designs.template import Template
 from specplan.models.architecture import Architecture
 from specplan.models.reader import key_path, load_config, read_target
 from specplan.models.sources import CONFIG_FILES
 from specplan.planning import explain
-from specplan.planning.evaluate import Evaluation, evaluate
-from specplan.planning.recommend import best_length, recommend_for
+from specplan.planning.recommend import recommend_for
 from specplan.planning.recommendation import Memory, Recommendation
 from specplan.setup.inputs import Inputs
 from specplan.setup.resolve import deploy
-from specplan.setup.setup import DraftingSetup, Setup
+from specplan.setup.setup import Setup
+from specplan.speculation.prediction import Prediction
 from specplan.speculation.round import at
-
-_CANNOT_RUN = ("engine-refuses", "engine-batch-limit")
-"""The keys of the planner's warnings after which no speed holds."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +69,7 @@ class Speed(NamedTuple):
     """A scenario's speed at its draft length: on a loaded server if it gives a request's shape."""
 
     speedup: float
+    decode_speedup: float
     time_per_token_s: float
     tokens_per_s_per_gpu: float
     decoding_time_per_token_s: float
@@ -113,64 +111,69 @@ class Case:
     @property
     def tp(self) -> int:
         """Available even when the given tp does not divide the heads, and `setup` would raise."""
-        return self.scenario.tp or self.setup.deployment.tp
+        return self.scenario.tp or self.setup.layout.tp
 
     @property
     def gpus(self) -> int:
         """Those that decode."""
-        return self.tp * self.scenario.layer_split
+        return self.setup.layout.gpus
 
     @cached_property
-    def _evaluated(self) -> tuple[Evaluation, int]:
+    def _chosen(self) -> tuple[Prediction, int]:
         """The prediction, and the index of the planned length in it. With no drafter, of the plain step."""
-        if not isinstance(self.setup, DraftingSetup):
-            return evaluate(self.setup, [0]), 0
-        length, evaluation = best_length(self.setup)
-        return evaluation, evaluation.lengths.index(length)
+        if self.setup.drafter is None:
+            return self.setup.predict([]), 0
+        length, prediction = self.setup.choose()
+        return prediction, prediction.lengths.index(length)
 
     @property
     def draft_length(self) -> int:
         if self.scenario.draft_length is not None and self.setup.drafter is None:
             return self.scenario.draft_length
-        evaluation, index = self._evaluated
-        return evaluation.lengths[index] if self.setup.drafter else self.plan.draft_length
+        prediction, index = self._chosen
+        return prediction.lengths[index] if self.setup.drafter else self.plan.draft_length
 
     @property
     def verified_tokens(self) -> int:
-        evaluation, index = self._evaluated
-        return round(evaluation.verified[index]) if self.setup.drafter else 1 + self.draft_length
+        prediction, index = self._chosen
+        return round(prediction.verified[index]) if self.setup.drafter else 1 + self.draft_length
 
     @property
     def with_prefill(self) -> bool:
-        return self.setup.scenario.output_tokens is not None
+        return self.setup.load.has_shape
 
     @property
     def prefill_gpus(self) -> float:
-        evaluation, index = self._evaluated
-        return at(evaluation.served.prefill_gpus, index)
+        prediction, index = self._chosen
+        return at(prediction.served.prefill_gpus, index)
 
     @cached_property
     def memory(self) -> Memory:
-        return explain.memory(self.setup, self.verified_tokens if self.setup.drafter else 1)
+        prediction, index = self._chosen
+        return explain.memory(self.setup, prediction, prediction.lengths[index])
 
-    @cached_property
+    @property
     def fault(self) -> str | None:
-        """Why this setup could not run in any amount of memory."""
-        refusals = (note.text for note in self.setup.notes if note.key in _CANNOT_RUN)
-        return self.setup.obstacle or next(refusals, None)
+        """Why this setup could not run in any amount of memory. A design must have the layers that draft."""
+        lack = self.setup.drafter and self.setup.drafter.hypothetical
+        return (
+            self.setup.obstacle
+            or (lack and f"{lack} Add them to its config, or choose another method.")
+            or None
+        )
 
     @cached_property
     def speed(self) -> Speed | None:
         """None for a method whose acceptance is unknown. It holds only for a setup that runs and fits."""
         if self.setup.drafter and self.setup.expectation is None:
             return None
-        evaluation, index = self._evaluated
-        served = evaluation.served
+        prediction, index = self._chosen
         return Speed(
-            speedup=at(served.speedup if self.with_prefill else evaluation.speedup, index),
-            time_per_token_s=at(served.time_per_token_s, index),
-            tokens_per_s_per_gpu=at(served.tokens_per_s_per_gpu, index),
-            decoding_time_per_token_s=at(evaluation.round_s / evaluation.accept_length, index),
+            speedup=at(prediction.speedup, index),
+            decode_speedup=at(prediction.decode_speedup, index),
+            time_per_token_s=at(prediction.served.time_per_token_s, index),
+            tokens_per_s_per_gpu=at(prediction.tokens_per_s_per_gpu, index),
+            decoding_time_per_token_s=at(prediction.round_s / prediction.accept_length, index),
         )
 
     @property

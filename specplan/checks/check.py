@@ -15,6 +15,7 @@ from specplan.checks.result import CheckReport, Finding, Fix, Outcome
 from specplan.checks.rules import RULES, RuleResult
 from specplan.core.errors import SpecplanError
 from specplan.core.files import as_path, at_home, keep_inputs, write_text
+from specplan.core.names import Workload
 from specplan.core.notes import Note, Notes
 from specplan.core.progress import listener
 from specplan.setup.input_files import input_files
@@ -73,6 +74,8 @@ def judge(path: _PathLike, baseline: _PathLike | None, save_baseline: _PathLike 
     for declared in _with_progress(scenarios):
         with naming(file, declared.name):
             case = reader.read(declared.name, declared.scenario, plans.get(declared.name))
+            if "max_time_per_token_ms" in declared.checks:  # users wait for other requests' prefill too
+                case = replace(case, inputs=replace(case.inputs, usual_workload=Workload.CHAT))
             findings += _findings(declared, case, fixer)
             if case.plannable:
                 outcomes.append(_outcome(case))
@@ -202,10 +205,12 @@ def _outcome(case: Case) -> Outcome:
         tp=case.tp,
         draft_length=case.draft_length,
         speedup=speed.speedup if speed and case.setup.drafter else None,
+        decode_speedup=speed.decode_speedup if speed and case.setup.drafter else None,
         time_per_token_s=speed.time_per_token_s if speed else None,
         tokens_per_s_per_gpu=speed.tokens_per_s_per_gpu if speed else None,
         with_prefill=case.with_prefill,
-        layer_split=case.scenario.layer_split,
+        gpus=case.gpus,
+        layer_split=case.setup.layout.layer_split,
         kv_tokens=case.memory.kv_tokens,
     )
 

@@ -107,6 +107,7 @@ def read_design(file: Path) -> tuple[list[DeclaredScenario], Path | None]:
     text = read_text(file)
     data = parse_mapping(text, str(file))
     _refuse_misplaced(data, file)
+    _refuse_blank_checks(text, data, file)
     design = DesignFile.parse(data, str(file))
     names = [scenario.name for scenario in design.scenarios]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -135,6 +136,21 @@ def _refuse_misplaced(data: dict[str, Any], file: Path) -> None:
                 raise SpecplanError(f"{file}: {key} is a check. Indent it under `checks`.")
             if key in Scenario.model_fields and key != "accept_rates" and isinstance(value, list):
                 raise SpecplanError(f"{file}: {key} is a list. Give each value an entry under `scenarios`.")
+
+
+def _refuse_blank_checks(text: str, data: dict[str, Any], file: Path) -> None:
+    """YAML reads a limit that was left out as `null`, which would switch its check off unnoticed."""
+    lines, written = key_lines(text), text.splitlines()
+    parts = {"": data} | {f"scenarios.{index}.": one for index, one in enumerate(data.get("scenarios") or [])}
+    for prefix, part in parts.items():
+        checks = part.get("checks")
+        for rule, limit in checks.items() if isinstance(checks, dict) else ():
+            line = lines.get(f"{prefix}checks.{rule}")
+            blank = rf"{re.escape(str(rule))}['\"]?\s*:\s*(?:[#,}}]|$)"
+            if limit is None and line and re.search(blank, written[line - 1]):
+                raise SpecplanError(
+                    f"{file}, line {line}: {rule} has no limit. Give one, or write null to switch it off."
+                )
 
 
 def _merged(shared: dict[str, Any], own: dict[str, Any]) -> Scenario:

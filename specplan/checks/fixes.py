@@ -277,16 +277,16 @@ def _try_weight_dtype(case: Case, passes: Passes) -> Change | None:
 
 
 def _try_batch(case: Case, passes: Passes) -> Change | None:
-    return _largest("batch", case.setup.scenario.batch, passes)
+    return _largest("batch", case.setup.batch, passes)
 
 
 def _try_context(case: Case, passes: Passes) -> Change | None:
     """Skipped if the context follows from the prompt, which a shorter context would only contradict."""
-    return None if case.setup.scenario.prompt_tokens else _largest("context", case.setup.context, passes)
+    return None if case.setup.load.prompt_tokens else _largest("context", case.setup.context, passes)
 
 
 def _try_larger_batch(case: Case, passes: Passes) -> Change | None:
-    return _setting("batch", (case.setup.scenario.batch * factor for factor in (2, 4, 8)), passes)
+    return _setting("batch", (case.setup.batch * factor for factor in (2, 4, 8)), passes)
 
 
 def _largest(key: str, failing: int, passes: Passes) -> Change | None:

@@ -47,11 +47,13 @@ class Outcome(Record):
     tp: int
     draft_length: int
     speedup: float | None
+    decode_speedup: float | None = None
     time_per_token_s: float | None
     """This and the other speeds are None for a setup that cannot run or does not fit."""
     tokens_per_s_per_gpu: float | None = None
     with_prefill: bool = False
     """Whether the speeds are those of a loaded server, which prefills other requests between tokens."""
+    gpus: int | None = None
     layer_split: int = 1
     kv_tokens: int | None = None
 
@@ -64,6 +66,8 @@ class CheckReport(Result):
     file: str
     assumptions: list[str]
     warnings: list[str]
+
+    main_table = ("findings",)
 
     @property
     def failures(self) -> list[Finding]:

@@ -17,9 +17,9 @@ from specplan.designs.scoring import tile_fill
 from specplan.designs.settings import Axis
 from specplan.models.architecture import Attention, Moe, Role
 from specplan.planning import explain
-from specplan.planning.evaluate import searched_lengths
-from specplan.planning.explain import group_size, tile_for
+from specplan.planning.ceiling import attention_tile, group_size
 from specplan.setup.setup import DraftingSetup
+from specplan.speculation.lengths import taken_lengths
 
 _WIDTHS = {Role.MLP: "MLP width", Role.SHARED_EXPERT: "shared expert width"}
 
@@ -54,7 +54,7 @@ def min_tile_utilization(case: Case, least: float) -> RuleResult:
         )
     if case.scenario.draft_length is None and not case.fault:
         _speed(case, "min_tile_utilization without a draft_length")
-    kernel = case.setup.deployment.kernel
+    kernel = case.setup.server.placement.kernel
     fill = tile_fill(kernel, group, case.verified_tokens)
     passed = fill.utilization >= least
     text = (
@@ -97,7 +97,7 @@ def fits_memory(case: Case, _: bool) -> RuleResult:
             f"the weights take {weights} of each GPU's {units.size(memory.available_bytes)}: no cache fits"
         )
     else:
-        needed = setup.scenario.batch * setup.streams * setup.context
+        needed = setup.sequences * setup.context
         found = f"the cache has room for {memory.kv_tokens:,} tokens, and the batch needs {needed:,}"
     return RuleResult(memory.fits, memory.fits, f"On {_where(case)}, {found}.")
 
@@ -126,10 +126,12 @@ def min_break_even_batch(case: Case, least: int) -> RuleResult:
     if failure := _no_speed(case, may_queue=True):
         return failure
     _speed(case, "min_break_even_batch")
-    length = case.draft_length or searched_lengths(setup)[0]  # as `recommend` judges a plan not to speculate
+    length = (
+        case.draft_length or taken_lengths(setup.server)[0]
+    )  # as `recommend` judges a plan not to speculate
     batch = explain.break_even_batch(setup, length)
     if batch is None and least > explain.SEARCHED_BATCHES:  # that search stopped too early
-        batch = explain.break_even_batch(setup.with_scenario(batch=least), length)
+        batch = explain.break_even_batch(setup.with_load(batch=least), length)
     if batch is None:
         return RuleResult(
             True, None, f"D = {length} is faster than plain decoding at every batch up to {least} and beyond."
@@ -179,7 +181,7 @@ def _no_speed(case: Case, *, may_queue: bool = False) -> RuleResult | None:
     """
     if case.fault:
         return RuleResult(False, None, f"It has no speed, because it cannot run. {case.fault}")
-    has_room = case.memory.kv_tokens >= case.setup.context * case.setup.streams
+    has_room = case.memory.kv_tokens >= case.setup.context * case.setup.load.streams
     if case.memory.fits or (may_queue and has_room):
         return None
     return RuleResult(
@@ -300,7 +302,7 @@ def divisible_by_tp(case: Case, _: bool) -> RuleResult:
 
 
 def group_divides_tile(case: Case, _: bool) -> RuleResult:
-    group, rows = group_size(case.setup), tile_for(case.setup).rows
+    group, rows = group_size(case.setup), attention_tile(case.setup).rows
     if group is None:
         return RuleResult(True, None, "The model has no attention, and so no tile to divide.")
     # A group that fills several whole tiles needs no padding either.

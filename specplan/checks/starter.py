@@ -13,9 +13,11 @@ from specplan.checks.rules import RULES
 from specplan.checks.schema import GEMM_TILE, Checks
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, check_writable, keep_inputs, write_text
+from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.designs.settings import LISTED, each_load
+from specplan.engines.default import choose_engine
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU
 from specplan.setup.drafter import choose_method
@@ -72,8 +74,11 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> lis
 
 
 def _pinned(case: Case) -> Case:
-    """State the method and `tp`, which would otherwise be chosen afresh as the design changes."""
-    method = choose_method(case.inputs.scenario, case.target, case.inputs.draft, True, Notes())
+    """State the workload, the method and `tp`, which would else be chosen afresh as the design changes."""
+    if not case.setup.load.has_shape:  # which the limit on the time per token needs
+        case = case.changed(Change(settings={"workload": Workload.CHAT}))
+    engine = choose_engine(case.inputs.scenario, case.target, case.inputs.profile, Notes())
+    method = choose_method(case.inputs.scenario, engine, case.target, case.inputs.draft, True, Notes())
     case = case.changed(Change(settings={"method": method}))
     if case.fault:
         raise SpecplanError(f"This setup cannot run, so there are no limits to write. {case.fault}")
@@ -94,8 +99,7 @@ def _limits(case: Case) -> dict[str, Any]:
     if speed := case.usable_speed:
         limits["min_speedup"] = math.floor(speed.speedup * (1 - _MARGIN) * 100) / 100
         limits["max_time_per_token_ms"] = math.ceil(speed.time_per_token_s * (1 + _MARGIN) * 1e4) / 10
-        if case.with_prefill:
-            limits["min_tokens_per_s_per_gpu"] = math.floor(speed.tokens_per_s_per_gpu * (1 - _MARGIN))
+        limits["min_tokens_per_s_per_gpu"] = math.floor(speed.tokens_per_s_per_gpu * (1 - _MARGIN))
     for rule, limit in (
         ("group_divides_tile", True),
         ("dimensions_aligned", GEMM_TILE),

@@ -33,6 +33,11 @@ def takes_page(output: Path | None, output_format: StrEnum) -> bool:
     return suffix in _PAGE_SUFFIXES or (output_format == "html" and suffix not in _DATA_SUFFIXES)
 
 
+def _takes_table(output: Path, output_format: StrEnum) -> bool:
+    suffix = output.suffix.lower()
+    return suffix == ".csv" or (output_format == "csv" and suffix not in _DATA_SUFFIXES)
+
+
 def save_json(result: Result, path: Path) -> None:
     write_text(path, result.model_dump_json(indent=2) + "\n")
 
@@ -54,6 +59,10 @@ def deliver(
             write_text(output, _page(result))
             page_saved = True
             print(printable(f"Saved the page as {output}"), file=sys.stderr)
+        elif output and _takes_table(output, output_format):
+            from specplan.render.tables import csv_text
+
+            write_text(output, csv_text(result))
         elif output:
             save(result, output)
     finally:

@@ -2,13 +2,13 @@
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from importlib import import_module
-from typing import Any, Self, get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from specplan.core.errors import SpecplanError, did_you_mean
+from specplan.core.rows import Row, flat_rows
 
 _MOST_SHOWN = 10
 _PLAINER = {
@@ -51,16 +51,25 @@ class Result(Record):
 
     schema_version: int = 1
 
-    # The two methods below are conveniences for the library's users. They load `render` only when called, so
-    # that no layer depends on it to compute a result.
+    main_table: ClassVar[tuple[str, ...]] = ()
+    """The lists that `rows` may give: the first that is not empty."""
+    notebook_page: ClassVar[Callable[["Result"], str] | None] = None
+    """The package's public interface sets this, so that no layer depends on `render`."""
 
-    def rows(self) -> list[dict[str, Any]]:
+    @property
+    def failure(self) -> str | None:
+        """Why nobody should act on this result's figures, if that is so."""
+        return None
+
+    def rows(self) -> list[Row]:
         """The main table, as `--format csv` prints it. `pandas.DataFrame(result.rows())` takes it."""
-        rows: list[dict[str, Any]] = import_module("specplan.render.tables").rows_of(self)
-        return rows
+        return flat_rows(self._table(self.model_dump(mode="json")))
 
-    def _repr_html_(self) -> str:
-        return str(import_module("specplan.render.notebook").notebook_html(self))
+    def _table(self, data: Row) -> list[Row]:
+        return next((data[key] for key in self.main_table if data[key]), [])
+
+    def _repr_html_(self) -> str | None:
+        return Result.notebook_page(self) if Result.notebook_page else None
 
     def __repr__(self) -> str:
         """The first few plain values, and the length of each list. `model_dump()` gives the whole result."""

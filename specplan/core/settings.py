@@ -247,6 +247,9 @@ class Scenario(Settings):
     cpu_moe_layers: Count | None = Field(
         None, ge=0, description="llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."
     )
+    host_memory_gib: float | None = Field(
+        None, gt=0, le=1e6, description="RAM for what is offloaded. Default: this machine's, for its own GPU."
+    )
     kv_tokens: Count | None = Field(
         None, ge=1, description="The KV capacity that the engine logged, in place of specplan's estimate."
     )

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Heads, Numbers, OpTime
 from specplan.cost.roofline import ACTIVATION_BYTES, Roofline
 from specplan.cost.tiles import tiling
-from specplan.engines.kernels import AttentionKernel
 from specplan.hardware.kernel_fit import AttentionFit
 
 _MOST_PARTS = 8

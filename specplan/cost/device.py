@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specplan.core.dtypes import WeightFormat
-from specplan.engines.kernels import AttentionKernel
+from specplan.cost.attention_kernel import AttentionKernel
 
 Array: TypeAlias = NDArray[np.float64]
 Numbers: TypeAlias = float | Array
@@ -35,6 +35,13 @@ class Heads(NamedTuple):
     """Cached for one token in one KV head."""
 
 
+class Routing(NamedTuple):
+    """A whole layer's experts, and how many of them each token uses."""
+
+    experts: int
+    top_k: int
+
+
 class Device(Protocol):
     def linear(self, rows: Numbers, inputs: float, outputs: float, weight: WeightFormat) -> OpTime:
         """`rows` tokens through one weight matrix, read from memory and not from a cache."""
@@ -45,7 +52,15 @@ class Device(Protocol):
         """`batch` sequences, each with `query_tokens` that read `context` cache entries."""
 
     def experts(
-        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+        self,
+        rows: Numbers,
+        active: Numbers,
+        inputs: float,
+        width: float,
+        gated: bool,
+        weight: WeightFormat,
+        *,
+        routing: Routing,
     ) -> OpTime:
         """Top-k choice, experts and combine, for `rows` token-expert pairs spread over `active` experts."""
 

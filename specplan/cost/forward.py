@@ -2,19 +2,17 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from functools import cached_property
 
 import numpy as np
 
 from specplan.core.dtypes import bytes_per_value
-from specplan.cost.deployment import Deployment
-from specplan.cost.device import Heads, Numbers, OpTime
+from specplan.cost.attention_kernel import PREFILL
+from specplan.cost.device import Heads, Numbers, OpTime, Routing
 from specplan.cost.memory import state_bytes
+from specplan.cost.passes import Part, PassSize, PassTime
+from specplan.cost.placement import Placement
 from specplan.cost.roofline import ACTIVATION_BYTES
-from specplan.cost.routing import active_experts, busiest_group, busiest_share
-from specplan.engines.kernels import PREFILL
+from specplan.cost.routing import active_experts, busiest_share
 from specplan.models.architecture import Architecture, Attention, Block, Moe, Recurrent, Role
 
 _LOGIT_BYTES = 4
@@ -22,97 +20,10 @@ _EXPANDED_HEAD_DIM = 128
 """Assumed: the width of a head once its latent is expanded, as in DeepSeek's models."""
 
 
-class Part(StrEnum):
-    LINEAR = "linear layers"
-    EXPERTS = "experts"
-    ATTENTION = "attention"
-    STATE = "recurrent state"
-    HEAD = "output head"
-    COMMUNICATION = "all-reduce"
-    SMALL_OPS = "small ops"
-
-
-@dataclass(frozen=True, slots=True)
-class Prefill:
-    """Other requests' prompt tokens, which a pass carries beside the sequences that it decodes."""
-
-    prompts: Numbers
-    """On each data-parallel group that has any."""
-    tokens: Numbers
-    """New tokens of each prompt."""
-    context: Numbers
-    """Tokens of each prompt that are already cached."""
-    groups: Numbers = 1.0
-    """The data-parallel groups that have any. The others wait for them."""
-
-
-@dataclass(frozen=True, slots=True)
-class PassSize:
-    """The sequences and tokens in a pass. Sizes may be arrays, which broadcast."""
-
-    batch: Numbers
-    """Sequences, over all data-parallel groups."""
-    tokens: Numbers
-    """New tokens in each sequence."""
-    context: Numbers
-    """Tokens already cached in each sequence."""
-    logits: Numbers
-    """Positions in each sequence that go through the output head, and to which it may be rolled back."""
-    prefill: Prefill | None = None
-    reads_prompts: bool = False
-    """The sequences themselves are prompts, which engines give to their prefill kernels."""
-
-    @property
-    def prompt_tokens(self) -> Numbers:
-        """Over all data-parallel groups."""
-        return self.prefill.groups * self.prefill.prompts * self.prefill.tokens if self.prefill else 0.0
-
-    @property
-    def rows(self) -> Numbers:
-        return self.batch * self.tokens + self.prompt_tokens
-
-    def busiest_group(self, groups: int) -> "PassSize":
-        """The part that falls to the busiest of `groups` data-parallel groups, for which the others wait."""
-        if groups == 1:
-            return self
-        batch = np.ceil(self.batch / groups) if self.reads_prompts else busiest_group(self.batch, groups)
-        prefill = self.prefill and replace(self.prefill, groups=1.0)
-        return replace(self, batch=batch, prefill=prefill)
-
-
-@dataclass(frozen=True)
-class PassTime:
-    parts: dict[Part, OpTime]
-
-    @cached_property
-    def total_s(self) -> Numbers:
-        return sum(part.total_s for part in self.parts.values())
-
-    def part_s(self, part: Part) -> Numbers:
-        return self.parts[part].total_s if part in self.parts else 0.0
-
-    def at_least_first(self) -> "PassTime":
-        """These times, with the first along the last axis in place of any that is shorter."""
-        total_s = np.atleast_1d(self.total_s)
-        shorter = total_s < total_s[..., :1]
-        if not shorter.any():
-            return self
-
-        def raised(time_s: Numbers) -> Numbers:
-            return np.where(shorter, np.broadcast_to(time_s, shorter.shape)[..., :1], time_s)
-
-        return PassTime(
-            {
-                part: OpTime(raised(op.total_s), raised(op.memory_s), raised(op.compute_s))
-                for part, op in self.parts.items()
-            }
-        )
-
-
 _Ops = Iterator[tuple[Part, OpTime]]
 
 
-def forward(deployment: Deployment, model: Architecture, load: PassSize) -> PassTime:
+def forward(placement: Placement, model: Architecture, load: PassSize) -> PassTime:
     """Seconds on each GPU for one pass of `model`, by part."""
     parts: dict[Part, list[Numbers]] = {}
 
@@ -121,19 +32,19 @@ def forward(deployment: Deployment, model: Architecture, load: PassSize) -> Pass
             times = op if count == 1 else [count * time_s for time_s in op]
             parts[part] = list(map(operator.add, parts[part], times) if part in parts else times)
 
-    group = load.busiest_group(deployment.attention_dp)
-    rows = _graph_rows(group.rows, deployment.serving.graph_step)
+    group = load.busiest_group(placement.layout.attention_dp)
+    rows = _graph_rows(group.rows, placement.serving.graph_step)
     for block, count in model.blocks.items():
-        add(_block(deployment, model, block, group, rows), count)
+        add(_block(placement, model, block, group, rows), count)
         if isinstance(block, Moe):
-            add(_experts(deployment, model, block, load, rows), count)
+            add(_experts(placement, model, block, load, rows), count)
     if np.count_nonzero(load.logits):
-        add(_head(deployment, model, group.batch * load.logits), 1)
-    add(iter([(Part.SMALL_OPS, _waiting(deployment.serving.overheads.layer_s))]), len(model.layers))
+        add(_head(placement, model, group.batch * load.logits), 1)
+    add(iter([(Part.SMALL_OPS, _waiting(placement.serving.overheads.layer_s))]), len(model.layers))
     time = PassTime({part: OpTime(*times) for part, times in parts.items()})
-    for adjust in deployment.adjustments:
-        time = adjust(deployment, model, load, time)
-    return time
+    if placement.offload:
+        time = placement.offload(placement, model, load, time)
+    return placement.correction.apply(load, time) if placement.correction else time
 
 
 def _graph_rows(rows: Numbers, step: int) -> Numbers:
@@ -146,14 +57,14 @@ def _waiting(time_s: Numbers) -> OpTime:
     return OpTime(time_s, 0.0, 0.0)
 
 
-def _block(deployment: Deployment, model: Architecture, block: Block, load: PassSize, rows: Numbers) -> _Ops:
+def _block(placement: Placement, model: Architecture, block: Block, load: PassSize, rows: Numbers) -> _Ops:
     """All of a block but its routed experts, for one data-parallel group's `load`."""
-    device = deployment.device
+    device = placement.device
     value_bytes = bytes_per_value(model.precision.dtype)
     kv_heads = block.kv_heads if isinstance(block, Attention) else 1
     produced = 0.0
     for matrix in block.matrices:
-        inputs, outputs = deployment.shard(matrix, kv_heads)
+        inputs, outputs = placement.shard(matrix, kv_heads)
         produced += outputs
         yield Part.LINEAR, device.linear(rows, inputs, outputs, model.precision.format_of(matrix.role))
 
@@ -162,25 +73,25 @@ def _block(deployment: Deployment, model: Architecture, block: Block, load: Pass
     yield Part.SMALL_OPS, _waiting(device.small_ops(len(block.matrices), moved_bytes))
 
     if isinstance(block, Attention):
-        yield from _attention(deployment, block, load.batch, load.tokens, load.context, load.reads_prompts)
+        yield from _attention(placement, block, load.batch, load.tokens, load.context, load.reads_prompts)
         if chunk := load.prefill:
-            yield from _attention(deployment, block, chunk.prompts, chunk.tokens, chunk.context, prompts=True)
+            yield from _attention(placement, block, chunk.prompts, chunk.tokens, chunk.context, prompts=True)
     elif isinstance(block, Recurrent):
         # The state is read once, and written for every position that a rollback may return to.
         copies = load.batch * (1 + np.maximum(load.logits, 1))
-        time_s = device.small_ops(2, copies * state_bytes(deployment, block))
-        serial_s = np.maximum(load.logits - 1, 0) * deployment.serving.overheads.state_token_s
+        time_s = device.small_ops(2, copies * state_bytes(placement, block))
+        serial_s = np.maximum(load.logits - 1, 0) * placement.serving.overheads.state_token_s
         yield Part.STATE, OpTime(time_s + serial_s, time_s, 0.0)
 
-    gpus = deployment.attention_tp
+    gpus = placement.layout.attention_tp
     if gpus > 1 and not isinstance(block, Moe) and any(m.split == "inputs" for m in block.matrices):
         yield Part.COMMUNICATION, _waiting(device.all_reduce(rows * model.hidden_size * value_bytes, gpus))
 
 
 def _attention(
-    deployment: Deployment, block: Attention, batch: Numbers, tokens: Numbers, context: Numbers, prompts: bool
+    placement: Placement, block: Attention, batch: Numbers, tokens: Numbers, context: Numbers, prompts: bool
 ) -> _Ops:
-    device, kernel, heads = deployment.device, deployment.kernel, deployment.heads(block)
+    device, kernel, heads = placement.device, placement.kernel, placement.heads(block)
     if prompts:
         kernel = PREFILL
         if block.value_in_key and not block.indexer and not block.compression:
@@ -214,38 +125,41 @@ def _expanded(latent: Heads) -> Heads:
 
 
 def _experts(
-    deployment: Deployment, model: Architecture, block: Moe, load: PassSize, group_rows: Numbers
+    placement: Placement, model: Architecture, block: Moe, load: PassSize, group_rows: Numbers
 ) -> _Ops:
     """The routed experts, which serve the tokens of every data-parallel group."""
-    device, rows = deployment.device, load.rows * block.top_k
-    novelty = deployment.serving.routing_novelty
+    device, rows = placement.device, load.rows * block.top_k
+    novelty = placement.serving.routing_novelty
     active = active_experts(block.experts, block.top_k, load.batch, load.tokens, novelty, load.prompt_tokens)
-    share = busiest_share(active, deployment.ep, block.experts) if deployment.ep > 1 else 1.0
-    width = block.expert_width * deployment.ep / deployment.tp
+    share = busiest_share(active, placement.layout.ep, block.experts) if placement.layout.ep > 1 else 1.0
+    width = block.expert_width * placement.layout.ep / placement.layout.tp
     weight = model.precision.format_of(Role.EXPERT)
-    time = device.experts(rows * share, active * share, block.expert_inputs, width, block.gated, weight)
+    routing = Routing(block.experts, block.top_k)
+    time = device.experts(
+        rows * share, active * share, block.expert_inputs, width, block.gated, weight, routing=routing
+    )
     yield Part.EXPERTS, time
-    if deployment.tp > 1:
-        yield Part.COMMUNICATION, _waiting(_exchange_s(deployment, model, block, group_rows))
+    if placement.layout.tp > 1:
+        yield Part.COMMUNICATION, _waiting(_exchange_s(placement, model, block, group_rows))
 
 
-def _exchange_s(deployment: Deployment, model: Architecture, block: Moe, group_rows: Numbers) -> Numbers:
+def _exchange_s(placement: Placement, model: Architecture, block: Moe, group_rows: Numbers) -> Numbers:
     """Seconds to bring each token to its experts, and their sum back."""
-    device, gpus, groups = deployment.device, deployment.tp, deployment.attention_dp
+    device, gpus, groups = placement.device, placement.layout.tp, placement.layout.attention_dp
     group_bytes = group_rows * model.hidden_size * bytes_per_value(model.precision.dtype)
     if groups == 1:
         return device.all_reduce(group_bytes, gpus)
-    if deployment.ep < gpus:
+    if placement.layout.ep < gpus:
         # An all-gather and a reduce-scatter, each of which moves half of what an all-reduce would.
         return 2 * device.all_reduce(groups * group_bytes / 2, gpus)
-    sent_bytes = group_bytes / deployment.attention_tp * min(block.top_k, gpus)
+    sent_bytes = group_bytes / placement.layout.attention_tp * min(block.top_k, gpus)
     quantised = model.precision.format_of(Role.EXPERT).bits <= 8  # its inputs are then sent in 8 bits
     dispatch_s = device.all_to_all(sent_bytes / 2 if quantised else sent_bytes, gpus)
     return dispatch_s + device.all_to_all(sent_bytes, gpus)
 
 
-def _head(deployment: Deployment, model: Architecture, rows: Numbers) -> _Ops:
-    device, tp = deployment.device, deployment.attention_tp
+def _head(placement: Placement, model: Architecture, rows: Numbers) -> _Ops:
+    device, tp = placement.device, placement.layout.attention_tp
     weight = model.precision.format_of(Role.HEAD)
     yield Part.HEAD, device.linear(rows, model.hidden_size, model.vocab_size / tp, weight)
     # The embedding, the last norm, and choosing a token: logits are written in 32 bits and read again.

@@ -6,11 +6,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
-from specplan.cost.device import Array, Heads, Numbers, OpTime
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.device import Array, Heads, Numbers, OpTime, Routing
 from specplan.cost.ops import FittedDevice
 from specplan.cost.roofline import ridge_rows
-from specplan.engines.kernels import AttentionKernel
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 from specplan.hardware.kernel_fit import OpFit, Section
 from specplan.hardware.measurements import AttentionTimes, Measurements, TimeCurve
 from specplan.hardware.profile import Profile
@@ -125,7 +125,15 @@ class MeasuredDevice:
         return OpTime(total_s, memory_s, 2 * count * context * rows * width / self._rate(Dtype.BF16))
 
     def experts(
-        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+        self,
+        rows: Numbers,
+        active: Numbers,
+        inputs: float,
+        width: float,
+        gated: bool,
+        weight: WeightFormat,
+        *,
+        routing: Routing,
     ) -> OpTime:
         """Each expert in use is two linear layers over its share of the rows, unless one kernel runs all."""
         each, costs = rows / active, self._measured.runner

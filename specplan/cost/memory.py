@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from specplan.core.dtypes import bytes_per_value
-from specplan.cost.deployment import Deployment
 from specplan.cost.device import Numbers
+from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Attention, Block, Moe, Recurrent, Role
 
 _STATE_BYTES = 4  # recurrent states accumulate, so engines keep them in 32 bits
@@ -21,93 +21,93 @@ class CachedLayers(NamedTuple):
     bytes_each: Numbers
 
 
-def layer_bytes(deployment: Deployment, model: Architecture) -> float:
+def layer_bytes(placement: Placement, model: Architecture) -> float:
     """The weights of the layers, an encoder's included."""
-    encoder = sum(_block_bytes(deployment, model, b) for layer in model.encoder_layers for b in layer)
-    return encoder + sum(count * _block_bytes(deployment, model, b) for b, count in model.blocks.items())
+    encoder = sum(_block_bytes(placement, model, b) for layer in model.encoder_layers for b in layer)
+    return encoder + sum(count * _block_bytes(placement, model, b) for b, count in model.blocks.items())
 
 
-def vocabulary_bytes(deployment: Deployment, model: Architecture, role: Role) -> float:
+def vocabulary_bytes(placement: Placement, model: Architecture, role: Role) -> float:
     """The embedding table or the output head."""
-    weights = model.vocab_size * model.hidden_size / deployment.attention_tp
+    weights = model.vocab_size * model.hidden_size / placement.layout.attention_tp
     return weights * model.precision.format_of(role).bytes_per_weight
 
 
-def weight_bytes(deployment: Deployment, model: Architecture) -> float:
+def weight_bytes(placement: Placement, model: Architecture) -> float:
     """The target's weights on one GPU, less those that stay in host memory."""
     offloaded_experts = sum(
-        _expert_bytes(deployment, model, block)
-        for layer in model.layers[deployment.cpu_layers : deployment.cpu_moe_layers]
+        _expert_bytes(placement, model, block)
+        for layer in model.layers[placement.layout.cpu_layers : placement.layout.cpu_moe_layers]
         for block in layer
         if isinstance(block, Moe)
     )
-    total = share_on_gpu(deployment, model) * layer_bytes(deployment, model) - offloaded_experts
-    if deployment.cpu_layers <= len(model.layers):
-        total += vocabulary_bytes(deployment, model, Role.HEAD)
+    total = share_on_gpu(placement, model) * layer_bytes(placement, model) - offloaded_experts
+    if placement.layout.cpu_layers <= len(model.layers):
+        total += vocabulary_bytes(placement, model, Role.HEAD)
         total += model.other_parameters * bytes_per_value(model.precision.dtype)
-    if deployment.serving.budget.holds_embedding and not model.tied_embeddings:
-        total += vocabulary_bytes(deployment, model, Role.EMBEDDING)
-    return max(total, 0) / deployment.layer_split
+    if placement.budget.holds_embedding and not model.tied_embeddings:
+        total += vocabulary_bytes(placement, model, Role.EMBEDDING)
+    return max(total, 0) / placement.layout.layer_split
 
 
-def share_on_gpu(deployment: Deployment, model: Architecture) -> float:
+def share_on_gpu(placement: Placement, model: Architecture) -> float:
     """The share of the target's layers that are not in host memory, taking all layers to be of one size."""
-    return max(1 - deployment.cpu_layers / max(len(model.layers), 1), 0)
+    return max(1 - placement.layout.cpu_layers / max(len(model.layers), 1), 0)
 
 
-def _block_bytes(deployment: Deployment, model: Architecture, block: Block) -> float:
+def _block_bytes(placement: Placement, model: Architecture, block: Block) -> float:
     precision = model.precision
     kv_heads = block.kv_heads if isinstance(block, Attention) else 1
     total = block.other_parameters * bytes_per_value(precision.dtype)
     for matrix in block.matrices:
-        inputs, outputs = deployment.shard(matrix, kv_heads)
+        inputs, outputs = placement.shard(matrix, kv_heads)
         total += inputs * outputs * precision.format_of(matrix.role).bytes_per_weight
-    return total + _expert_bytes(deployment, model, block) if isinstance(block, Moe) else total
+    return total + _expert_bytes(placement, model, block) if isinstance(block, Moe) else total
 
 
-def _expert_bytes(deployment: Deployment, model: Architecture, block: Moe) -> float:
-    weights = block.experts * block.expert_parameters / deployment.tp
+def _expert_bytes(placement: Placement, model: Architecture, block: Moe) -> float:
+    weights = block.experts * block.expert_parameters / placement.layout.tp
     return weights * model.precision.format_of(Role.EXPERT).bytes_per_weight
 
 
-def activation_bytes(deployment: Deployment, model: Architecture) -> float:
+def activation_bytes(placement: Placement, model: Architecture) -> float:
     """For each token of a step: the residual stream's copies, and the outputs of the widest layer."""
-    widths = [deployment.shard(matrix)[1] for block in model.blocks for matrix in block.matrices]
+    widths = [placement.shard(matrix)[1] for block in model.blocks for matrix in block.matrices]
     return (4 * model.hidden_size + 1.5 * max(widths, default=0)) * bytes_per_value(model.precision.dtype)
 
 
-def state_bytes(deployment: Deployment, block: Recurrent) -> float:
-    return block.state_values * _STATE_BYTES / deployment.attention_tp
+def state_bytes(placement: Placement, block: Recurrent) -> float:
+    return block.state_values * _STATE_BYTES / placement.layout.attention_tp
 
 
 def cached_layers(
-    deployment: Deployment, model: Architecture, context: Numbers, drafted: Numbers = 0
+    placement: Placement, model: Architecture, context: Numbers, drafted: Numbers = 0
 ) -> list[CachedLayers]:
     """What the engine keeps for one sequence, with room for `drafted` more positions."""
-    budget = deployment.serving.budget
+    budget = placement.budget
     tokens = context + budget.slots_per_draft * drafted
     layers = []
     for block, count in model.blocks.items():
         if isinstance(block, Recurrent):
             fixed, per_draft = budget.states(block)
-            size = state_bytes(deployment, block) * (fixed + per_draft * drafted)
+            size = state_bytes(placement, block) * (fixed + per_draft * drafted)
             layers.append(CachedLayers("state", count, size))
         elif isinstance(block, Attention) and not block.borrows_cache:
             kind = "window" if block.window and not block.compression else "full"
-            layers.append(CachedLayers(kind, count, _cache_bytes(deployment, block, tokens)))
+            layers.append(CachedLayers(kind, count, _cache_bytes(placement, block, tokens)))
     return layers
 
 
 def sequence_bytes(
-    deployment: Deployment, model: Architecture, context: Numbers, drafted: Numbers = 0
+    placement: Placement, model: Architecture, context: Numbers, drafted: Numbers = 0
 ) -> Numbers:
     """One sequence's cache on one GPU."""
-    layers = cached_layers(deployment, model, context, drafted)
+    layers = cached_layers(placement, model, context, drafted)
     return sum((one.layers * one.bytes_each for one in layers), 0.0)
 
 
-def _cache_bytes(deployment: Deployment, block: Attention, tokens: Numbers) -> Numbers:
-    heads = deployment.heads(block)
+def _cache_bytes(placement: Placement, block: Attention, tokens: Numbers) -> Numbers:
+    heads = placement.heads(block)
     far = block.source_tokens or tokens
     near: Numbers = 0.0
     if block.window is not None:
@@ -115,6 +115,6 @@ def _cache_bytes(deployment: Deployment, block: Attention, tokens: Numbers) -> N
     if block.compression:
         far = tokens / block.compression
     elif block.window is not None:
-        near = np.maximum(near, deployment.serving.budget.window_share * tokens)
+        near = np.maximum(near, placement.budget.window_share * tokens)
     index_bytes = block.indexer.head_dim if block.indexer else 0
     return (near + far) * heads.kv_heads * heads.entry_bytes + far * index_bytes

@@ -9,10 +9,10 @@ import numpy as np
 from specplan.core.dtypes import Dtype, WeightFormat
 from specplan.core.names import Origin
 from specplan.cost.attention import attention_time
-from specplan.cost.device import Heads, Numbers, OpTime
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.device import Heads, Numbers, OpTime, Routing
 from specplan.cost.matmul import experts_time, linear_time
 from specplan.cost.roofline import Roofline, cached_share, ridge_rows
-from specplan.engines.kernels import AttentionKernel
 from specplan.hardware.kernel_fit import AllReduceFit, OpFit, Section, SmallOpFit
 from specplan.hardware.profile import Profile, Quantity
 from specplan.hardware.rates import NODE_GPUS, flop_rate, link, weight_kind
@@ -62,6 +62,8 @@ class FittedDevice:
         gated: bool,
         weight: WeightFormat,
         routed_rows: Numbers | None = None,
+        *,
+        routing: Routing | None = None,
     ) -> OpTime:
         """Under expert parallelism, `routed_rows` is the token-expert pairs of all the GPUs together."""
         # mxfp4 has kernels of its own, which are those timed as weight-only, whatever type it multiplies in.

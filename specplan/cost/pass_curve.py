@@ -1,18 +1,18 @@
 """Make predicted passes follow a user's own timings, bumps included.
 
-A timing gives a factor, measured over predicted, at its number of tokens. Factors are interpolated, so the
+A timing gives a factor, measured over predicted, at its number of tokens. Correction are interpolated, so the
 model still supplies what was not timed: other contexts, the output head for every token, and kernel edges.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from specplan.cost.deployment import Deployment
-from specplan.cost.device import Array, Numbers, OpTime
-from specplan.cost.forward import Part, PassSize, PassTime, forward
-from specplan.cost.offload import shape_of
+from specplan.cost.correction import Correction
+from specplan.cost.device import Array
+from specplan.cost.forward import forward
+from specplan.cost.passes import Part, PassSize
+from specplan.cost.placement import Placement
 from specplan.hardware.pass_curve import PassTiming
 from specplan.models.architecture import Architecture
 
@@ -22,40 +22,14 @@ _TELLING_SHARE = 0.1
 """Timings at two contexts fix attention's speed only if it should differ by this share of a pass."""
 
 
-@dataclass(frozen=True, slots=True)
-class Factors:
-    """Measured over predicted time: for attention, and for the rest of a pass by its rows."""
-
-    rows: Array
-    rest: Array
-    attention: float
-
-    def flat(self) -> "Factors":
-        """The machine's speed alone, for a network that was not timed."""
-        return Factors(self.rows[:1], self.rest[:1], self.attention)
-
-    def apply(self, load: PassSize, time: PassTime) -> PassTime:
-        rest = np.interp(load.rows, self.rows, self.rest)
-        return PassTime(
-            {
-                part: _scaled(op, self.attention if part is Part.ATTENTION else rest)
-                for part, op in time.parts.items()
-            }
-        )
-
-
-def _scaled(op: OpTime, factor: Numbers) -> OpTime:
-    return OpTime(factor * op.total_s, factor * op.memory_s, factor * op.compute_s)
-
-
-def fit_factors(
-    deployment: Deployment, model: Architecture, timings: Sequence[PassTiming], context: int
-) -> Factors:
+def fit_correction(
+    placement: Placement, model: Architecture, timings: Sequence[PassTiming], context: int
+) -> Correction:
     """`context` stands in where a timing states none."""
     sizes = [(t.sequences, t.tokens, context if t.context is None else t.context, t.logits) for t in timings]
     load = PassSize(*np.array(sizes, dtype=float).T)
     rows, measured_s = np.asarray(load.rows), np.array([timing.time_s for timing in timings])
-    time = forward(deployment, model, load)
+    time = forward(placement, model, load)
     attention_s = time.part_s(Part.ATTENTION) + np.zeros(len(rows))
     rest_s = time.total_s - attention_s - np.equal(load.logits, 0) * time.part_s(Part.HEAD)
 
@@ -64,7 +38,7 @@ def fit_factors(
     factors = np.maximum(measured_s - attention * attention_s, measured_s / 10) / rest_s
     timed = np.unique(rows)
     rest = np.array([np.median(factors[rows == count]) for count in timed])
-    return _extended(deployment, model, Factors(timed, rest, attention), context)
+    return _extended(placement, model, Correction(timed, rest, attention), context)
 
 
 def _attention_factor(rows: Array, measured_s: Array, attention_s: Array, rest_s: Array) -> float:
@@ -78,7 +52,7 @@ def _attention_factor(rows: Array, measured_s: Array, attention_s: Array, rest_s
     return float(np.median(measured_s / (attention_s + rest_s)))
 
 
-def _extended(deployment: Deployment, model: Architecture, factors: Factors, context: int) -> Factors:
+def _extended(placement: Placement, model: Architecture, factors: Correction, context: int) -> Correction:
     """Past the widest timed draft, cost grows at least as fast as it did over the upper half of the timings.
 
     A prompt that was not timed takes the machine's speed at the narrowest pass.
@@ -90,22 +64,10 @@ def _extended(deployment: Deployment, model: Architecture, factors: Factors, con
     short = factors.rows[factors.rows < _EXTENDED_ROWS]
     if len(short) > 1 and not np.any((factors.rows >= _EXTENDED_ROWS) & (factors.rows < _PROMPT_ROWS / 2)):
         rows = np.array([short[(len(short) - 1) // 2], short[-1], _EXTENDED_ROWS, 2 * _EXTENDED_ROWS])
-        time = forward(deployment, model, PassSize(1.0, rows, context, rows))
+        time = forward(placement, model, PassSize(1.0, rows, context, rows))
         rest_s = time.total_s - time.part_s(Part.ATTENTION) + np.zeros(len(rows))
         middle_s, last_s = rest_s[:2] * [points[rows[0]], points[rows[1]]]
         straight_s = last_s + (last_s - middle_s) * (rows[2:] - rows[1]) / (rows[1] - rows[0])
         points |= zip(rows[2:], np.maximum(straight_s / rest_s[2:], points[rows[1]]), strict=True)
     ordered = sorted(points)
-    return Factors(np.array(ordered), np.array([points[count] for count in ordered]), factors.attention)
-
-
-@dataclass(frozen=True, slots=True)
-class TimedPasses:
-    """An adjustment of every pass."""
-
-    by_shape: dict[tuple[int, int], Factors]
-    """For the networks that were timed, by `shape_of`."""
-    others: Factors
-
-    def __call__(self, _: Deployment, model: Architecture, load: PassSize, time: PassTime) -> PassTime:
-        return self.by_shape.get(shape_of(model), self.others).apply(load, time)
+    return Correction(np.array(ordered), np.array([points[count] for count in ordered]), factors.attention)

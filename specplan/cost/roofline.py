@@ -46,11 +46,6 @@ def ridge_rows(flops_per_s: float, bytes_per_s: float, bytes_per_weight: float) 
     return flops_per_s * bytes_per_weight / (2 * bytes_per_s)
 
 
-def longest_draft_under_ridge(rows: int, sequences: int) -> int:
-    """The longest draft at which the batch's verify pass is still bound by memory."""
-    return max(rows // sequences - 1, 0)
-
-
 def cached_share(reused_bytes: Numbers, cache_bytes: float) -> Numbers:
     """Nearly 1 while a working set fits in a cache, and nearly 0 once it is half as large again."""
     return 1 / (1 + (reused_bytes / cache_bytes) ** 8)

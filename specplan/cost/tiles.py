@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Numbers
-from specplan.engines.kernels import AttentionKernel
 
 
 def longest_draft_in_tile(tile_rows: int, group_size: int) -> int:

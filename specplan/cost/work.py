@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from specplan.core.dtypes import WeightFormat
-from specplan.cost.deployment import Deployment
-from specplan.cost.device import Heads, Numbers, OpTime
-from specplan.cost.forward import Part, PassSize, forward
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.device import Heads, Numbers, OpTime, Routing
+from specplan.cost.forward import forward
+from specplan.cost.passes import Part, PassSize
+from specplan.cost.placement import Placement
 from specplan.cost.roofline import ACTIVATION_BYTES
-from specplan.engines.kernels import AttentionKernel
 from specplan.models.architecture import Architecture
 
 
@@ -19,9 +20,15 @@ class Work:
     moved_bytes: float
 
 
-def count_work(deployment: Deployment, model: Architecture, load: PassSize) -> dict[Part, Work]:
+def count_work(placement: Placement, model: Architecture, load: PassSize) -> dict[Part, Work]:
     """The work of each part that multiplies matrices, at one load."""
-    counting = replace(deployment, device=_UnitDevice(), serving=replace(deployment.serving, graph_step=1))
+    counting = replace(
+        placement,
+        device=_UnitDevice(),
+        serving=replace(placement.serving, graph_step=1),
+        offload=None,
+        correction=None,
+    )
     return {
         part: Work(float(op.compute_s), float(op.memory_s))
         for part, op in forward(counting, model, load).parts.items()
@@ -45,7 +52,15 @@ class _UnitDevice:
         return _op(cache_bytes + queries * ACTIVATION_BYTES, 2 * queries * context)
 
     def experts(
-        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+        self,
+        rows: Numbers,
+        active: Numbers,
+        inputs: float,
+        width: float,
+        gated: bool,
+        weight: WeightFormat,
+        *,
+        routing: Routing,
     ) -> OpTime:
         weights = (3 if gated else 2) * inputs * width
         return _op(active * weights * weight.bytes_per_weight, 2 * rows * weights)

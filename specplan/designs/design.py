@@ -17,16 +17,16 @@ from specplan.designs.mtp_depth import mtp_depth
 from specplan.designs.pareto import eligible, pareto_set
 from specplan.designs.reasons import given_up, move, reasons, variant_name
 from specplan.designs.result import Advice, Design, RetainedShares, Score, Shape, Variant
-from specplan.designs.scoring import Scorer, experts_read, tile_fill, tile_fills, verified_tokens
+from specplan.designs.scoring import Scorer, experts_read, tile_fill, tile_fills
 from specplan.designs.search import ALTERNATIVES, Search, Sizing, choose_axes, query_width_share
 from specplan.designs.settings import LISTED, Axis, DesignSettings, each_load
 from specplan.designs.template import MIX_AXES, Template
 from specplan.models.reader import load_config, read_config, with_values
 from specplan.models.sources import model_name
-from specplan.planning.evaluate import evaluate
-from specplan.planning.explain import attention_share, group_size
+from specplan.planning.ceiling import attention_share, group_size
 from specplan.setup.input_files import input_files
 from specplan.setup.setup import DraftingSetup
+from specplan.speculation.lengths import verified_tokens
 
 QUALITY = (
     "specplan does not predict model quality. A smaller KV cache, fewer layers or coarser experts make a "
@@ -142,12 +142,10 @@ def _variant(
 ) -> Variant:
     setup, scores = scorer.score(one.model)
     now, new, first = template.shape, one.shape, scores[0]
-    group, tokens = group_size(setup), verified_tokens(setup, first.draft_length)
-    fill = tile_fill(setup.deployment.kernel, group, tokens) if group else None
+    group, tokens = group_size(setup), verified_tokens(setup.server, first.draft_length, setup.expectation)
+    fill = tile_fill(setup.server.placement.kernel, group, tokens) if group else None
     axes = template.changed_axes(one.sizes, new)
-    running = (
-        min(setup.scenario.batch, first.kv_tokens // (setup.context * setup.streams)) or setup.scenario.batch
-    )
+    running = min(setup.batch, first.kv_tokens // (setup.context * setup.load.streams)) or setup.batch
     return Variant(
         **dict(first),
         name=variant_name(axes, new),
@@ -245,7 +243,7 @@ def _note_search(search: Search, variants: list[Variant], notes: Notes) -> None:
 
 
 def _note_light_loads(scorer: Scorer, notes: Notes) -> None:
-    share = max(attention_share(evaluate(setup, [0])) for setup in scorer.setups)
+    share = max(attention_share(setup.predict([0])) for setup in scorer.setups)
     if 0 < share < _MINOR_ATTENTION:
         notes.warn(
             "attention-share",

@@ -32,10 +32,11 @@ def _file(template: Template, one: Sizing, notes: Notes) -> tuple[str, str]:
     config = template.edited(one.sizes)
     config.pop("gguf_parameters", None)
     family = template.model.model_type
+    origin = {"variant_of": template.model.variant_of or family or "a new design"}
     if family is None or template.foreign & one.sizes.keys():
         sketch = sketch_of(config, one.model)
         if (other := family_config(sketch, one.model.name)) is None:
-            return "model.yaml", _YAML_HEADER + yaml.safe_dump(sketch, sort_keys=False)
+            return "model.yaml", _YAML_HEADER + yaml.safe_dump(sketch | origin, sort_keys=False)
         config = other
         if family:
             notes.assume(
@@ -43,4 +44,6 @@ def _file(template: Template, one: Sizing, notes: Notes) -> tuple[str, str]:
                 f"Variants that {family} cannot hold are written as {config['model_type']}, which has the "
                 "same matrices but may differ in its norms, biases and RoPE.",
             )
+    if config.get("model_type") != template.config.get("model_type"):
+        config |= origin
     return "config.json", json.dumps(config, indent=2) + "\n"

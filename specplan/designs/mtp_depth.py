@@ -6,9 +6,8 @@ import numpy as np
 
 from specplan.cost.device import Array
 from specplan.designs.result import MtpDepth, Score, Variant
-from specplan.planning.evaluate import drafts, evaluate
 from specplan.setup.setup import DraftingSetup
-from specplan.speculation.memory import drafter_bytes
+from specplan.speculation.lengths import drafts
 from specplan.speculation.round import at
 
 _BISECTIONS = 12
@@ -26,9 +25,9 @@ def mtp_depth(
         """The accept length, and the speed as a share of the original's."""
         changed = replace(curve, measured=tuple(np.minimum(survival, 1).tolist()))
         trial = replace(setup, expectation=replace(setup.require_expectation(), curve=changed))
-        evaluation = evaluate(trial, [length])
-        rate = at(evaluation.served.tokens_per_s_per_gpu, 1)
-        return at(evaluation.accept_length, 1), rate / original.tokens_per_s_per_gpu
+        prediction = trial.predict([length])
+        rate = at(prediction.tokens_per_s_per_gpu, 1)
+        return at(prediction.accept_length, 1), rate / original.tokens_per_s_per_gpu
 
     break_even = without_fade = None
     if length and outcome(np.ones(length))[1] >= 1:
@@ -45,12 +44,9 @@ def mtp_depth(
     return MtpDepth(
         layers=layers,
         variant=variant.name,
-        added_bytes=round(
-            drafter_bytes(setup.deployment, setup.drafter)
-            - drafter_bytes(original_setup.deployment, original_setup.drafter)
-        ),
+        added_bytes=round(setup.server.memory.drafter_bytes - original_setup.server.memory.drafter_bytes),
         draft_length=length,
-        accept_length=float(drafts(setup, [length])[1][0]),
+        accept_length=float(drafts(setup.server, [length], curve)[1][0]),
         break_even_accept_length=break_even,
         gain=variant.tokens_per_s_per_gpu / original.tokens_per_s_per_gpu,
         gain_without_fade=without_fade,

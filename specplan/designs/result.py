@@ -2,6 +2,7 @@
 
 from specplan.core.methods import Method
 from specplan.core.records import Record, Result
+from specplan.core.rows import Row
 
 
 class Shape(Record):
@@ -165,3 +166,11 @@ class Design(Result):
     def pareto_set(self) -> list[Variant]:
         """The variants in the Pareto set, fastest first."""
         return sorted((one for one in self.variants if one.pareto), key=lambda one: -one.gain)
+
+    def _table(self, data: Row) -> list[Row]:
+        """One row for each variant under each load."""
+        return [
+            {key: value for key, value in variant.items() if key != "scores"} | load | score
+            for variant in data["variants"]
+            for load, score in zip(data["loads"], variant["scores"], strict=True)
+        ]

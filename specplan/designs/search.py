@@ -7,7 +7,7 @@ from itertools import combinations, islice, product
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
-from specplan.cost.deployment import divides
+from specplan.cost.layout import divides
 from specplan.designs import experts
 from specplan.designs.result import Shape
 from specplan.designs.settings import Axis, DesignSettings

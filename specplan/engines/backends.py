@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.names import EngineName
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.engines.engine import Backends
-from specplan.engines.kernels import AttentionKernel
 from specplan.engines.table import get_engine
 
 Capability = tuple[int, int] | None

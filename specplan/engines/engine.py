@@ -6,10 +6,17 @@ from typing import Any, Literal, NamedTuple
 
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
-from specplan.engines.kernels import AttentionKernel
-from specplan.engines.memory import Budget
+from specplan.core.notes import Notes
+from specplan.core.settings import Scenario
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.budget import Budget
+from specplan.cost.layout import Layout
+from specplan.cost.serving import Serving
 from specplan.engines.plan import EnginePlan, Written
-from specplan.engines.serving import Serving
+from specplan.engines.spec import Costing, Remedy, ServerSpec
+from specplan.models.architecture import Architecture
+from specplan.speculation.drafter import Drafter
+from specplan.speculation.server import Server
 
 KernelTable = Mapping[str, Mapping[str, AttentionKernel]]
 """GPU generation -> the backend's name, as the engine's flag takes it -> kernel.
@@ -93,8 +100,8 @@ class Limits:
     one_device: bool = False
     max_requests: int | None = None
     """The most requests that it can run at once."""
-    offloads: bool = False
-    """It can split a model's layers among cards, and leave some layers or experts on the CPU."""
+    converts_weights: Collection[Dtype] = ()
+    """The types to which it converts an unquantised checkpoint as it loads it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,6 +129,16 @@ class Engine:
     limits: Limits
     budget: type[Budget] = Budget
     """Its rule for dividing a device's memory."""
+    layout: Callable[[ServerSpec, Notes], Layout] | None = None
+    """For an engine that divides a model in a way of its own: the layout that the settings ask for."""
+    costing: Callable[[ServerSpec, Layout, Notes], Costing] | None = None
+    """For an engine whose kernels do not follow the profile's. It reads `engine_version` itself."""
+    own_drafting: Callable[[Drafter, Architecture], Drafter] | None = None
+    """A drafter for a target, as this engine runs it where that is not as the others do."""
+    remedies: Callable[[ServerSpec, Layout], list[Remedy]] | None = None
+    """The changes that its users would try when a model does not fit."""
+    bench_command: Callable[[Scenario, Server, int, int], str] | None = None
+    """For a number of sequences and a context: a command that times its passes, for `calibrate`."""
     write: Callable[[EnginePlan], Written] | None = None
     """Writes the launch settings. `export` first adapts the plan to `limits`, and fills in checkpoints."""
     readers_module: str | None = None

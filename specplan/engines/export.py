@@ -36,14 +36,14 @@ def write_settings(name: EngineName, plan: EnginePlan) -> Written:
         raise SpecplanError(f"specplan writes no settings for {engine.title}. Choose another --engine.")
     require_method(name, plan.method, tree=plan.tree_tokens is not None)
     for _, _, length in plan.ranges:
-        reason = length_refusal(name, plan.method, length, plan.mtp_modules, plan.depth_limit, plan.bundled)
+        reason = length_refusal(engine, plan.method, length, plan.mtp_modules, plan.depth_limit, plan.bundled)
         if reason:
             raise SpecplanError(
                 f"{engine.title} cannot draft {length} tokens with {plan.method}: {reason}. "
                 "Choose another draft_length (--draft-length), or leave it out to search."
             )
     notes: list[str] = []
-    for adapt in (_without_schedule, _with_checkpoints, _with_known_dtypes):
+    for adapt in (_without_schedule, _with_known_dtypes, _with_checkpoints):
         plan = adapt(plan, engine, notes)
     if not plan.draft_length:
         notes.insert(0, "Plain decoding is the plan, so there is nothing to set for speculation.")
@@ -126,9 +126,18 @@ def _checkpoint(location: str, notes: list[str]) -> str:
     return f"./{location}" if location.startswith("-") else location
 
 
+def _holds_types(plan: EnginePlan) -> bool:
+    """Whether the target is a hub repository of GGUF files, from which the command picks a type."""
+    return plan.target in plan.hub_ids and "gguf" in plan.target.lower() and ":" not in plan.target
+
+
 def _with_known_dtypes(plan: EnginePlan, engine: Engine, notes: list[str]) -> EnginePlan:
-    if plan.weight_dtype:
-        notes.append(f"The plan is for {plan.weight_dtype} weights: serve a checkpoint in that format.")
+    converts = plan.weight_dtype in engine.limits.converts_weights and not plan.checkpoint_quantized
+    if plan.checkpoint_differs and not converts and not (engine.reads_gguf and _holds_types(plan)):
+        # The named checkpoint would start, and serve other weights than those that were costed.
+        name = f"{TARGET_PLACEHOLDER}_IN_{plan.weight_dtype}".upper() + (".gguf" if engine.reads_gguf else "")
+        notes.append(f"Put a checkpoint of the model with {plan.weight_dtype} weights in place of {name}.")
+        plan = replace(plan, target=name, target_revision=None, checkpoint_differs=False)
     if plan.draft_dtype and plan.drafter:
         notes.append(f"The plan is for a drafter with {plan.draft_dtype} weights.")
     if plan.kv_dtype is None or plan.kv_dtype in engine.limits.kv_dtypes:

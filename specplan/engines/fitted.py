@@ -1,6 +1,6 @@
 """Written by `python -m benchmarks.fit_engines`. See reports/accuracy.md for the sources."""
 
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 
 SERVER_OVERHEADS = Overheads(
     step_s=408e-6,  # assumed
@@ -16,7 +16,7 @@ ROUTING_NOVELTY = 0.697  # assumed
 LAUNCH_SHARE = 0.915
 SUSTAINED_SHARE = 0.9  # assumed
 
-# Log errors on sources that were left out of the fit. planning/uncertainty.py says what each is of.
+# Log errors on sources that were left out of the fit. speculation/server.py says what each is of.
 SLOWER_ERROR = 0.61
 FASTER_ERROR = 0.23
 STEP_ERROR = 0.07

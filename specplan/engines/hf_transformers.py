@@ -1,9 +1,9 @@
 """Hugging Face Transformers, whose settings are Python code and not a command."""
 
 from specplan.core.methods import Method
+from specplan.cost.serving import Overheads
 from specplan.engines import kernels
 from specplan.engines.engine import Backends, DrafterLengths, Engine, Limits
-from specplan.engines.overheads import Overheads
 from specplan.engines.plan import EnginePlan, Written
 from specplan.engines.serving import local_serving
 

@@ -1,27 +1,10 @@
-"""Attention kernels, described by how they lay the query rows of a verify step out in tiles.
+"""The attention kernels, several of which more than one engine uses.
 
-Several engines share these kernels. The figures were read from the source of vLLM 0.35.0, SGLang 1.0.1,
+The figures were read from the source of vLLM 0.35.0, SGLang 1.0.1,
 FlashAttention 2.8.4 and 4.0, FlashInfer 0.7.8, FlashMLA and llama.cpp. Tiles are for a head size of 128.
 """
 
-from dataclasses import dataclass, replace
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionKernel:
-    name: str
-    tiles: tuple[int, ...]
-    """The tile heights, in query rows, that the kernel chooses from, smallest first."""
-    packs: bool = True
-    """Whether the G query heads of one KV head share a tile in a verify step. In a plain step all do."""
-    split_kv_tokens: int | None = None
-    """The most query tokens for which it still splits the context among idle SMs. None means no limit."""
-    token_per_block: bool = False
-    """For a kernel that does not pack: a thread block takes one token's heads, not one head's tokens."""
-
-    def with_largest_tile(self, rows: int) -> "AttentionKernel":
-        return replace(self, tiles=(*(tile for tile in self.tiles if tile < rows), rows))
-
+from specplan.cost.attention_kernel import AttentionKernel
 
 FA2_PAGED = AttentionKernel("FlashAttention-2", (64,), packs=False, split_kv_tokens=1)
 FA3 = AttentionKernel("FlashAttention-3", (128,))
@@ -44,5 +27,4 @@ TRITON_EXTEND = AttentionKernel("SGLang's Triton", (64,), packs=False, split_kv_
 LLAMA_CPP = AttentionKernel("llama.cpp MMA", (8, 16, 32, 64))
 SDPA = AttentionKernel("PyTorch SDPA", (64, 128), packs=False)
 RUNNER = AttentionKernel("specplan's attention", (64, 128))
-PREFILL = AttentionKernel("a prefill kernel", (128,))
 WELL_TUNED = AttentionKernel("a well-tuned kernel", (16, 32, 64, 128))

@@ -1,11 +1,9 @@
 """Checking a method, a tree or a draft length against an engine's limits."""
 
-from collections.abc import Iterable
-
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
-from specplan.engines.engine import DrafterLengths
+from specplan.engines.engine import DrafterLengths, Engine
 from specplan.engines.table import get_engine
 
 
@@ -30,25 +28,8 @@ def require_method(engine: EngineName | None, method: Method, *, tree: bool = Fa
         )
 
 
-def allowed_lengths(
-    engine: EngineName | None,
-    method: Method,
-    lengths: Iterable[int],
-    *,
-    mtp_modules: int = 1,
-    depth_limit: int | None = None,
-    bundled: bool = False,
-) -> list[int]:
-    """Those of `lengths` that both the engine and the drafter accept. They always accept 0."""
-    return [
-        length
-        for length in lengths
-        if not length_refusal(engine, method, length, mtp_modules, depth_limit, bundled)
-    ]
-
-
 def length_refusal(
-    engine: EngineName | None,
+    engine: Engine,
     method: Method,
     length: int,
     mtp_modules: int,
@@ -58,7 +39,7 @@ def length_refusal(
     """Why the drafter or the engine refuses `length`, or None if both accept it."""
     if depth_limit is not None and length > depth_limit:
         return f"the drafter makes at most {depth_limit}"
-    rule = get_engine(engine).limits.length_rule
+    rule = engine.limits.length_rule
     if rule is None or length == 0:
         return None
     return rule(method, length, DrafterLengths(max(mtp_modules, 1), depth_limit, bundled))

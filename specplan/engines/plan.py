@@ -66,6 +66,9 @@ class EnginePlan:
     depth_limit: int | None = None
     """The longest draft that the drafter can make."""
     weight_dtype: WeightType | None = None
+    checkpoint_differs: bool = False
+    """`target`'s own weights are of another type than `weight_dtype`."""
+    checkpoint_quantized: bool = False
     draft_dtype: WeightType | None = None
     kv_dtype: Dtype | None = None
     attention_backend: str | None = None
@@ -74,6 +77,8 @@ class EnginePlan:
     context: int = 2048
     sequence_tokens: int = 2048
     """The length that a request reaches by the end of its reply."""
+    longest_request_tokens: int | None = None
+    """What the longest requests need, where traffic shows that they differ."""
     target_positions: int | None = None
     drafter_positions: int | None = None
     """Each model's position limit, where its config is known and states one."""
@@ -122,6 +127,11 @@ class EnginePlan:
             for one in self.ranges
             if one.min_batch <= self.running_batch
         )
+
+    @property
+    def quantization(self) -> str | None:
+        """The type to which the engine must quantise the checkpoint as it loads it."""
+        return "fp8" if self.checkpoint_differs and self.weight_dtype is Dtype.FP8 else None
 
     @property
     def uses_deepep(self) -> bool:

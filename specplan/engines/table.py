@@ -1,12 +1,13 @@
 """The table of engines. An engine's modules are imported only when it is asked for."""
 
+from functools import cache
 from importlib import import_module
 
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
+from specplan.cost.budget import ProfiledBudget
 from specplan.engines.engine import Engine, Limits
 from specplan.engines.kernels import WELL_TUNED
-from specplan.engines.memory import ProfiledBudget
 from specplan.engines.serving import fitted_serving
 
 _MODULES = {
@@ -27,6 +28,7 @@ _UNNAMED = Engine(
 )
 
 
+@cache
 def get_engine(name: EngineName | None) -> Engine:
     """With no name, this is an ideal, well-tuned engine that has every method and writes no settings."""
     if name is None:

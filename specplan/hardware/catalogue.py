@@ -11,6 +11,7 @@ import yaml
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import at_home, read_mapping, write_text
 from specplan.core.records import Result
+from specplan.core.rows import Row
 from specplan.hardware.profile import Profile
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ _SEVERAL = re.compile(r"(?i),|^\s*\d{1,3}\s*[x×*]|[\s\d][x×*]\s*\d{1,3}\s*$|:\
 class Catalogue(Result):
     gpus: tuple[Profile, ...]
 
+    def _table(self, data: Row) -> list[Row]:
+        return [row for gpu, one in zip(self.gpus, data["gpus"], strict=True) for row in gpu._table(one)]
+
 
 def shipped_folder() -> Path:
     """gpu_profiles/, which is inside the package in a wheel and beside it in a checkout."""
@@ -70,6 +74,7 @@ def datasheets() -> tuple["Datasheet", ...]:
         return tuple(map(Datasheet.usual, csv.DictReader(file)))
 
 
+@cache
 def _file_names() -> list[str]:
     return [path.stem for path in shipped_folder().glob("*.yaml")]
 
@@ -207,6 +212,7 @@ def _shipped(name: str) -> Profile:
     return Profile.parse(yaml.load(path.read_bytes(), loader), str(path))
 
 
+@cache
 def _bare(text: str) -> str:
     """A name without separators, or generic words such as the vendor's."""
     letters = re.sub(r"[^a-z0-9]", "", re.sub(r"sxm[2-6](?!\d)", "sxm", text.lower()))

@@ -16,7 +16,7 @@ _Factor = Annotated[float, Field(ge=1e-3, le=1e3)]
 
 
 class EngineCosts(Record):
-    """The overheads mean what those of `engines.overheads.Overheads` do."""
+    """The overheads mean what those of `cost.serving.Overheads` do."""
 
     kernel_factor: Annotated[_Factor, Spread(0.25)] = 1
     """The engine's kernels take this many times what the profile says."""
@@ -43,4 +43,4 @@ class EngineFit(Record):
     """Those that were measured."""
     costs: EngineCosts
     own_kernels: bool = False
-    """`kernel_factor` scales llama.cpp's own kernels. In an earlier release's fit it scales the profile's."""
+    """`kernel_factor` scales the engine's own kernels. A fit for llama.cpp is of no use without that."""

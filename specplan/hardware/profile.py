@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from specplan.core.names import Origin
 from specplan.core.records import Record, Result, without_nulls
+from specplan.core.rows import Row
 from specplan.core.settings import DtypeSetting
 from specplan.hardware.engine_fit import EngineFit
 from specplan.hardware.kernel_fit import KernelFit
@@ -101,6 +102,10 @@ class Profile(Result):
     def is_radeon(self) -> bool:
         """AMD's graphics targets start at gfx1000. Its data-centre GPUs are gfx9."""
         return (self.architecture or "").startswith("gfx1")
+
+    def _table(self, data: Row) -> list[Row]:
+        curves = ("kernels", "measurements", "engine_fits", "pass_curves", "schema_version")
+        return [{key: value for key, value in data.items() if key not in curves}]
 
 
 def usual_cpu(threads: int, bandwidth_bytes_per_s: float = 50e9, memory_bytes: float = 64 * 2**30) -> Profile:

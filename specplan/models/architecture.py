@@ -195,6 +195,8 @@ class Architecture:
     drafter: DrafterSpec | None = None
     bundled_drafter: "Architecture | None" = None
     """A DSpark drafter whose weights are in this model's own checkpoint."""
+    variant_of: str | None = None
+    """The model type of the design from which `design` derived it, whose typical acceptance it keeps."""
     has_own_code: bool = False
     """The config names Python files in the checkpoint, which an engine runs only with the user's consent."""
     unread_drafting_keys: tuple[str, ...] = ()

@@ -95,6 +95,7 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
         mtp_layers=mtp_layers or 0,
         encoder_layers=encoder,
         drafter=drafter,
+        variant_of=str(config.get("variant_of") or "") or None,
         has_own_code=bool(config.get("auto_map")),
         unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
         defaults=tuple(fields.defaults.values()),

@@ -113,7 +113,9 @@ def from_sketch(sketch: Mapping[str, Any], source: str) -> dict[str, Any]:
     A file with a `model_type` may be a whole config saved as YAML, so in it only likely typos are errors.
     """
     flat = flatten(sketch)
-    unknown = [key for key in flat if key not in (*MEANINGS, *UNMODELLED, *DECODER_SECTIONS)][:200]
+    unknown = [key for key in flat if key not in (*MEANINGS, *UNMODELLED, *DECODER_SECTIONS, "variant_of")][
+        :200
+    ]
     whole_config = _is_whole_config(sketch)
     if whole_config:
         unknown = [key for key in unknown if intended(key) and intended(key) not in flat]

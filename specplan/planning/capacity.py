@@ -17,12 +17,14 @@ from specplan.core.settings import Scenario, as_list
 from specplan.core.traffic import Traffic
 from specplan.cost.device import Array
 from specplan.engines.plan import DraftRange, EngineSettings
-from specplan.planning import explain
+from specplan.planning import caveats, explain
 from specplan.planning.engine_settings import engine_settings
-from specplan.planning.evaluate import TIE
-from specplan.planning.fleets import Fleet, OperatingPoints, layouts, operating_points
+from specplan.planning.fleets import Fleet, OperatingPoints, operating_points
 from specplan.planning.recommendation import Acceptance
 from specplan.setup.inputs import Inputs, read_inputs
+from specplan.setup.resolve import each_layout
+from specplan.setup.setup import DraftingSetup
+from specplan.speculation.prediction import TIE
 
 LISTED = ("gpu", "gpu_price")
 """The settings that may be given once for each card."""
@@ -81,6 +83,12 @@ class Capacity(Result):
     assumptions: list[str]
     warnings: list[str]
 
+    main_table = ("frontier",)
+
+    @property
+    def failure(self) -> str | None:
+        return "No fleet meets the goal." if self.nearest else None
+
 
 @takes(CapacitySettings, listed=LISTED, without=SEARCHED)
 def capacity(**settings: Any) -> Capacity:
@@ -94,17 +102,20 @@ def capacity(**settings: Any) -> Capacity:
         print(need.best.gpus, need.baseline.gpus)
     """
     given, inputs = _read_cards(settings)
-    notes = Notes()
-    cards = [
-        points
-        for one, card in zip(inputs, given, strict=True)
-        if (points := operating_points(layouts(one), card.gpu_price, notes))
-    ]
+    notes, cards, drafting = Notes(), [], {}
+    for one, card in zip(inputs, given, strict=True):
+        setups, plain = each_layout(one)
+        setups[0].require_expectation()
+        if refusal := setups[0].request_refusal:
+            raise SpecplanError(refusal)
+        if points := operating_points([*setups, *plain], card.gpu_price, notes):
+            cards.append(points)
+            drafting[one.profile.name] = setups[0]
     if not cards:
         raise SpecplanError(" ".join(notes.warnings))
     goals, traffic = given[0], inputs[0].traffic
     rate = _request_rate(goals, traffic, notes)
-    demand = rate and rate * (cards[0].setups[0].scenario.output_tokens or 1)
+    demand = rate and rate * (cards[0].setups[0].load.output_tokens or 1)
 
     answers = [_answer(points, goals, demand) for points in cards]
     best = _cheapest_of([answer.best for answer in answers])
@@ -119,15 +130,20 @@ def capacity(**settings: Any) -> Capacity:
 
     shown = best or nearest or frontier[0]
     points = next(one for one in cards if one.setups[0].profile.name == shown.gpu)
-    setup = points.setup_of(shown)
+    replica, setup = points.setup_of(shown), drafting[shown.gpu]
+    if isinstance(replica, DraftingSetup):
+        setup = replica
+    else:  # the plan names the method that it passed over
+        setup = replace(setup, server=replace(replica.server, drafter=setup.drafter), load=replica.load)
     notes.extend(setup.notes.without("tp"))
-    explain.note_depth(setup, shown.draft_length, notes)
-    explain.note_thin_evidence(setup, shown.draft_length, notes)
-    explain.note_backend(setup, shown.draft_length, notes)
+    caveats.note_memory(
+        replica, explain.memory(replica, replica.predict([shown.draft_length]), shown.draft_length), notes
+    )
+    caveats.note_plan(setup, shown.draft_length, notes)
     _note_method(given, notes)
     ranges = [DraftRange(shown.batch, shown.batch, shown.draft_length)]
     lengths = {
-        key: getattr(setup.scenario, key) for key in ("context", "prompt_tokens", "output_tokens", "engine")
+        key: getattr(setup.settings(), key) for key in ("context", "prompt_tokens", "output_tokens", "engine")
     }
     return Capacity(
         best=best,
@@ -142,13 +158,13 @@ def capacity(**settings: Any) -> Capacity:
         method=setup.drafter.method,
         drafter=setup.drafter.description,
         hypothetical=bool(setup.drafter.hypothetical),
-        acceptance=explain.acceptance(setup.require_expectation(), shown.draft_length),
+        acceptance=explain.acceptance(drafting[shown.gpu].require_expectation(), shown.draft_length),
         engine_settings=engine_settings(setup, ranges, is_schedule=False) if best else None,
         model=setup.target.name,
         scenario=next(
             one for one, read in zip(given, inputs, strict=True) if read.profile.name == shown.gpu
         ).model_copy(update=lengths),
-        assumptions=explain.leading_first(notes).assumptions,
+        assumptions=caveats.leading_first(notes).assumptions,
         warnings=notes.warnings,
     )
 
@@ -173,11 +189,9 @@ def _read_cards(settings: dict[str, Any]) -> tuple[list[CapacitySettings], list[
     if len({card.profile.name for card in cards}) < len(cards):
         raise SpecplanError("Two of the GPUs have the same name: give each --gpu once.")
     scenario = cards[0].scenario
-    if scenario.output_tokens or scenario.workload:
-        return given, cards
-    if scenario.prompt_tokens:
+    if scenario.prompt_tokens and not (scenario.output_tokens or scenario.workload or scenario.traffic):
         raise SpecplanError("The number of GPUs depends on the length of a reply: give --output-tokens too.")
-    return given, [card.changed(workload=Workload.CHAT) for card in cards]
+    return given, [replace(card, usual_workload=Workload.CHAT) for card in cards]
 
 
 def _request_rate(goals: CapacitySettings, traffic: Traffic | None, notes: Notes) -> float | None:
@@ -237,13 +251,11 @@ def _nearest(
 
 
 def _at_low_acceptance(points: OperatingPoints, goals: CapacitySettings, demand: float | None) -> int | None:
-    expectation = points.setups[0].require_expectation()
-    if expectation.spread:
+    expectation = points.setups[0].expectation
+    if expectation and expectation.spread:
         low = replace(expectation, curve=expectation.spread[0])
-        points = (
-            operating_points([replace(one, expectation=low) for one in points.setups], points.price, Notes())
-            or points
-        )
+        setups = [replace(one, expectation=low) if one.drafter else one for one in points.setups]
+        points = operating_points(setups, points.price, Notes()) or points
     best = _answer(points, goals, demand).best
     return best.gpus if best else None
 

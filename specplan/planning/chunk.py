@@ -10,6 +10,7 @@ from specplan.core.keywords import takes
 from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
+from specplan.core.rows import Row
 from specplan.core.settings import (
     MAX_TOKENS,
     Count,
@@ -22,8 +23,9 @@ from specplan.core.settings import (
     one_of,
 )
 from specplan.cost.device import Array
-from specplan.cost.forward import PassSize, forward
-from specplan.planning import explain
+from specplan.cost.forward import forward
+from specplan.cost.passes import PassSize
+from specplan.planning import caveats, explain
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import Setup
 from specplan.speculation.round import verify_only
@@ -101,6 +103,9 @@ class Chunking(Result):
     assumptions: list[str]
     warnings: list[str]
 
+    def _table(self, data: Row) -> list[Row]:
+        return [{"decoding": way, **chunk} for way in ("serial", "one_pass") for chunk in data[way]["chunks"]]
+
 
 @takes(ChunkSettings)
 def chunk(**settings: Any) -> Chunking:
@@ -128,11 +133,13 @@ def chunk(**settings: Any) -> Chunking:
     observation_s = float(_first_pass_s(setup, given.context, observed, np.zeros(1))[0])
     # Step i reads the chunk's token i, and gives token i + 1.
     cached = read + np.arange(tokens[-1], dtype=float)
-    steps_s = np.zeros_like(cached) + verify_only(setup.deployment, setup.target, given.batch, cached).total_s
+    steps_s = (
+        np.zeros_like(cached) + verify_only(setup.server.placement, setup.target, given.batch, cached).total_s
+    )
     serial = _decoding(observation_s + np.cumsum([0, *steps_s])[tokens - 1], given)
     one_pass = _decoding(_first_pass_s(setup, given.context, observed, tokens.astype(float)), given)
 
-    explain.note_memory(setup, explain.memory(setup, 1), notes)
+    caveats.note_memory(setup, explain.memory(setup, setup.predict([]), 0), notes)
     return Chunking(
         serial=serial,
         one_pass=one_pass,
@@ -140,7 +147,7 @@ def chunk(**settings: Any) -> Chunking:
         step_s=float(steps_s[0]),
         model=setup.target.name,
         gpu=setup.profile.name,
-        tp=setup.deployment.tp,
+        tp=setup.layout.tp,
         settings=given.model_copy(update={"observation_tokens": observed}),
         assumptions=[*_assumptions(given), *notes.assumptions],
         warnings=[CHANGES_OUTPUT, *notes.warnings],
@@ -159,12 +166,12 @@ def _longest(given: ChunkSettings, setup: Setup, read: int, notes: Notes) -> int
 
 def _first_pass_s(setup: Setup, cached: int, observed: int, slots: Array) -> Array:
     """A pass over the observation and `slots` empty action tokens, each of which gives one token."""
-    tokens, batch = observed + slots, setup.scenario.batch
+    tokens, batch = observed + slots, setup.batch
     # The cost model assumes causal attention, but these slots also attend to the later ones.
     seen_later = slots * (slots - 1) / 2 / tokens
     size = PassSize(batch, tokens, cached + seen_later, logits=np.maximum(slots, 1))
-    overheads = setup.deployment.serving.overheads
-    total_s = forward(setup.deployment, setup.target, size).total_s
+    overheads = setup.server.placement.serving.overheads
+    total_s = forward(setup.server.placement, setup.target, size).total_s
     return np.asarray(total_s + overheads.step_s + batch * overheads.sequence_s)
 
 

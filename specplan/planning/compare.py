@@ -1,10 +1,9 @@
 """Rank drafters and GPUs for one target."""
 
 from collections import Counter
-from itertools import product
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from specplan.core import units
 from specplan.core.errors import SpecplanError
@@ -12,17 +11,21 @@ from specplan.core.keywords import takes
 from specplan.core.methods import Method
 from specplan.core.notes import Notes, Severity
 from specplan.core.records import Record, Result
+from specplan.core.rows import Row
 from specplan.core.settings import Count, Scenario, as_list
+from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
+from specplan.hardware.local import find_gpu
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_model, read_target
-from specplan.planning import explain, training
-from specplan.planning.evaluate import searched_lengths
-from specplan.planning.recommend import best_length
+from specplan.planning import caveats, explain, training
+from specplan.planning.recommendation import Interval, as_decode_speedup, is_version_1, without_speeds
 from specplan.planning.training import Training
 from specplan.setup.drafter import suits
-from specplan.setup.resolve import resolve
+from specplan.setup.inputs import read_inputs
+from specplan.setup.resolve import deploy
 from specplan.setup.setup import DraftingSetup
+from specplan.speculation.lengths import taken_lengths
 
 LISTED = ("draft", "method", "gpu")
 _USUAL_LENGTH = 3  # where acceptance is unknown or the plan is 0, the length whose break-even is shown
@@ -44,10 +47,15 @@ class Entry(Record):
     draft: str | None
     """The drafter's name. None for the method's usual shape."""
     gpu: str
+    gpus: int | None = None
     draft_length: int
     accept_length: float | None
     speedup: float | None
-    speedup_range: tuple[float, float] | None
+    speedup_range: Interval | None
+    decode_speedup: float | None
+    decode_speedup_range: Interval | None
+    chat_speedup: float | None = None
+    """All as in `recommend`."""
     tokens_per_s_per_user: float | None
     baseline_tokens_per_s_per_user: float
     break_even_accept_length: float
@@ -62,14 +70,34 @@ class Entry(Record):
 
 
 class Comparison(Result):
+    schema_version: int = 2
     entries: list[Entry]
     """Fastest first. Last come the hypothetical ones, those with no speedup, and those that do not fit."""
     model: str
     tp: int
     batch: int
     context: int
+    with_prefill: bool
+    """The load has a shape, so that speeds are of whole requests."""
     assumptions: list[str]
     warnings: list[str]
+
+    @property
+    def failure(self) -> str | None:
+        return None if any(one.fits and one.matches for one in self.entries) else "None of these setups runs."
+
+    def _table(self, data: Row) -> list[Row]:
+        return [one if one["fits"] and one["matches"] else without_speeds(one) for one in data["entries"]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """There `speedup` was that of decoding alone, and only an assumption told of a request's shape."""
+        if not is_version_1(data) or not isinstance(data.get("entries"), list):
+            return data
+        loaded = "Speedups are of decoding alone" in str(data.get("assumptions"))
+        entries = [as_decode_speedup(entry, keep=not loaded) for entry in data["entries"]]
+        return data | {"entries": entries, "with_prefill": loaded, "schema_version": 2}
 
 
 @takes(CompareSettings, listed=LISTED)
@@ -91,35 +119,32 @@ def compare(**settings: Any) -> Comparison:
     target = read_target(shared.model)
     scenarios = [
         CompareSettings.parse({**settings, "draft": draft, "method": method, "gpu": gpu})
-        for (draft, method), gpu in product(_drafters(drafts, methods, shared, target), gpus or [None])
+        for gpu in gpus or [None]
+        for draft, method in _drafters(
+            drafts, methods, CompareSettings.parse(settings | {"gpu": gpu}), target
+        )
     ]
     scenarios = _with_own_settings(list(dict.fromkeys(scenarios)))
     read = {one.draft: read_model(one.draft) for one in scenarios if one.draft}
+    inputs = [read_inputs(one, target=target, draft=read.get(one.draft or "")) for one in scenarios]
+    resolved = [deploy(one, needs_method=True) for one in inputs]
 
-    def setups(tp: int | None) -> list[DraftingSetup]:
-        return [
-            resolve(
-                one.model_copy(update={"tp": tp}),
-                target=target,
-                draft=read.get(one.draft or ""),
-                needs_method=True,
-            )
-            for one in scenarios
-        ]
-
-    notes = Notes()
-    tp = shared.tp or max(setup.deployment.tp for setup in setups(None))
+    notes, tp = Notes(), max(setup.layout.tp for setup in resolved)
     if shared.tp is None:
         notes.assume("tp", f"Tensor parallelism: {tp}, the least that serves every entry (--tp).")
-    resolved = setups(tp)
-    if not drafts and not methods and shared.draft_length:
         resolved = [
-            one for one in resolved if shared.draft_length in searched_lengths(one, shared.draft_length)
+            one if one.layout.gpus >= tp else deploy(one.inputs.changed(tp=tp), needs_method=True)
+            for one in resolved
         ]
+    if not drafts and not methods and (length := shared.draft_length):
+        resolved = [one for one in resolved if length in taken_lengths(one.server, length)]
     entries = [_entry(setup, shared.training_tokens, notes) for setup in resolved]
     for key in ("draft", "gpu"):
         entries = _told_apart(entries, key, [getattr(setup.scenario, key) for setup in resolved])
     _note_shared(resolved, entries, shared, notes)
+    # Ranked by the time of a whole request, so that one GPU's entries follow their speedups.
+    on_gpu = {entry.gpu: setup for entry, setup in zip(entries, resolved, strict=True)}
+    plain_s = {gpu: float(setup.predict([]).served.request_s[0]) for gpu, setup in on_gpu.items()}
     return Comparison(
         entries=sorted(
             entries,
@@ -128,14 +153,15 @@ def compare(**settings: Any) -> Comparison:
                 not one.fits,
                 one.speedup is None,
                 one.hypothetical,
-                -(one.tokens_per_s_per_user or 0),
+                -(one.speedup or 0) / plain_s[one.gpu],
             ),
         ),
         model=target.name,
         tp=tp,
-        batch=shared.batch,
+        batch=resolved[0].batch,
         context=resolved[0].context,
-        assumptions=explain.leading_first(notes).assumptions,
+        with_prefill=resolved[0].load.has_shape,
+        assumptions=caveats.leading_first(notes).assumptions,
         warnings=notes.warnings,
     )
 
@@ -175,44 +201,53 @@ def _drafters(
 
 
 def _possible_methods(shared: Scenario, target: Architecture) -> list[Method]:
-    tree = shared.tree_tokens is not None
+    tree, engine = (
+        shared.tree_tokens is not None,
+        choose_engine(shared, target, find_gpu(shared.gpu)[0], Notes()),
+    )
     methods = [
         method
         for method in Method
         if (method.traits.trees or not tree)
-        and has_method(shared.engine, method, tree=tree)
+        and has_method(engine, method, tree=tree)
         and suits(method, target)
     ]
     if not methods:
-        raise SpecplanError(f"{shared.engine} verifies no trees: leave out tree_tokens (--tree-tokens).")
+        raise SpecplanError(f"{engine} verifies no trees: leave out tree_tokens (--tree-tokens).")
     return methods
 
 
 def _entry(setup: DraftingSetup, training_tokens: int | None, notes: Notes) -> Entry:
-    length, evaluation = best_length(setup)
-    plan = explain.candidate(setup, evaluation, length)
-    even_at = length or min(evaluation.lengths[1:], key=lambda one: abs(one - _USUAL_LENGTH), default=0)
-    step_s, token_s = float(evaluation.round_s[0]), evaluation.served.time_per_token_s
-    memory = explain.memory(setup, plan.verified_tokens)
+    length, prediction = setup.choose(also=taken_lengths(setup.server, _USUAL_LENGTH))
+    even_at = length or min(prediction.lengths[1:], key=lambda one: abs(one - _USUAL_LENGTH), default=0)
+    plan, even = explain.candidates(prediction, [length, even_at])
+    index, token_s = prediction.lengths.index(length), prediction.served.time_per_token_s
+    memory = explain.memory(setup, prediction, length)
     notes.extend(note for note in setup.notes.without("hypothetical") if note.severity is Severity.WARNING)
-    if not memory.baseline_kv_tokens:
-        explain.note_memory(setup, explain.memory(setup.without_drafter(), 1), notes)
+    if not memory.baseline_kv_tokens or memory.host_bytes:
+        plain = setup.without_drafter()
+        caveats.note_memory(plain, explain.memory(plain, plain.predict([]), 0), notes)
+    saved_gpu_s = 1 / prediction.tokens_per_s_per_gpu[0] - 1 / prediction.tokens_per_s_per_gpu[index]
     return Entry(
         method=setup.drafter.method,
-        draft=setup.draft_name,
+        draft=setup.spec.draft.name if setup.spec.draft else None,
         gpu=setup.profile.name,
+        gpus=setup.layout.gpus,
         draft_length=length,
         accept_length=plan.accept_length,
         speedup=plan.speedup,
         speedup_range=plan.speedup_range,
-        tokens_per_s_per_user=plan.speedup and 1 / token_s[evaluation.lengths.index(length)],
+        decode_speedup=plan.decode_speedup,
+        decode_speedup_range=plan.decode_speedup_range,
+        chat_speedup=explain.chat_speedup(setup, length),
+        tokens_per_s_per_user=plan.speedup and 1 / token_s[index],
         baseline_tokens_per_s_per_user=1 / token_s[0],
-        break_even_accept_length=explain.candidate(setup, evaluation, even_at).break_even_accept_length,
+        break_even_accept_length=even.break_even_accept_length,
         break_even_at=even_at,
         fits=memory.fits,
         matches=setup.obstacle is None,
         hypothetical=bool(setup.drafter.hypothetical),
-        training=training.training(setup, training_tokens, step_s, plan.speedup),
+        training=training.training(setup, training_tokens, float(saved_gpu_s)),
     )
 
 
@@ -228,8 +263,6 @@ def _note_shared(
         )
     for setup in setups:
         notes.extend(setup.notes.without("typical-acceptance", "hypothetical"))
-    if setups[0].scenario.output_tokens:
-        notes.assume("decode-only", "Tokens/s count other requests' prefill. Speedups are of decoding alone.")
     if any(entry.training for entry in entries):
         usual = (
             f"{units.count(training.DRAFT_MODEL_TOKENS)} tokens for a draft model and "

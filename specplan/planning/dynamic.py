@@ -4,8 +4,6 @@ import numpy as np
 
 from specplan.core.errors import SpecplanError
 from specplan.core.records import Record
-from specplan.planning.evaluate import evaluate
-from specplan.planning.recommend import best_length
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.dynamic import CostTable, DynamicDepth, simulate
 
@@ -31,9 +29,9 @@ def cost_table(setup: DraftingSetup, max_batch: int, max_depth: int = _DEEPEST) 
     if setup.scenario.tree_tokens:
         raise SpecplanError("Dynamic depth is for chains: leave out --tree-tokens or --dynamic.")
     depth = min(max_depth, setup.drafter.max_draft_length or max_depth)
-    evaluation = evaluate(setup, range(depth + 1), np.arange(1.0, max_batch + 1))
-    verify_s = np.asarray(evaluation.round.verify.total_s)
-    return CostTable(evaluation.round_s - verify_s, verify_s, setup.deployment.serving.pads_drafts)
+    prediction = setup.predict(range(depth + 1), np.arange(1.0, max_batch + 1))
+    verify_s = np.asarray(prediction.round.verify.total_s)
+    return CostTable(prediction.round_s - verify_s, verify_s, setup.server.placement.serving.pads_drafts)
 
 
 def dynamic_gain(setup: DraftingSetup, batch: int) -> DynamicGain:
@@ -45,7 +43,7 @@ def dynamic_gain(setup: DraftingSetup, batch: int) -> DynamicGain:
     def rate(depth: int | DynamicDepth) -> float:
         return simulate(table, depth, batch, alphas, _REPLY_TOKENS, curve.fade)
 
-    usual = best_length(setup.with_scenario(batch=batch, draft_length=None))[0]
+    usual = setup.with_load(batch=batch).search().best_length
     near = [
         depth
         for depth in range(table.verify_s.shape[1])

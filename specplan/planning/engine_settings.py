@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from typing import Literal
 
@@ -13,12 +13,10 @@ from specplan.core.names import EngineName
 from specplan.engines.backends import backend_name
 from specplan.engines.export import export
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
-from specplan.models.architecture import Architecture, Recurrent
+from specplan.models.architecture import Architecture, Recurrent, Role
 from specplan.models.sources import hub_gguf, hub_reference
-from specplan.planning.evaluate import drafts
 from specplan.setup.setup import Setup
-from specplan.speculation.memory import sequences_that_fit
-from specplan.speculation.round import at
+from specplan.speculation.lengths import verified_tokens
 
 _SURE_ROOM = 1.25  # the engine's workspace is only an estimate, so we ask for this margin
 _SPEECH_TYPES = re.compile("whisper|speech|moonshine|asr")
@@ -29,32 +27,36 @@ def engine_settings(
 ) -> EngineSettings | None:
     """What to paste into the setup's engine, or None where `engine_plan` gives none."""
     plan = engine_plan(setup, ranges, is_schedule=is_schedule)
-    return export(setup.scenario.engine, plan) if plan and setup.scenario.engine else None
+    return export(setup.engine, plan) if plan and setup.engine else None
 
 
 def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool) -> EnginePlan | None:
     """None if no engine or drafter is named, if the length is only the tile rule's ceiling, or if the
     server would not start or not hold the batch. A schedule needs room for only one request."""
-    scenario, deployment, drafter = setup.scenario, setup.deployment, setup.drafter
-    if scenario.engine is None or drafter is None or setup.obstacle:
+    scenario, server, placement, drafter = setup.scenario, setup.server, setup.server.placement, setup.drafter
+    if server.engine is None or drafter is None or setup.request_refusal:
         return None
     if setup.expectation is None and scenario.draft_length is None:
         return None
     depth = max(one.draft_length for one in ranges)
-    verified = round(at(drafts(setup, [depth])[0].verified, 0))
+    if (setup if depth else setup.without_drafter()).obstacle:
+        return None
+    verified = verified_tokens(server, depth, setup.expectation)
 
     def room(context: int) -> float:
-        loaded = drafter if depth else None
-        return float(sequences_that_fit(deployment, setup.target, loaded, context, verified - 1))
+        return float((server if depth else server.plain).memory.sequences(context, verified - 1, setup.batch))
 
     requests = int(room(setup.context))
-    if requests < setup.streams * (1 if is_schedule else ranges[-1].max_batch):
+    # Requests in prefill elsewhere take no room here.
+    if requests < setup.load.streams * (
+        1 if is_schedule or server.layout.disaggregated else ranges[-1].max_batch
+    ):
         return None
     target, target_revision, target_on_hub = _checkpoint(scenario.model)
     separate = drafter.method.traits.weights and not (drafter.bundled and scenario.draft is None)
     head, head_revision, head_on_hub = _checkpoint(scenario.draft if separate else None)
     draft, limit = setup.inputs.draft if separate else None, setup.target.max_positions
-    quantized_cache = None if deployment.kv_dtype in UNQUANTIZED else deployment.kv_dtype
+    quantized_cache = None if placement.kv_dtype in UNQUANTIZED else placement.kv_dtype
     return EnginePlan(
         target=target or TARGET_PLACEHOLDER,
         drafter=head,
@@ -66,36 +68,41 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         bundled=drafter.bundled,
         ranges=tuple(ranges),
         is_schedule=is_schedule,
-        tp=deployment.tp,
-        ep=deployment.ep,
-        attention_dp=deployment.attention_dp,
-        disaggregated=deployment.disaggregated,
-        layer_split=scenario.layer_split,
-        gpu_layers=scenario.gpu_layers,
-        cpu_moe_layers=scenario.cpu_moe_layers,
+        tp=placement.layout.tp,
+        ep=placement.layout.ep,
+        attention_dp=placement.layout.attention_dp,
+        disaggregated=placement.layout.disaggregated,
+        layer_split=placement.layout.layer_split,
+        gpu_layers=len(server.target.layers) + 1 - placement.layout.cpu_layers
+        if placement.layout.cpu_layers
+        else None,
+        cpu_moe_layers=placement.layout.cpu_moe_layers,
         compute_backend=scenario.backend,
         compute_capability=setup.profile.compute_capability,
         on_cpu=setup.profile.kind == "cpu",
         # A tree that is too shallow to fill is smaller than the setting.
-        tree_tokens=scenario.tree_tokens and (verified if depth else scenario.tree_tokens),
+        tree_tokens=server.tree_tokens and (verified if depth else server.tree_tokens),
         exit_layer=drafter.exit_layer,
         draft_experts=drafter.draft_experts,
         mtp_modules=setup.target.mtp_layers,
         depth_limit=drafter.max_draft_length,
         weight_dtype=scenario.weight_dtype,
+        checkpoint_differs=_weight_bits(setup.inputs.target) != _weight_bits(server.target),
+        checkpoint_quantized=bool(setup.inputs.target.precision.quantized),
         draft_dtype=scenario.draft_dtype,
         kv_dtype=scenario.kv_dtype or quantized_cache,
-        attention_backend=_backend(setup, scenario.engine),
+        attention_backend=_backend(setup, server.engine),
         memory_fraction=scenario.memory_fraction,
         engine_version=scenario.engine_version,
         context=setup.context,
         sequence_tokens=_sequence_tokens(setup, requests / min(ranges[-1].max_batch, requests)),
+        longest_request_tokens=_longest_request_tokens(setup, requests),
         target_positions=limit,
         drafter_positions=draft.max_positions if draft else None,
         room=requests,
-        holds_longest=not limit or room(limit) / deployment.attention_dp >= _SURE_ROOM,
-        default_requests=deployment.serving.budget.max_requests,
-        step_tokens=deployment.serving.budget.step_tokens,
+        holds_longest=not limit or room(limit) / placement.layout.attention_dp >= _SURE_ROOM,
+        default_requests=placement.budget.max_requests,
+        step_tokens=placement.budget.step_tokens,
         recurrent=any(isinstance(block, Recurrent) for block in setup.target.blocks),
         has_own_code=setup.target.has_own_code,
         source=_source(setup.target),
@@ -120,8 +127,24 @@ def _checkpoint(location: str | None) -> tuple[str | None, str | None, bool]:
 
 def _sequence_tokens(setup: Setup, spare: float) -> int:
     """How long a request grows: by half its reply past the mean context, if `spare` times that would fit."""
-    longest = setup.context + ceil((setup.scenario.output_tokens or 0) / 2)
+    longest = setup.context + ceil((setup.load.output_tokens or 0) / 2)
     return min(longest, int(spare * setup.context))
+
+
+def _longest_request_tokens(setup: Setup, room: int) -> int | None:
+    """What the longest requests of real traffic need, as far as the model and the cache allow."""
+    traffic = setup.inputs.traffic
+    if traffic is None:
+        return None
+    prompt, output = traffic.prompt_tokens.p99, traffic.output_tokens.p99
+    longest = max([ceil(prompt + output), *map(sum, traffic.sample)]) if prompt and output else inf
+    return int(min(longest, setup.target.max_positions or inf, room * setup.context))
+
+
+def _weight_bits(model: Architecture) -> list[tuple[float, str]]:
+    """What tells the checkpoints of one model apart. Engines convert freely between the 16-bit types."""
+    formats = map(model.precision.format_of, (Role.ATTENTION, Role.MLP, Role.EXPERT))
+    return [(weight.bits, weight.name if weight.bits < 16 else "") for weight in formats]
 
 
 def _source(target: Architecture) -> Literal["text", "speech"] | None:

@@ -75,6 +75,8 @@ class Inspection(Result):
     defaults: list[str]
     warnings: list[str]
 
+    main_table = ("blocks",)
+
 
 def inspect_model(model: str | os.PathLike[str] | Mapping[str, Any] | Any) -> Inspection:
     """Say what a config file, a GGUF file, a folder, a hub id, a dict or a transformers config describes.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from specplan.cost.device import Array
-from specplan.planning.evaluate import TIE
+from specplan.speculation.prediction import TIE
 
 # A change of length must gain about 2% over a doubling of the batch, which is more than we can tell.
 # One to a longer draft must gain more: most of those follow a step of a GEMM tile that engines smooth over.

@@ -1,14 +1,20 @@
 """What `recommend` returns. Times are in seconds, sizes in bytes, and both are for one GPU."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, model_validator
 
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.core.names import Origin
 from specplan.core.records import Record, Result
+from specplan.core.rows import Row
 from specplan.core.settings import Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.plan import EngineSettings
+
+Interval = tuple[float, float]
+"""80% of runs fall inside it."""
 
 
 class Tile(Record):
@@ -62,13 +68,15 @@ class RooflineChart(Record):
 class Candidate(Record):
     draft_length: int
     verified_tokens: int
-    accept_length: float | None
+    accept_length: float | None = None
     draft_s: float
     verify_s: float
     round_s: float
     """Drafting, verifying, the engine's overhead, and any wait for room in the cache."""
-    speedup: float | None
-    speedup_range: tuple[float, float] | None
+    speedup: float | None = None
+    speedup_range: Interval | None = None
+    decode_speedup: float | None = None
+    decode_speedup_range: Interval | None = None
     break_even_accept_length: float
     """The round over a plain step."""
 
@@ -88,6 +96,8 @@ class Memory(Record):
     weight_bytes: int
     drafter_bytes: int
     available_bytes: int
+    host_bytes: int = 0
+    """The RAM for the weights that are offloaded, and for their layers' cache."""
 
 
 class Acceptance(Record):
@@ -111,13 +121,18 @@ class MethodGain(Record):
     """A method's usual drafter at its typical published acceptance."""
 
     method: Method
+    draft: str | None = None
     draft_length: int
-    speedup: float
-    speedup_range: tuple[float, float]
+    # A stored plan of version 1 lacks some of these.
+    speedup: float | None = None
+    speedup_range: Interval | None = None
+    decode_speedup: float | None = None
+    decode_speedup_range: Interval | None = None
+    chat_speedup: float | None = None
     tp: int | None = None
-    """The GPUs that this method is planned on, which may be more than the model needs alone."""
+    gpus: int | None = None
+    """Those that this method is planned on, which may be more than the model needs alone."""
     fits: bool | None = None
-    """Both are None only in a plan that an earlier release stored."""
 
 
 class EndToEnd(Record):
@@ -132,7 +147,7 @@ class EndToEnd(Record):
     speedup: float | None
     """Of the whole request, its waits included."""
     # A plan that an earlier release stored lacks these. Those with speculation need an acceptance too.
-    speedup_range: tuple[float, float] | None = None
+    speedup_range: Interval | None = None
     time_per_token_s: float | None = None
     baseline_time_per_token_s: float | None = None
     time_to_first_token_s: float | None = None
@@ -145,15 +160,40 @@ class EndToEnd(Record):
     """The further GPUs that a disaggregated deployment needs."""
 
 
+_SPEEDUP_KEYS = ("speedup", "speedup_range")
+
+
+def without_speeds(row: Row) -> Row:
+    """The row of a setup that does not run."""
+    return {key: None if "speedup" in key or "tokens_per_s" in key else value for key, value in row.items()}
+
+
+def is_version_1(data: Any) -> bool:
+    return isinstance(data, dict) and data.get("schema_version") == 1
+
+
+def as_decode_speedup(stored: Any, *, keep: bool) -> Any:
+    """A record of version 1 with its speedup under today's name. With `keep`, it is the requests' too."""
+    if not isinstance(stored, dict):
+        return stored
+    moved = {f"decode_{key}": stored.get(key) for key in _SPEEDUP_KEYS}
+    return stored | moved | ({} if keep else dict.fromkeys(_SPEEDUP_KEYS))
+
+
 class Recommendation(Result):
+    schema_version: int = 2
     draft_length: int
     basis: Literal["hardware", "speedup"]
     reason: str
     """What set the answer."""
     speedup: float | None
-    """Of decoding alone. None on the hardware basis, and where acceptance is unknown."""
-    speedup_range: tuple[float, float] | None
-    """An 80% interval."""
+    """Of whole requests where the load has a shape. None on the hardware basis, and with no acceptance."""
+    speedup_range: Interval | None
+    decode_speedup: float | None
+    """Of decoding alone."""
+    decode_speedup_range: Interval | None
+    chat_speedup: float | None = None
+    """Above batch 1 with no shape: what the same server and length gain on the `chat` workload."""
     baseline_step_s: float
     tile: Tile
     ridge: Ridge
@@ -165,6 +205,8 @@ class Recommendation(Result):
     """The batch from which this length (1, if the answer is 0) loses. None if no searched batch does."""
     memory: Memory
     method: Method | None
+    draft: str | None = None
+    """A hub id or a path. None for an assumed drafter, and for one that needs no checkpoint."""
     drafter: str | None
     """In words."""
     hypothetical: bool = False
@@ -181,10 +223,41 @@ class Recommendation(Result):
     traffic: Traffic | None = None
     model: str
     gpu: str
+    gpus: int
+    """Those of one server."""
     tp: int
     scenario: Scenario
     assumptions: list[str]
     warnings: list[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """There `speedup` was that of decoding alone, and only `end_to_end` had that of whole requests."""
+        if not is_version_1(data):
+            return data
+        whole = data.get("end_to_end")
+        planned = {key: whole.get(key) for key in _SPEEDUP_KEYS} if isinstance(whole, dict) else None
+
+        def rows(key: str) -> Any:
+            listed = data.get(key)
+            return (
+                [as_decode_speedup(row, keep=not whole) for row in listed]
+                if isinstance(listed, list)
+                else listed
+            )
+
+        scenario = Scenario.model_validate(data.get("scenario"))
+        migrated = as_decode_speedup(data, keep=True) | (planned or {})
+        migrated |= {"candidates": rows("candidates"), "methods": rows("methods"), "schema_version": 2}
+        return migrated | {"gpus": TypeAdapter(int).validate_python(data.get("tp")) * scenario.layer_split}
+
+    @property
+    def failure(self) -> str | None:
+        return self.obstacle or (None if self.memory.fits else "This setup does not fit in memory.")
+
+    def _table(self, data: Row) -> list[Row]:
+        return [one if one["fits"] else without_speeds(one) for one in data["methods"]] or data["candidates"]
 
     @property
     def chosen(self) -> Candidate:

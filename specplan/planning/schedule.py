@@ -1,5 +1,6 @@
 """The best draft length for each range of batch sizes, and how that changes with the context."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -8,27 +9,28 @@ from pydantic import Field
 
 from specplan.core.keywords import takes
 from specplan.core.methods import Method
+from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
 from specplan.core.settings import Count, Scenario
 from specplan.core.traffic import Traffic
-from specplan.cost.device import Array
 from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.engines.table import get_engine
-from specplan.planning import explain
+from specplan.planning import caveats, explain
+from specplan.planning.ceiling import attention_tile
 from specplan.planning.dynamic import DynamicGain, dynamic_gain
 from specplan.planning.engine_settings import engine_settings
-from specplan.planning.evaluate import evaluate
 from specplan.planning.ranges import smooth_choices
-from specplan.planning.recommend import useful_lengths
 from specplan.planning.recommendation import Acceptance
-from specplan.setup.resolve import note_batch_limit, resolve
+from specplan.setup.inputs import read_inputs
+from specplan.setup.resolve import deploy
 from specplan.setup.setup import DraftingSetup
-from specplan.speculation.memory import sequences_that_fit
 
 _MAPPED_CONTEXTS = 8
 _LONGEST_MAPPED = 131_072
 _DYNAMIC_BATCHES = (1, 8, 32, 128)
+_NEVER = 1e-9
+"""The merit of a length that the engine does not take."""
 
 
 class ScheduleSettings(Scenario):
@@ -51,7 +53,8 @@ class Point(Record):
     batch: int
     draft_length: int
     speedup: float
-    """In tokens/s for all users. With a request's shape, every speed here counts prefill."""
+    """With a request's shape, every speed here counts prefill."""
+    decode_speedup: float | None = None
     tokens_per_s_per_user: float
     """Of the requests that run. Past a full cache, the others queue."""
     baseline_tokens_per_s_per_user: float
@@ -83,6 +86,8 @@ class Schedule(ContextPlan, Result):
 
     contexts: list[ContextPlan]
     latency_goal: LatencyGoal | None
+    chat_speedup: float | None = None
+    """With no shape: what the last of `points` that drafts and fits would gain on the `chat` workload."""
     dynamic: list[DynamicGain]
     method: Method
     drafter: str
@@ -93,32 +98,42 @@ class Schedule(ContextPlan, Result):
     traffic: Traffic | None = None
     model: str
     gpu: str
+    gpus: int | None = None
     tp: int
     scenario: ScheduleSettings
     assumptions: list[str]
     warnings: list[str]
 
+    main_table = ("points",)
+
+    @property
+    def failure(self) -> str | None:
+        if not self.kv_batch:
+            return "This setup does not fit in memory."
+        goal = self.latency_goal
+        return (
+            "No batch meets the goal." if goal and not (goal.max_batch or goal.baseline_max_batch) else None
+        )
+
 
 class _Sweep:
     """Every batch size at one context, each at its range's length."""
 
-    def __init__(self, setup: DraftingSetup, lengths: list[int], max_batch: int, context: int) -> None:
-        evaluation = evaluate(setup, lengths, np.arange(1.0, max_batch + 1), context)
-        served = evaluation.served
-        gain = served.gain_over_decoding if served.requests else evaluation.speedup
-        choices = smooth_choices(gain / gain[:, :1])
+    def __init__(self, setup: DraftingSetup, max_batch: int, context: int) -> None:
         self.context = context
-        self.lengths = [evaluation.lengths[choice] for choice in choices]
-        # Each is [plain, scheduled][batch].
-        self.token_s, self.first_token_s, self.tokens_per_s = (
-            (values[:, 0], values[range(max_batch), choices])
-            for values in (served.time_per_token_s, served.time_to_first_token_s, served.tokens_per_s)
-        )
-        self.loaded = served.requests is not None
-        drafted = evaluation.verified[max(choices)] - 1
+        setup = setup.with_load(batch=np.arange(1.0, max_batch + 1), context=context)
+        self._prediction = setup.predict(setup.lengths())
+        merit = self._prediction.merit
+        if not self._prediction.fits.all():
+            # An engine looks a length up by the batch that runs, and shorter requests let a larger one run.
+            merit = np.minimum(merit, setup.with_load(all_run=True).predict(setup.lengths()).merit)
+        allowed = self._prediction.taken | np.equal(self._prediction.lengths, 0)
+        self._choices = smooth_choices(np.where(allowed, merit, _NEVER))
+        self.lengths = [self._prediction.lengths[choice] for choice in self._choices]
+        drafted = self._prediction.verified[max(self._choices)] - 1
         self.kv_batch, self.baseline_kv_batch = (
-            int(sequences_that_fit(setup.deployment, setup.target, drafter, context, extra) / setup.streams)
-            for drafter, extra in ((setup.drafter, drafted), (None, 0))
+            int(server.memory.sequences(context, extra) / setup.load.streams)
+            for server, extra in ((setup.server, drafted), (setup.server.plain, 0))
         )
 
     def plan(self, batches: list[int]) -> ContextPlan:
@@ -135,29 +150,30 @@ class _Sweep:
         )
 
     def _point(self, batch: int) -> Point:
-        plain_s, token_s = (values[batch - 1] for values in self.token_s)
-        plain_rate, rate = (values[batch - 1] for values in self.tokens_per_s)
+        prediction, served = self._prediction, self._prediction.served
+        planned, plain = (batch - 1, self._choices[batch - 1]), (batch - 1, 0)
         return Point(
             batch=batch,
             draft_length=self.lengths[batch - 1],
-            speedup=rate / plain_rate,
-            tokens_per_s_per_user=1 / token_s,
-            baseline_tokens_per_s_per_user=1 / plain_s,
-            tokens_per_s=rate,
-            baseline_tokens_per_s=plain_rate,
-            time_to_first_token_s=self.first_token_s[1][batch - 1] if self.loaded else None,
-            fits=batch <= self.kv_batch,
+            speedup=prediction.speedup[planned],
+            decode_speedup=prediction.decode_speedup[planned],
+            tokens_per_s_per_user=1 / served.time_per_token_s[planned],
+            baseline_tokens_per_s_per_user=1 / served.time_per_token_s[plain],
+            tokens_per_s=served.tokens_per_s[planned],
+            baseline_tokens_per_s=served.tokens_per_s[plain],
+            time_to_first_token_s=served.time_to_first_token_s[planned] if served.requests else None,
+            fits=bool(prediction.runs[planned] and served.cached[planned] <= self.kv_batch),
         )
 
     def goal(self, limit_s: float) -> LatencyGoal:
-        def largest(times_s: Array, room: int) -> int:
-            """The batch varies under load, so every smaller one must meet the goal too."""
-            return int(np.sum(np.maximum.accumulate(times_s)[:room] <= limit_s))
-
+        prediction, rows = self._prediction, range(len(self.lengths))
+        met = prediction.runs & (prediction.served.time_per_token_s <= limit_s)
+        planned = (met & (prediction.served.cached <= self.kv_batch))[rows, self._choices]
+        # The batch varies under load, so every smaller one must meet the goal too.
         return LatencyGoal(
             max_time_per_token_s=limit_s,
-            max_batch=largest(self.token_s[1], self.kv_batch),
-            baseline_max_batch=largest(self.token_s[0], self.baseline_kv_batch),
+            max_batch=int(planned.cumprod().sum()),
+            baseline_max_batch=int(met[:, 0].cumprod().sum()),
         )
 
 
@@ -170,26 +186,26 @@ def schedule(**settings: Any) -> Schedule:
         print([(one.max_batch, one.draft_length) for one in plan.ranges])
     """
     given = ScheduleSettings.parse(settings)
-    setup = resolve(given, needs_method=True)
+    usual_workload = Workload.CHAT if given.max_time_per_token_ms else None
+    setup = deploy(replace(read_inputs(given), usual_workload=usual_workload), needs_method=True)
     expectation = setup.require_expectation()
-    lengths = useful_lengths(setup)
     doublings = sorted({*(2**power for power in range(given.max_batch.bit_length())), given.max_batch})
-    sweep = _Sweep(setup, lengths, given.max_batch, setup.context)
+    sweep = _Sweep(setup, given.max_batch, setup.context)
     plan, longest = sweep.plan(doublings), max(sweep.lengths)
 
     notes = setup.notes.copy()
     _note_limits(setup, plan, given.max_batch, notes)
     _note_settings(given, notes)
-    explain.note_backend(setup, longest, notes)
-    explain.note_depth(setup, longest, notes)
-    explain.note_thin_evidence(setup, longest, notes)
-    explain.note_tile(setup, explain.tile_for(setup), notes)
+    caveats.note_plan(setup, longest, notes)
+    caveats.note_tile(setup, attention_tile(setup), notes)
     ranges = [DraftRange(one.min_batch, one.max_batch, one.draft_length) for one in plan.ranges]
+    drafting = [one for one in plan.points if one.draft_length and one.fits][-1:] or plan.points
     simulated = [batch for batch in _DYNAMIC_BATCHES if given.dynamic and batch <= given.max_batch]
     return Schedule(
         **dict(plan),
-        contexts=[_Sweep(setup, lengths, given.max_batch, one).plan(doublings) for one in _contexts(setup)],
+        contexts=[_Sweep(setup, given.max_batch, one).plan(doublings) for one in _contexts(setup)],
         latency_goal=sweep.goal(given.max_time_per_token_ms / 1e3) if given.max_time_per_token_ms else None,
+        chat_speedup=explain.chat_speedup(setup.with_load(batch=drafting[0].batch), drafting[0].draft_length),
         dynamic=[dynamic_gain(setup, batch) for batch in simulated],
         method=setup.drafter.method,
         drafter=setup.drafter.description,
@@ -199,9 +215,10 @@ def schedule(**settings: Any) -> Schedule:
         traffic=setup.inputs.traffic,
         model=setup.target.name,
         gpu=setup.profile.name,
-        tp=setup.deployment.tp,
-        scenario=given.model_copy(update=dict(setup.scenario)),
-        assumptions=explain.leading_first(notes).assumptions,
+        gpus=setup.layout.gpus,
+        tp=setup.layout.tp,
+        scenario=given.model_copy(update=dict(setup.settings())),
+        assumptions=caveats.leading_first(notes).assumptions,
         warnings=notes.warnings,
     )
 
@@ -221,25 +238,20 @@ def _note_settings(given: ScheduleSettings, notes: Notes) -> None:
             f"This schedule covers batches 1 to {given.max_batch} (--max-batch). "
             f"batch = {given.batch} only says what the default tp must hold.",
         )
-    if given.max_time_per_token_ms and not (given.output_tokens or given.workload or given.traffic):
-        notes.warn(
-            "decode-only",
-            "The latency goal is judged on decoding alone. A real server also prefills between "
-            "tokens, and meets it only at a smaller batch: give --prompt-tokens and --output-tokens.",
-        )
-    note_batch_limit(given.engine, given.max_batch, notes)
 
 
 def _note_limits(setup: DraftingSetup, plan: ContextPlan, max_batch: int, notes: Notes) -> None:
-    if plan.kv_batch == 0:
-        explain.note_memory(setup, explain.memory(setup, 1), notes)
-    elif plan.kv_batch < max_batch:
+    if plan.kv_batch == 0 or setup.layout.uses_host:
+        caveats.note_memory(setup, explain.memory(setup, setup.predict([1]), 0), notes)
+    if 0 < plan.kv_batch < max_batch:
         notes.warn(
             "cache-full",
             f"Above batch {plan.kv_batch:,} ({plan.baseline_kv_batch:,} without the drafter) the KV "
             "cache is full and requests queue. A larger --tp or --kv-dtype fp8 makes room.",
         )
-    engine = get_engine(setup.scenario.engine)
+    engine = get_engine(setup.engine)
+    if (most := setup.server.max_speculative_batch) and max_batch > most:
+        notes.warn("engine-batch-limit", f"{engine.title} speculates at batch {most} only.")
     stops = len({one.draft_length > 0 for one in plan.ranges}) > 1
     if stops and engine.drafts_at_zero_length and setup.drafter.held:
         notes.assume(

@@ -20,10 +20,11 @@ class Training(Record):
     """Tokens served at this load before the GPU time saved equals that spent. None if it never is."""
 
 
-def training(
-    setup: DraftingSetup, tokens: int | None, step_s: float, speedup: float | None
-) -> Training | None:
-    """None for a method that has nothing to train, and for MTP layers that the model already has."""
+def training(setup: DraftingSetup, tokens: int | None, saved_s: float) -> Training | None:
+    """`saved_s` is the GPU time that the drafter saves on each token served.
+
+    None for a method that has nothing to train, and for MTP layers that the model already has.
+    """
     drafter, target = setup.drafter, setup.target
     if not drafter.held or drafter.bundled:
         return None
@@ -37,7 +38,6 @@ def training(
     rate = rates.get(Dtype.BF16) or rates.get(Dtype.FP16) or min(rates.values(), key=lambda one: one.value)
     gpu_s = tokens * flops / (UTILIZATION * rate.value)
 
-    saved_s = setup.deployment.tp * step_s / setup.scenario.batch * (1 - 1 / (speedup or 1))
     return Training(
         parameters=drafter.parameters,
         training_tokens=tokens,

@@ -15,8 +15,8 @@ from scipy.optimize import nnls
 
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
-from specplan.cost.deployment import Deployment
 from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.cost.placement import Placement
 from specplan.engines.kernels import RUNNER
 from specplan.engines.table import get_engine
 from specplan.hardware.carry_over import resolve_fits
@@ -34,6 +34,7 @@ from specplan.runner.records import Forced, Options
 from specplan.speculation.drafter import Draft, DrafterInputs
 from specplan.speculation.methods.table import METHODS
 from specplan.speculation.round import speculative_round
+from specplan.speculation.server import Server
 
 _PROMPT_TOKENS = 48
 _NEW_TOKENS = 1 + 2 * MOST_SWEEPS
@@ -164,12 +165,7 @@ class SyntheticRounds:
         for case, decoder in zip(_CASES, self._decoders, strict=True):
             overheads = runner_overheads(profile, fused=case.target != "unfused")
             serving = replace(get_engine(EngineName.SPECPLAN).serving, overheads=overheads)
-            deployment = Deployment(
-                device,
-                RUNNER,
-                serving,
-                profile.memory_bytes.value,
-            )
+            placement = Placement(device, RUNNER, serving)
             target = models[case.target]
             request = DrafterInputs(target, models[case.drafter or case.target], redrafts_verified=False)
             drafter, draft = (
@@ -177,7 +173,8 @@ class SyntheticRounds:
                 Draft(case.draft_length, 1 + case.draft_length),
             )
             context = statistics.median(one.contexts[0] for one in decoder.generation.rounds)
-            times_s.append(speculative_round(deployment, target, drafter, draft, case.batch, context).total_s)
+            server = Server(target=target, placement=placement, drafter=drafter, draft_placement=placement)
+            times_s.append(speculative_round(server, draft, case.batch, context).total_s)
         return np.array(times_s, dtype=float)
 
 

@@ -100,7 +100,7 @@ def print_deployment_calibration(result: DeploymentCalibration, saved: Path | No
     page.heading("Time of a plain step (length 0) or a round")
     rows = [
         (
-            str(timing.setup.scenario.batch),
+            str(timing.setup.batch),
             str(timing.draft_length),
             *map(seconds, (timing.measured_s, timing.predicted_s(), timing.predicted_s(fit.costs))),
         )

@@ -3,7 +3,8 @@
 from specplan.core import units
 from specplan.core.names import Workload
 from specplan.core.traffic import Lengths, Traffic
-from specplan.planning.explain import SEARCHED_BATCHES, limit_arithmetic
+from specplan.planning.ceiling import limit_arithmetic
+from specplan.planning.explain import SEARCHED_BATCHES
 from specplan.planning.recommendation import Acceptance, Candidate, EndToEnd, Recommendation, Tile
 from specplan.render.engine import show_engine_settings, show_launch_step
 from specplan.render.terminal import Page, counted, gpus, rounded
@@ -93,7 +94,7 @@ def does_not_fit(result: Recommendation) -> str:
 
 
 def _cards(result: Recommendation) -> str:
-    return gpus(result.tp * result.scenario.layer_split, result.gpu)
+    return gpus(result.gpus, result.gpu)
 
 
 def subject(result: Recommendation) -> str:
@@ -158,7 +159,11 @@ def show_ceiling(page: Page, result: Recommendation) -> None:
         (
             gain.method,
             str(gain.draft_length),
-            *((units.times(gain.speedup), span(gain.speedup_range)) if gain.fits else ("", "does not fit")),
+            *(
+                (units.times(gain.speedup), span(gain.speedup_range))
+                if gain.fits and gain.speedup and gain.speedup_range
+                else ("", "does not fit")
+            ),
             str(gain.tp),
         )
         for gain in result.methods
@@ -219,12 +224,12 @@ def show_speedup(page: Page, result: Recommendation) -> None:
     if result.speedup is not None:
         plain = 1 / result.baseline_step_s
         rate = (
-            f"{plain * result.speedup:,.1f} tokens/s for each user, against {plain:,.1f} without "
-            f"speculation. A round yields {result.chosen.accept_length:.2f} tokens"
+            f"{plain * (result.decode_speedup or 1):,.1f} tokens/s for each user, against {plain:,.1f} "
+            f"without speculation. A round yields {result.chosen.accept_length:.2f} tokens"
         )
         label = "Decoding" if result.end_to_end else "Speed"
         if result.end_to_end:
-            rate = f"{units.times(result.speedup)} with no prefill: {rate}"
+            rate = f"{units.times(result.decode_speedup or 1)} with no prefill: {rate}"
         fields += [(label, rate if result.draft_length else f"{plain:,.1f} tokens/s for each user")]
         fields += [("Break-even", break_even_text(result))]
     page.fields([*fields, ("Memory", memory_text(result)), *_request_fields(result)])
@@ -352,7 +357,7 @@ def _charted(result: Recommendation) -> list[Candidate]:
 
 
 def _show_chart(page: Page, result: Recommendation) -> None:
-    page.heading(f"Speedup{' of decoding alone' if result.end_to_end else ''} by draft length")
+    page.heading("Speedup by draft length")
     candidates, tile = _charted(result), result.tile
     fastest = max(one.speedup or 0 for one in candidates)
     # A tree fills the tile with its nodes, whatever its depth, so no draft length marks the edge.

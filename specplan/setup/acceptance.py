@@ -1,7 +1,7 @@
 """The acceptance to plan with: given, measured, or typical of the method."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.models.architecture import Architecture
 from specplan.speculation.acceptance import (
+    Expectation,
+    Spread,
     SurvivalCurve,
     shifted,
     solve_first,
@@ -33,20 +35,6 @@ _MANY_ROUNDS = 1000
 """From here on, the sampling error is small beside the other errors of a prediction."""
 _STANDARD_ERRORS = 1.28 * math.sqrt(2)
 """For an 80% range. The rounds of one reply are alike, so we count two of them as one."""
-
-Spread = tuple[SurvivalCurve, SurvivalCurve]
-
-
-@dataclass(frozen=True, slots=True)
-class Expectation:
-    curve: SurvivalCurve
-    origin: Origin
-    source: str
-    depth: float | None = None
-    """The draft length at which it was measured."""
-    spread: Spread | None = None
-    """The 10th and 90th percentile, for a typical acceptance or a measurement that leaves doubt."""
-    drafting_share_known: bool = True
 
 
 def expect(
@@ -73,7 +61,8 @@ def expect(
         return Expectation(
             SurvivalCurve(scenario.alpha), Origin.ASSUMED, f"alpha = {scenario.alpha:g}, as given"
         )
-    family = family_of(target.model_type if target else None)
+    model_type = (target.variant_of or target.model_type) if target else None
+    family = family_of(model_type)
     typical = TYPICAL.lookup(STAND_INS.get(method, method), scenario.task or Task.CHAT, family)
     if measured:
         return _from_measurement(scenario, method, _of_method(measured, method, notes), typical, notes)
@@ -81,8 +70,8 @@ def expect(
         return None
     if draft and draft.max_positions and context > draft.max_positions:
         return _past_position_limit(typical, draft.max_positions, context, notes)
-    own_family = target and (STAND_INS.get(method, method), family) in TYPICAL.by_family
-    return _typical(scenario, method, typical, target.model_type if target and own_family else None, notes)
+    own_family = (STAND_INS.get(method, method), family) in TYPICAL.by_family
+    return _typical(scenario, method, typical, model_type if own_family else None, notes)
 
 
 def _given(scenario: Scenario) -> MeasuredAcceptance | None:

@@ -4,22 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.core.traffic import Traffic
-from specplan.hardware.local import find_gpu
+from specplan.hardware.catalogue import shipped_name
+from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_model, read_target
-from specplan.setup.device_defaults import with_device_defaults
-from specplan.setup.logged_capacity import with_source_capacity
-from specplan.setup.precision import with_gguf_engine
-from specplan.setup.workloads import with_traffic
 
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
     scenario: Scenario
+    """As the user gave it."""
     target: Architecture
     draft: Architecture | None
     """Both models are as their configs describe them, before the scenario's types are applied."""
@@ -27,9 +26,15 @@ class Inputs:
     acceptance: MeasuredAcceptance | None
     traffic: Traffic | None
     notes: Notes
+    instance_gpus: int | None = None
+    """Those of the cloud instance type that `gpu` names."""
+    host_memory_bytes: float | None = None
+    """This machine's, if the plan is for its own GPU."""
+    usual_workload: Workload | None = None
+    """Planned where nothing gives the shape of a request, by a command that cannot do without one."""
 
     def changed(self, **settings: Any) -> "Inputs":
-        """The same files under other settings, none of which may name a file."""
+        """The same files as if the user had given other settings, none of which may name a file."""
         return replace(self, scenario=self.scenario.model_copy(update=settings))
 
 
@@ -47,14 +52,12 @@ def read_inputs(
     target = target or read_target(scenario.model)
     if draft is None and scenario.draft is not None:
         draft = read_model(scenario.draft)
+    host_memory_bytes = None
     if profile is None:
         profile, chosen = find_gpu(scenario.gpu)
         notes.assume("gpu", *chosen)
-    scenario = with_gguf_engine(scenario, target, notes)
-    if scenario.engine is None and profile.engine_fits and (fitted := profile.engine_fits[0].engine):
-        notes.assume("engine", f"Engine: {fitted}, to which this profile was fitted (--engine).")
-        scenario = scenario.model_copy(update={"engine": fitted})
-    scenario = with_device_defaults(scenario, target, profile, notes)
+        if scenario.gpu is None and profile.name != FALLBACK_GPU:
+            host_memory_bytes = _own_memory_bytes(scenario)
     if acceptance is None and scenario.acceptance_from is not None:
         from specplan.engines.readers.acceptance import read_acceptance
 
@@ -65,7 +68,32 @@ def read_inputs(
         from specplan.engines.readers.traffic import read_traffic
 
         traffic = read_traffic(scenario.traffic)
-    if traffic:
-        scenario = with_traffic(scenario, traffic, notes)
-    scenario = with_source_capacity(scenario, target, acceptance, notes)
-    return Inputs(scenario, target, draft, profile, acceptance, traffic, notes)
+    return Inputs(
+        scenario,
+        target,
+        draft,
+        profile,
+        acceptance,
+        traffic,
+        notes,
+        _instance_gpus(scenario.gpu),
+        host_memory_bytes,
+    )
+
+
+def _instance_gpus(gpu: str | None) -> int | None:
+    if gpu is None or shipped_name(gpu):
+        return None
+    from specplan.hardware.instances import find_instance
+
+    instance = find_instance(gpu)
+    return instance.gpus if instance else None
+
+
+def _own_memory_bytes(scenario: Scenario) -> float | None:
+    """This machine's RAM, where the settings may leave some of the model in it."""
+    if scenario.gpu_layers is None and not scenario.cpu_moe_layers and not scenario.backend:
+        return None
+    import psutil
+
+    return float(psutil.virtual_memory().total)

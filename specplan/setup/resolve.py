@@ -1,34 +1,32 @@
-"""From a scenario's settings to everything that the cost model needs, with each default noted."""
+"""From a scenario's settings to a server, a load and an acceptance, with each default noted."""
 
+from dataclasses import replace
 from typing import Literal, overload
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
-from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.cost.deployment import Deployment
-from specplan.engines.table import get_engine
+from specplan.cost.budget import GIB
+from specplan.cost.layout import Layout
+from specplan.engines.build import build, build_drafter
+from specplan.engines.default import choose_engine
+from specplan.engines.layouts import layouts, smallest_layout
+from specplan.engines.memory import unified_bytes
+from specplan.engines.spec import ServerSpec
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.setup.acceptance import expect
-from specplan.setup.device import note_origins
-from specplan.setup.drafter import build_drafter, choose_method, note_mismatches, why_unusable
-from specplan.setup.engine_limits import check_engine_limits
-from specplan.setup.fitted_deployment import with_stored_fit
+from specplan.setup.drafter import choose_method
 from specplan.setup.inputs import Inputs, read_inputs
-from specplan.setup.memory import with_logged_capacity
-from specplan.setup.placement import place
-from specplan.setup.precision import (
-    note_missing_rates,
-    with_native_rates,
-    with_types,
-)
+from specplan.setup.logged_capacity import logged_capacity, with_capacity
+from specplan.setup.precision import note_missing_rates, with_native_rates, with_types
 from specplan.setup.setup import DraftingSetup, Setup
-from specplan.setup.workloads import streams, with_request_shape
-from specplan.speculation.drafter import Drafter
-from specplan.speculation.memory import sequences_that_fit
+from specplan.setup.workloads import read_load
+from specplan.speculation.acceptance import Expectation
+from specplan.speculation.load import Load
+from specplan.speculation.matching import note_mismatches
 
 
 @overload
@@ -73,96 +71,136 @@ def deploy(inputs: Inputs, *, needs_method: Literal[True]) -> DraftingSetup: ...
 @overload
 def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup: ...
 def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup:
-    """Choose the types, the drafter, the GPUs and the acceptance. This reads no file."""
-    profile, acceptance, notes = inputs.profile, inputs.acceptance, inputs.notes.copy()
-    scenario, context = with_request_shape(inputs.scenario, inputs.target.max_positions, notes)
-    target, draft = with_types(scenario, inputs.target, inputs.draft, notes)
+    """The scenario on the fewest GPUs that serve it. This reads no file."""
+    notes = inputs.notes.copy()
+    spec, load = specify(inputs, notes, needs_method=needs_method)
+    if logged := logged_capacity(inputs, spec.engine, notes):
+        spec = replace(spec, tp=spec.tp or logged.tp)
+    layout = smallest_layout(spec, int(load.batch) * load.streams, spec.context, notes)
+    if logged:
+        spec = with_capacity(spec, layout, logged, int(load.batch), notes)
+    return _setup(inputs, spec, layout, load, notes)
+
+
+def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
+    """One request on every layout that the engine starts: with the drafter, and for plain decoding.
+
+    A KV capacity that was logged holds for one layout only, and is not used.
+    """
+    notes = inputs.notes.copy()
+    spec, load = specify(inputs.changed(batch=1), notes, needs_method=True)
+
+    def started(spec: ServerSpec) -> list[Setup]:
+        setups, refusals = [], []
+        for layout in layouts(spec, notes):
+            try:
+                setup = _setup(inputs, spec, layout, load, notes.copy())
+            except SpecplanError as error:
+                refusals.append(str(error))
+                continue
+            refusals += [setup.obstacle] if setup.obstacle else []
+            setups += [] if setup.obstacle else [setup]
+        if not setups:
+            raise SpecplanError(refusals[0])
+        return setups
+
+    drafting = [setup for setup in started(spec) if isinstance(setup, DraftingSetup)]
+    return drafting, started(replace(spec, draft=None, drafter=None))
+
+
+def specify(inputs: Inputs, notes: Notes, *, needs_method: bool) -> tuple[ServerSpec, Load]:
+    """Choose the engine, the load, the types and the drafter."""
+    scenario, profile = inputs.scenario, inputs.profile
+    engine = choose_engine(scenario, inputs.target, profile, notes)
+    load = read_load(inputs, notes)
+    target, draft = with_types(scenario, engine, inputs.target, inputs.draft, notes)
     target = with_native_rates(target, profile, notes)
     notes.warn("target-config", *target.warnings)
-    has_acceptance = acceptance is not None or bool(scenario.acceptance_keys)
-    method = choose_method(scenario, target, draft, needs_method or has_acceptance, notes)
-
-    def drafter_on(deployment: Deployment) -> Drafter | None:
-        return build_drafter(method, scenario, target, draft, deployment.serving) if method else None
-
-    def cache_tokens(deployment: Deployment) -> float:
-        return context * float(sequences_that_fit(deployment, target, drafter_on(deployment), context))
-
-    deployment = place(
-        scenario, target, profile, cache_tokens, scenario.batch * streams(scenario) * context, notes
-    )
-    if profile.pass_curves:
-        from specplan.setup.pass_curves import with_pass_curves
-
-        deployment = with_pass_curves(deployment, scenario, (target, draft), profile, context, notes)
-    deployment = with_stored_fit(deployment, profile, scenario.engine, target, notes)
-    if scenario.kv_tokens:
-        drafter = drafter_on(deployment)
-        deployment = with_logged_capacity(deployment, target, drafter, context, scenario.kv_tokens, notes)
-    note_origins(profile, deployment.serving, scenario.engine, notes)
-    note_missing_rates(target, profile, notes)
-    setup = Setup(
-        inputs=inputs,
+    has_acceptance = inputs.acceptance is not None or bool(scenario.acceptance_keys)
+    method = choose_method(scenario, engine, target, draft, needs_method or has_acceptance, notes)
+    spec = ServerSpec(
         scenario=scenario,
-        target=target,
+        engine=engine,
         profile=profile,
-        deployment=deployment,
-        context=context,
-        notes=notes,
-        drafter=drafter_on(deployment),
+        target=target,
+        draft=draft,
+        drafter=build_drafter(method, scenario, engine, target, draft) if method else None,
+        tp=scenario.tp,
+        instance_gpus=inputs.instance_gpus,
+        context=int(load.context),
+        host_memory_bytes=_host_memory_bytes(inputs),
     )
-    _note_limits(setup, draft)
-    _note_unused(scenario, method, acceptance is not None, notes)
-    refusal = check_engine_limits(setup, draft)
-    if setup.drafter is None:
-        return setup
-    if draft:
-        note_mismatches(setup.drafter.method, target, draft, notes)
-    if obstacle := why_unusable(setup.drafter.method, target, draft) or refusal:
-        return setup.with_drafter(setup.drafter, draft_name=draft and draft.name, obstacle=obstacle)
-    if lack := setup.drafter.hypothetical:
+    note_missing_rates(target, profile, notes)
+    _note_unused(scenario, method, inputs.acceptance is not None, notes)
+    if method and draft:
+        note_mismatches(method, target, draft, notes)
+    return spec, load
+
+
+def _setup(inputs: Inputs, spec: ServerSpec, layout: Layout, load: Load, notes: Notes) -> Setup:
+    server = build(spec, layout, notes)
+    kind = DraftingSetup if spec.drafter else Setup
+    setup = kind(inputs=inputs, spec=spec, server=server, load=load, notes=notes, expectation=None)
+    _note_limits(setup, notes)
+    return setup if setup.obstacle else replace(setup, expectation=_expectation(setup, notes))
+
+
+def _host_memory_bytes(inputs: Inputs) -> float | None:
+    if inputs.profile.unified_memory:
+        return unified_bytes(inputs.profile)
+    given = inputs.scenario.host_memory_gib
+    return given * GIB if given else inputs.host_memory_bytes
+
+
+def _expectation(setup: Setup, notes: Notes) -> Expectation | None:
+    """The acceptance of the setup's drafter, with what is assumed of the drafter itself."""
+    drafter, spec = setup.drafter, setup.spec
+    if drafter is None:
+        return None
+    if drafter.hypothetical:
         notes.warn(
             "hypothetical",
-            f"{lack} The figures for {setup.drafter.method} are hypothetical: they show what training "
-            "such layers could give.",
+            f"{drafter.hypothetical} The figures for {drafter.method} are hypothetical: they show what "
+            "training such layers could give.",
         )
-    notes.assume("drafter-shape", *setup.drafter.assumptions)
-    expectation = expect(
-        scenario, setup.drafter.method, acceptance, notes, target=target, draft=draft, context=context
-    )
-    return setup.with_drafter(
-        setup.drafter,
-        expectation=expectation,
-        draft_name=draft.name if draft else None,
+    notes.assume("drafter-shape", *drafter.assumptions)
+    measured = setup.inputs.acceptance
+    return expect(
+        spec.scenario,
+        drafter.method,
+        measured,
+        notes,
+        target=spec.target,
+        draft=spec.draft,
+        context=spec.context,
     )
 
 
-def _note_limits(setup: Setup, draft: Architecture | None) -> None:
-    scenario, notes = setup.scenario, setup.notes
-    if (limit := setup.target.max_positions) and setup.context > limit:
+def _note_limits(setup: Setup, notes: Notes) -> None:
+    spec, layout, scenario, draft = setup.spec, setup.layout, setup.scenario, setup.spec.draft
+    if refusal := setup.batch_refusal:
+        notes.warn("engine-refuses", refusal)
+    if spec.instance_gpus and layout.gpus > spec.instance_gpus:
+        notes.warn(
+            "instance", f"{spec.instance}, and this plan needs {layout.gpus}. Choose a larger instance type."
+        )
+    if refusal := setup.request_refusal:
+        notes.warn("position-limit", refusal)
+    elif (limit := spec.target.max_positions) and spec.context > limit:
         notes.warn(
             "position-limit",
-            f"A context of {setup.context:,} passes the target's position limit of {limit:,}.",
+            f"A context of {spec.context:,} passes the target's position limit of {limit:,}.",
         )
-    if draft and (limit := draft.max_positions) and setup.context > limit:
+    if draft and (limit := draft.max_positions) and spec.context > limit:
         notes.warn(
             "drafter-position-limit",
-            f"A context of {setup.context:,} passes the drafter's position limit of {limit:,}. "
+            f"A context of {spec.context:,} passes the drafter's position limit of {limit:,}. "
             "Past it, acceptance can fall to almost nothing: measure it at this context.",
         )
     if scenario.tree_tokens and (scenario.draft_length or 0) >= scenario.tree_tokens:
         raise SpecplanError(
             f"A tree of {scenario.tree_tokens} tokens, root included, cannot be {scenario.draft_length} "
             "deep: raise tree_tokens (--tree-tokens) or lower draft_length."
-        )
-
-
-def note_batch_limit(name: EngineName | None, batch: int, notes: Notes) -> None:
-    engine = get_engine(name)
-    if (limit := engine.limits.max_speculative_batch) and batch > limit:
-        notes.warn(
-            "engine-batch-limit",
-            f"{engine.title} speculates at batch {limit} only, so it cannot run this plan at {batch}.",
         )
 
 

@@ -1,11 +1,13 @@
 """The shape of a request, from a preset or from traffic. A setting that the user gives always wins."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
-from specplan.core.settings import MAX_BATCH, Scenario
+from specplan.core.settings import MAX_BATCH
 from specplan.core.traffic import Traffic
+from specplan.setup.inputs import Inputs
+from specplan.speculation.load import Load
 
 _USUAL_CONTEXT = 2048
 
@@ -29,36 +31,48 @@ PRESETS = {
 }
 
 
-def with_request_shape(scenario: Scenario, max_positions: int | None, notes: Notes) -> tuple[Scenario, int]:
-    """`scenario` with the lengths that it or its workload implies filled in, and its context."""
-    preset = PRESETS[scenario.workload] if scenario.workload else None
-    prompt, output = (
-        scenario.prompt_tokens,
-        scenario.output_tokens or (preset.output_tokens if preset else None),
+def workload_of(inputs: Inputs) -> Workload | None:
+    scenario = inputs.scenario
+    return scenario.workload or (None if scenario.output_tokens or inputs.traffic else inputs.usual_workload)
+
+
+def read_load(inputs: Inputs, notes: Notes) -> Load:
+    """The load that the scenario gives, with what it leaves open taken from its traffic or its workload."""
+    scenario, workload = inputs.scenario, workload_of(inputs)
+    given = Load(scenario.batch, scenario.context or 0, scenario.prompt_tokens, scenario.output_tokens)
+    if inputs.traffic:
+        given = _with_traffic(given, inputs.traffic, "batch" in scenario.model_fields_set, notes)
+    preset = PRESETS[workload] if workload else None
+    prompt, output = given.prompt_tokens, given.output_tokens or (preset.output_tokens if preset else None)
+    context = int(given.context) or _default_context(
+        preset, prompt, output, inputs.target.max_positions, notes
     )
-    context = scenario.context or _default_context(preset, prompt, output, max_positions, notes)
     if prompt and prompt > context:
         notes.warn(
             "context",
             f"The context of {context:,} tokens is shorter than the prompt of {prompt:,}, so this "
-            "understates "
-            "the KV cache and the attention time. Leave out --context, or raise it.",
+            "understates the KV cache and the attention time. Leave out --context, or raise it.",
         )
     if preset:
         whole = preset.prompt_tokens == preset.context
         prompt = prompt or (context if whole else min(preset.prompt_tokens, context))
+        remedy = "" if scenario.workload else " (--prompt-tokens and --output-tokens, or --traffic)"
         notes.assume(
             "workload",
-            f"Workload {scenario.workload}: {preset.meaning}. Context {context:,}, prompt tokens {prompt:,}, "
-            f"output tokens {output:,}.",
+            f"Workload {workload}: {preset.meaning}. Context {context:,}, prompt tokens {prompt:,}, "
+            f"output tokens {output:,}{remedy}.",
         )
     elif prompt and not output:
         notes.warn(
             "decode-only",
             "With no --output-tokens, the prompt only sets the context, and prefill is not counted.",
         )
-    lengths = {"context": context, "prompt_tokens": prompt, "output_tokens": output}
-    return scenario.model_copy(update=lengths), context
+    return Load(given.batch, context, prompt, output, given.prompt_spread, preset.streams if preset else 1)
+
+
+def chat_load(inputs: Inputs) -> Load:
+    """What `--workload chat` would make of a scenario that gives no shape."""
+    return read_load(replace(inputs, usual_workload=Workload.CHAT), Notes())
 
 
 def _default_context(
@@ -78,25 +92,19 @@ def _default_context(
     return context
 
 
-def with_traffic(scenario: Scenario, traffic: Traffic, notes: Notes) -> Scenario:
-    """`scenario` with the lengths and the load that it leaves open taken from `traffic`."""
+def _with_traffic(given: Load, traffic: Traffic, has_batch: bool, notes: Notes) -> Load:
     notes.warn("traffic", *traffic.warnings)
-    prompt = scenario.prompt_tokens or max(round(traffic.prompt_tokens.mean), 1)
-    output = scenario.output_tokens or max(round(traffic.output_tokens.mean), 1)
+    prompt = given.prompt_tokens or max(round(traffic.prompt_tokens.mean), 1)
+    output = given.output_tokens or max(round(traffic.output_tokens.mean), 1)
     # Long replies stay in the batch for longer, so the running requests are longer than the average one.
     written = round(output * (1 + (traffic.output_tokens.variation or 0) ** 2) / 2)
-    context = scenario.context or prompt + written
-    changes = {"prompt_tokens": prompt, "output_tokens": output, "context": context}
-    load = ""
-    if traffic.concurrency and "batch" not in scenario.model_fields_set:
-        changes["batch"] = min(max(round(traffic.concurrency), 1), MAX_BATCH)
-        load = f", batch {changes['batch']:,}"
+    context, batch, at_once = given.context or prompt + written, given.batch, ""
+    if traffic.concurrency and not has_batch:
+        batch = min(max(round(traffic.concurrency), 1), MAX_BATCH)
+        at_once = f", batch {batch:,}"
     notes.assume(
         "traffic",
-        f"From {traffic.source}: {prompt:,} tokens in, {output:,} out, a mean context of {context:,}{load}.",
+        f"From {traffic.source}: {prompt:,} tokens in, {output:,} out, "
+        f"a mean context of {context:,}{at_once}.",
     )
-    return scenario.model_copy(update=changes)
-
-
-def streams(scenario: Scenario) -> int:
-    return PRESETS[scenario.workload].streams if scenario.workload else 1
+    return Load(batch, context, prompt, output, traffic.prompt_tokens.variation or 0.0)

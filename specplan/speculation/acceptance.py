@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from specplan.core.names import Origin
 from specplan.cost.device import Array
 
 
@@ -58,6 +59,21 @@ class SurvivalCurve:
             missed *= known[-1] / missed[:, len(known) - 1 : len(known)]
             missed[:, : len(known)] = known
         return np.hstack([firsts, (1 - firsts) * -np.diff(missed)])
+
+
+Spread = tuple[SurvivalCurve, SurvivalCurve]
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    curve: SurvivalCurve
+    origin: Origin
+    source: str
+    depth: float | None = None
+    """The draft length at which it was measured."""
+    spread: Spread | None = None
+    """The 10th and 90th percentile, for a typical acceptance or a measurement that leaves doubt."""
+    drafting_share_known: bool = True
 
 
 def solve_first(

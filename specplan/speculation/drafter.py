@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from specplan.core.methods import Method
 from specplan.cost.device import Numbers
+from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Role
+from specplan.speculation.acceptance import SurvivalCurve
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,8 @@ class Drafter:
     """Its weights are in the target's checkpoint, so an engine needs no path to them."""
     hypothetical: str | None = None
     """What the target lacks, as a sentence, if the method could run only after the target was changed."""
+    rollback_s: Callable[[Placement, SurvivalCurve, Numbers, Numbers, Numbers], Numbers] | None = None
+    """What undoing rejected tokens adds to a round, for a depth, a batch and a context. Mostly it is free."""
 
     @property
     def parameters(self) -> int:

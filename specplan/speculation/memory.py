@@ -1,95 +1,125 @@
-"""How many sequences fit beside the weights, with and without a drafter."""
+"""What a server's networks take of each GPU and of the host, and how many sequences fit beside them."""
 
 from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from specplan.cost import memory
-from specplan.cost.deployment import Deployment
+from specplan.cost.budget import Footprint
 from specplan.cost.device import Numbers
-from specplan.engines.memory import Footprint
+from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import Drafter, Held
 
 _NEARLY_EQUAL_COUNTS = 1.5
 
 
-def _held(drafter: Drafter | None) -> tuple[Held, ...]:
-    return drafter.held if drafter else ()
+@dataclass(frozen=True)
+class MemoryUse:
+    """Sizes are for one GPU. `batch` matters only to an engine that reserves memory for its CUDA graphs."""
 
+    target: Architecture
+    placement: Placement
+    drafter: Drafter | None
+    draft_placement: Placement
+    host_memory_bytes: float | None = None
 
-def drafter_bytes(deployment: Deployment, drafter: Drafter | None) -> float:
-    """The drafter's weights on one GPU. A drafter is never offloaded."""
-    total = sum(
-        memory.layer_bytes(deployment, held.network)
-        + sum(memory.vocabulary_bytes(deployment, held.network, role) for role in held.vocabulary)
-        for held in _held(drafter)
-    )
-    return total / deployment.layer_split
+    @cached_property
+    def weight_bytes(self) -> float:
+        return memory.weight_bytes(self.placement, self.target)
 
+    @cached_property
+    def drafter_bytes(self) -> float:
+        placement = self.draft_placement
+        total = sum(
+            memory.layer_bytes(placement, held.network)
+            + sum(memory.vocabulary_bytes(placement, held.network, role) for role in held.vocabulary)
+            for held in self._held
+        )
+        return total / placement.layout.layer_split
 
-def free_bytes(deployment: Deployment, target: Architecture, drafter: Drafter | None) -> float:
-    """What is left for caches on one GPU. Negative when the weights do not fit."""
-    main, budget = target.main_attention, deployment.serving.budget
-    use = Footprint(
-        available_bytes=deployment.memory_bytes,
-        weight_bytes=memory.weight_bytes(deployment, target) + drafter_bytes(deployment, drafter),
-        activation_bytes=memory.activation_bytes(deployment, target),
-        vocab_size=target.vocab_size,
-        layers=len(target.layers),
-        tp=deployment.tp,
-        attention_dp=deployment.attention_dp,
-        all_to_all=deployment.attention_dp > 1 and deployment.ep == deployment.tp,
-        latent_attention=main is not None and main.value_in_key,
-        indexed_positions=(target.max_positions or 0)
-        if main and main.indexer and not main.compression
-        else 0,
-        speculates=drafter is not None,
-    )
-    return budget.cache_bytes(use) + budget.correction_bytes
+    def free_bytes(self, batch: Numbers = 1) -> Numbers:
+        """What is left for caches. Negative when the weights do not fit."""
+        budget = self.placement.budget
+        return budget.cache_bytes(self._footprint._replace(batch=batch)) + budget.correction_bytes
 
+    def sequences(self, context: Numbers, drafted: Numbers = 0, batch: Numbers = 1) -> Numbers:
+        """Those that fit, over all attention groups. Times the context, it is the capacity in tokens."""
+        layout, each = self.placement.layout, self._sequence_bytes(context, drafted)
+        room: Numbers = layout.attention_dp * np.maximum(self.free_bytes(batch), 0) / np.maximum(each, 1)
+        if not layout.uses_host or self.host_memory_bytes is None:
+            return room
+        whole, budget = self._without_host, self.placement.budget
+        if budget.unified:  # what leaves the GPU's share stays in the same memory
+            free = whole.free_bytes(batch) + self.host_memory_bytes - budget.total_bytes
+            on_host = whole._sequence_bytes(context, drafted)
+        else:
+            free = self.host_memory_bytes - self.host_bytes(context, drafted, 0)
+            on_host = layout.gpus * (whole._sequence_bytes(context, drafted) - each)
+        return np.minimum(room, np.maximum(free, 0) / np.maximum(on_host, 1))
 
-def sequences_that_fit(
-    deployment: Deployment,
-    target: Architecture,
-    drafter: Drafter | None,
-    context: Numbers,
-    drafted: Numbers = 0,
-) -> Numbers:
-    """Over all attention groups, and not rounded down: times the context, it is the capacity in tokens."""
-    entries, states = _pool_bytes(deployment, target, drafter, context, drafted)
-    each = entries + states if deployment.serving.budget.state_share is None else np.maximum(entries, states)
-    return deployment.attention_dp * max(free_bytes(deployment, target, drafter), 0) / np.maximum(each, 1)
+    def host_bytes(self, context: Numbers, drafted: Numbers, sequences: Numbers) -> Numbers:
+        """The weights that the layout leaves on the host, and their layers' cache."""
+        if not self.placement.layout.uses_host:
+            return 0.0
+        whole = self._without_host
+        cache = whole._sequence_bytes(context, drafted) - self._sequence_bytes(context, drafted)
+        return self.placement.layout.gpus * (whole.weight_bytes - self.weight_bytes + sequences * cache)
 
+    def bytes_for_tokens(self, context: int, tokens: int) -> float:
+        """The size of a cache that its engine would log as `tokens`, when it holds sequences of `context`."""
+        entries, states = self._pool_bytes(context, 0)
+        # An engine with a separate pool of states logs only the other pool.
+        each = entries + states if self.placement.budget.state_share is None else entries or states
+        return float(each * (tokens + 0.5) / context)  # the half survives rounding down
 
-def bytes_for_tokens(
-    deployment: Deployment, target: Architecture, drafter: Drafter | None, context: int, tokens: int
-) -> float:
-    """The size of a cache that its engine would log as `tokens`, when it holds sequences of `context`."""
-    entries, states = _pool_bytes(deployment, target, drafter, context, 0)
-    # An engine with a separate pool of states logs only the other pool.
-    each = entries + states if deployment.serving.budget.state_share is None else entries or states
-    return float(each * (tokens + 0.5) / context)  # the half survives rounding down
+    @property
+    def _held(self) -> tuple[Held, ...]:
+        return self.drafter.held if self.drafter else ()
 
+    @cached_property
+    def _without_host(self) -> "MemoryUse":
+        return replace(self, placement=replace(self.placement, layout=self.placement.layout.without_host()))
 
-def _pool_bytes(
-    deployment: Deployment, target: Architecture, drafter: Drafter | None, context: Numbers, drafted: Numbers
-) -> tuple[Numbers, Numbers]:
-    """How much of one GPU's cache a sequence uses up through its KV entries, and through its states."""
-    budget = deployment.serving.budget
-    networks = [target, *(held.network for held in _held(drafter))]
-    layers = [memory.cached_layers(deployment, network, context, drafted) for network in networks]
-    padding = _group_padding(layers) if budget.pads_layer_groups else {}
-    entries: Numbers = 0.0
-    states: Numbers = 0.0
-    for index, network_layers in enumerate(layers):
-        share = (1 if index else memory.share_on_gpu(deployment, target)) / deployment.layer_split
-        for kind, count, size in network_layers:
-            taken = share * count * padding.get(kind, 1) * size
-            entries, states = (entries, states + taken) if kind == "state" else (entries + taken, states)
-    if budget.state_share is None or not np.any(states):
-        return entries, states
-    return entries / (1 - budget.state_share), states / budget.state_share
+    @cached_property
+    def _footprint(self) -> Footprint:
+        target, layout, main = self.target, self.placement.layout, self.target.main_attention
+        indexed = main is not None and main.indexer and not main.compression
+        return Footprint(
+            weight_bytes=self.weight_bytes + self.drafter_bytes,
+            activation_bytes=memory.activation_bytes(self.placement, target),
+            vocab_size=target.vocab_size,
+            layers=len(target.layers),
+            tp=layout.tp,
+            attention_dp=layout.attention_dp,
+            all_to_all=layout.attention_dp > 1 and layout.ep == layout.tp,
+            latent_attention=main is not None and main.value_in_key,
+            indexed_positions=(target.max_positions or 0) if indexed else 0,
+            speculates=self.drafter is not None,
+        )
+
+    def _sequence_bytes(self, context: Numbers, drafted: Numbers) -> Numbers:
+        entries, states = self._pool_bytes(context, drafted)
+        return entries + states if self.placement.budget.state_share is None else np.maximum(entries, states)
+
+    def _pool_bytes(self, context: Numbers, drafted: Numbers) -> tuple[Numbers, Numbers]:
+        """How much of one GPU's cache a sequence uses up through its KV entries, and through its states."""
+        budget = self.placement.budget
+        networks = [(self.placement, self.target), *((self.draft_placement, h.network) for h in self._held)]
+        layers = [memory.cached_layers(*placed, context, drafted) for placed in networks]
+        padding = _group_padding(layers) if budget.pads_layer_groups else {}
+        entries: Numbers = 0.0
+        states: Numbers = 0.0
+        for (placement, network), network_layers in zip(networks, layers, strict=True):
+            share = memory.share_on_gpu(placement, network) / placement.layout.layer_split
+            for kind, count, size in network_layers:
+                taken = share * count * padding.get(kind, 1) * size
+                entries, states = (entries, states + taken) if kind == "state" else (entries + taken, states)
+        if budget.state_share is None or not np.any(states):
+            return entries, states
+        return entries / (1 - budget.state_share), states / budget.state_share
 
 
 def _group_padding(networks: list[list[memory.CachedLayers]]) -> dict[str, float]:

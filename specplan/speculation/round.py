@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from specplan.cost.deployment import Deployment
-from specplan.cost.device import Array, Numbers
-from specplan.cost.forward import PassSize, PassTime, forward
+from specplan.cost.device import Numbers
+from specplan.cost.forward import forward
+from specplan.cost.passes import PassSize, PassTime
+from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Attention
-from specplan.speculation.drafter import Draft, Drafter
+from specplan.speculation.drafter import Draft
+from specplan.speculation.server import Server
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,11 +28,6 @@ class Round:
         return self.draft_s + self.verify.total_s + self.overhead_s
 
 
-def speedup(accept_length: Array, step_s: Array, round_s: Array) -> Array:
-    """A round gives `accept_length` tokens, for which plain decoding would need as many steps."""
-    return accept_length * step_s / round_s
-
-
 def at(values: Numbers, index: int) -> float:
     """One length's figure, from an array over lengths or from a number that holds for all of them."""
     flat = np.ravel(values)
@@ -38,33 +35,31 @@ def at(values: Numbers, index: int) -> float:
 
 
 def verify_only(
-    deployment: Deployment, target: Architecture, batch: Numbers, context: Numbers, tokens: Numbers = 1.0
+    placement: Placement, target: Architecture, batch: Numbers, context: Numbers, tokens: Numbers = 1.0
 ) -> Round:
     """A step over `tokens` that cost nothing to draft. With one token, a plain step."""
-    overheads = deployment.serving.overheads
+    overheads = placement.serving.overheads
     size = PassSize(batch, tokens, context, logits=tokens)
-    scheduled = batch / deployment.attention_dp  # each data-parallel group has a scheduler of its own
+    scheduled = batch / placement.layout.attention_dp  # each data-parallel group has a scheduler of its own
     host_s = overheads.step_s + scheduled * overheads.sequence_s
-    return Round(0.0, forward(deployment, target, size), host_s, size)
+    return Round(0.0, forward(placement, target, size), host_s, size)
 
 
-def speculative_round(
-    deployment: Deployment,
-    target: Architecture,
-    drafter: Drafter,
-    draft: Draft,
-    batch: Numbers,
-    context: Numbers,
-) -> Round:
-    overheads = deployment.serving.overheads
-    step = verify_only(deployment, target, batch, context, draft.verified)
+def speculative_round(server: Server, draft: Draft, batch: Numbers, context: Numbers) -> Round:
+    placement, drafter = server.placement, server.drafter
+    overheads = placement.serving.overheads
+    step = verify_only(placement, server.target, batch, context, draft.verified)
+    if drafter is None:
+        return step
     per_launch_s = overheads.draft_pass_s + draft.tree * overheads.tree_pass_s
 
     draft_s: Numbers = 0.0
-    host_s = overheads.round_s + batch / deployment.attention_dp * (draft.verified - 1) * overheads.token_s
+    host_s = (
+        overheads.round_s + batch / placement.layout.attention_dp * (draft.verified - 1) * overheads.token_s
+    )
     for one in drafter.passes(draft):
         load = PassSize(batch, one.tokens, context, one.logits)
-        pass_s = forward(deployment, one.network, load).total_s
+        pass_s = forward(server.draft_placement, one.network, load).total_s
         draft_s = draft_s + one.count * pass_s
         # The host launches layers while the GPU runs them, so the slower of the two sets the pace.
         launches_s = one.launched * len(one.network.layers) * overheads.draft_layer_s
@@ -76,7 +71,7 @@ def speculative_round(
 
 
 def prefill_s(
-    deployment: Deployment,
+    placement: Placement,
     network: Architecture,
     batch: float,
     tokens: float,
@@ -84,11 +79,11 @@ def prefill_s(
     logits: float = 1,
 ) -> float:
     """Seconds to read `tokens` new tokens of each of `batch` prompts, any encoder's pass included."""
-    time = forward(deployment, network, PassSize(batch, tokens, cached, logits, reads_prompts=True))
-    return float(time.total_s + encoder_s(deployment, network, batch, tokens))
+    time = forward(placement, network, PassSize(batch, tokens, cached, logits, reads_prompts=True))
+    return float(time.total_s + encoder_s(placement, network, batch, tokens))
 
 
-def encoder_s(deployment: Deployment, network: Architecture, batch: float, tokens: Numbers) -> Numbers:
+def encoder_s(placement: Placement, network: Architecture, batch: float, tokens: Numbers) -> Numbers:
     """Seconds for the encoder of an encoder-decoder model to read `batch` inputs."""
     if not network.encoder_layers:
         return 0.0
@@ -96,4 +91,4 @@ def encoder_s(deployment: Deployment, network: Architecture, batch: float, token
     sources = (block.source_tokens for block in network.blocks if isinstance(block, Attention))
     length = next(filter(None, sources), tokens)
     # Every position attends to the whole input, which is a context of half of it beyond the causal half.
-    return forward(deployment, encoder, PassSize(batch, length, length / 2, 0.0)).total_s
+    return forward(placement, encoder, PassSize(batch, length, length / 2, 0.0)).total_s

@@ -9,6 +9,7 @@ from specplan.core.keywords import takes
 from specplan.core.methods import Method
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
+from specplan.core.rows import Row
 from specplan.core.settings import Scenario
 from specplan.validation.prompts import read_prompts, split_prompts
 from specplan.validation.settings import AcceptanceSettings
@@ -36,6 +37,13 @@ class AcceptanceReport(Result):
     tasks: list[CategoryAcceptance]
     """All the prompts, then each category."""
     warnings: list[str]
+
+    def _table(self, data: Row) -> list[Row]:
+        return [
+            {"category": task["category"], "draft_length": length, "accept_length": tokens}
+            for task in data["tasks"]
+            for length, tokens in enumerate(task["accept_lengths"], 1)
+        ]
 
 
 @takes(AcceptanceSettings)

@@ -7,14 +7,14 @@ import numpy as np
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.methods import Method
-from specplan.core.names import EngineName
 from specplan.cost.device import Array
 from specplan.cost.solver import fit_parameters
+from specplan.engines.corrections import with_costs
+from specplan.engines.table import get_engine
 from specplan.hardware.engine_fit import LEAST_OVERHEAD_S, CpuEngineCosts, EngineCosts, EngineFit
 from specplan.hardware.profile import Profile
-from specplan.planning.evaluate import Evaluation, evaluate
-from specplan.setup.fitted_deployment import with_costs
 from specplan.setup.setup import Setup
+from specplan.speculation.prediction import Prediction
 from specplan.validation.report import Baseline, Run
 
 _WEIGHT = 16
@@ -26,19 +26,15 @@ _OTHER_HARDWARE = 20
 def as_timed(setup: Setup, baseline: Baseline) -> Setup:
     """`setup` under the load that `baseline` had: whole requests of its shape, or decoding alone."""
     shape = dict(baseline.shape) if baseline.shape else {"prompt_tokens": None, "output_tokens": None}
-    return setup.with_scenario(batch=baseline.batch, context=baseline.context, **shape)
+    return setup.with_load(batch=baseline.batch, context=baseline.context, **shape)
 
 
-def timed_round_s(evaluation: Evaluation) -> Array:
+def timed_round_s(prediction: Prediction) -> Array:
     """A round as a validation times it. Under load, that is its tokens' share of a whole request."""
-    served = evaluation.served
+    served = prediction.served
     if served.requests is None:
-        return evaluation.round_s
-    return served.request_s / served.requests.output_tokens * evaluation.accept_length
-
-
-def timed_speedup(evaluation: Evaluation) -> Array:
-    return evaluation.speedup if evaluation.served.requests is None else evaluation.served.speedup
+        return prediction.round_s
+    return served.request_s / served.requests.output_tokens * prediction.accept_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +48,12 @@ class MeasuredStep:
     def predicted_s(self, costs: EngineCosts | None = None) -> float:
         setup = self.setup
         if costs:
-            setup = replace(setup, deployment=with_costs(setup.deployment, costs))
-        return float(timed_round_s(evaluate(setup, [self.draft_length]))[-1])
+            placement, draft_placement = (
+                with_costs(one, costs) for one in (setup.server.placement, setup.server.draft_placement)
+            )
+            server = replace(setup.server, placement=placement, draft_placement=draft_placement)
+            setup = replace(setup, server=server)
+        return float(timed_round_s(setup.predict([self.draft_length]))[-1])
 
 
 def measured_steps(
@@ -85,21 +85,21 @@ def fit_deployment(timings: Sequence[MeasuredStep], method: Method | None) -> En
     costs = fit_parameters(start, predict, measured_s)
     setup = timings[-1].setup
     return EngineFit(
-        engine=setup.scenario.engine,
+        engine=setup.engine,
         model=setup.target.name,
         method=method,
         draft_lengths=sorted({timing.draft_length for timing in timings} - {0}),
         costs=EngineCosts(**costs.model_dump()),
-        own_kernels=setup.scenario.engine is EngineName.LLAMA_CPP,
+        own_kernels=get_engine(setup.engine).costing is not None,
     )
 
 
 def starting_costs(timings: Sequence[MeasuredStep]) -> EngineCosts:
     """The engine's usual costs. The fit multiplies them, so none may be 0."""
     setup = timings[0].setup
-    usual = setup.deployment.serving.overheads.model_dump(include=set(EngineCosts.model_fields))
+    usual = setup.server.placement.serving.overheads.model_dump(include=set(EngineCosts.model_fields))
     # If the engine has no cost per sequence, start from 1% of a step, which the fit can then raise.
-    steps = (one.measured_s / one.setup.scenario.batch for one in timings if not one.draft_length)
+    steps = (one.measured_s / one.setup.batch for one in timings if not one.draft_length)
     usual["sequence_s"] = usual["sequence_s"] or min(steps) / 100
     kind = CpuEngineCosts if setup.profile.kind == "cpu" else EngineCosts
     return kind.parse({name: max(value, LEAST_OVERHEAD_S) for name, value in usual.items()})

@@ -249,5 +249,7 @@ class Validation(Result):
     assumptions: list[str] = []
     warnings: list[str] = []
 
+    main_table = ("runs", "baselines")
+
     def baseline_of(self, run: Run) -> Baseline:
         return next(baseline for baseline in self.baselines if baseline.batch == run.batch)

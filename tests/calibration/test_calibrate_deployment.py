@@ -10,7 +10,6 @@ from specplan.calibration.deployment import calibrate_deployment
 from specplan.core.settings import Scenario
 from specplan.hardware.catalogue import load_profile, save_profile
 from specplan.hardware.local import saved_path
-from specplan.planning.evaluate import evaluate
 from specplan.setup.resolve import resolve
 
 CONTEXT = 512
@@ -28,7 +27,7 @@ def true_s(settings):
 
     def time_s(batch, length):
         setup = resolve(Scenario.parse(settings | {"batch": batch}))
-        usual = evaluate(setup, [length])
+        usual = setup.predict([length])
         kernels_s = (usual.round.total_s - usual.round.overhead_s)[-1]
         return float(usual.round_s[-1] + 0.15 * kernels_s + 2e-3 + bool(length) * 5e-4 + length * 3e-4)
 

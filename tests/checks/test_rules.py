@@ -50,14 +50,13 @@ def test_tile_utilization_is_the_worked_sum_and_points_at_the_heads(project):
 )
 def test_values_are_those_of_recommend(project, settings):
     path = project({"min_tile_utilization": 0.01, "max_time_per_token_ms": 1000}, **settings)
-    plan = specplan.recommend(**{"model": path.with_name("config.json"), "gpu": "h200", **settings})
+    plan = specplan.recommend(
+        **{"model": path.with_name("config.json"), "gpu": "h200", **settings}, workload="chat"
+    )
     tile, time = specplan.check(path).findings
     assert tile.value == pytest.approx(plan.tile.utilization)
-    assert time.value == pytest.approx(
-        1e3 * plan.chosen.round_s / (plan.chosen.accept_length or 1)
-        if settings
-        else 1e3 * plan.baseline_step_s
-    )
+    request = plan.end_to_end
+    assert time.value == pytest.approx(1e3 * (request.time_per_token_s or request.baseline_time_per_token_s))
 
 
 FAILURES = {

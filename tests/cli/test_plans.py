@@ -64,7 +64,7 @@ def test_json_is_the_python_result(cli, llama, command):
     result = getattr(specplan, command)(model=llama[1], gpu="h100-sxm", method="eagle3", context="4k")
     printed = cli(command, *llama, "--method", "eagle3", "--context", "4096", "--format", "json").json
     assert printed == result.model_dump(mode="json")
-    assert printed["schema_version"] == 1
+    assert printed["schema_version"] == (1 if command == "schedule" else 2)
 
 
 def test_format_engine_prints_only_what_to_paste(cli, llama):

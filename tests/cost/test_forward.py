@@ -8,13 +8,14 @@ import pytest
 from specplan.core.dtypes import Dtype
 from specplan.core.names import Origin
 from specplan.cost import memory
-from specplan.cost.deployment import Deployment, divides
 from specplan.cost.device import OpTime
-from specplan.cost.forward import Part, PassSize, PassTime, Prefill, forward
+from specplan.cost.forward import forward
+from specplan.cost.layout import Layout, divides
+from specplan.cost.passes import Part, PassSize, PassTime, Prefill
+from specplan.cost.placement import Placement
 from specplan.cost.routing import active_experts, busiest_group, busiest_share
+from specplan.cost.serving import Overheads, Serving
 from specplan.engines.kernels import WELL_TUNED
-from specplan.engines.overheads import Overheads
-from specplan.engines.serving import Serving
 from specplan.models.reader import read_config
 
 LLAMA = {
@@ -47,7 +48,7 @@ class Counter:
         flops = 2 * batch * query_tokens * heads.query_heads * context * (heads.key_dim + heads.value_dim)
         return OpTime(0, batch * context * heads.kv_heads * heads.entry_bytes, flops)
 
-    def experts(self, rows, active, inputs, width, gated, weight, routed_rows=None):
+    def experts(self, rows, active, inputs, width, gated, weight, routing):
         weights = (3 if gated else 2) * inputs * width
         return OpTime(0, active * weights * weight.bytes_per_weight, 2 * rows * weights)
 
@@ -61,13 +62,13 @@ class Counter:
         return moved_bytes
 
 
-def deployment(**changes):
-    return Deployment(Counter(), WELL_TUNED, Serving(Overheads(), Origin.ASSUMED), 2**40, **changes)
+def placement(kv_dtype=Dtype.BF16, **layout):
+    return Placement(Counter(), WELL_TUNED, Serving(Overheads(), Origin.ASSUMED), Layout(**layout), kv_dtype)
 
 
 def parts(config, batch=1, tokens=1, context=999, **changes):
     model = read_config(config, "test")
-    return forward(deployment(**changes), model, PassSize(batch, tokens, context, tokens)).parts
+    return forward(placement(**changes), model, PassSize(batch, tokens, context, tokens)).parts
 
 
 def test_a_dense_step_reads_each_weight_and_cache_entry_once():
@@ -94,7 +95,7 @@ def test_linear_flops_equal_torchs_count_for_the_real_model():
 
 @pytest.mark.parametrize(("tp", "group", "kv_heads"), [(1, 4, 2), (2, 4, 1), (4, 2, 1), (8, 1, 1)])
 def test_kv_heads_are_replicated_beyond_their_number(tp, group, kv_heads):
-    model, where = read_config(LLAMA, "test"), deployment(tp=tp)
+    model, where = read_config(LLAMA, "test"), placement(tp=tp)
     assert where.group_size(model.main_attention) == group
     assert memory.sequence_bytes(where, model, 100) == 4 * 100 * kv_heads * 2 * 64 * 2
     weights = 512 * (512 / tp + 2 * 64 * kv_heads) + (512 * 512 + 3 * 512 * 1024) / tp
@@ -125,7 +126,7 @@ def test_a_window_caps_what_is_read_and_kept():
     entry = 2 * 2 * 64 * 2
     assert parts(config, context=50_000)[Part.ATTENTION].memory_s == 4 * 128 * entry
     assert parts(config, context=9)[Part.ATTENTION].memory_s == 4 * 10 * entry
-    assert memory.sequence_bytes(deployment(), read_config(config, "test"), 50_000) == 4 * 128 * entry
+    assert memory.sequence_bytes(placement(), read_config(config, "test"), 50_000) == 4 * 128 * entry
 
 
 def test_sparse_attention_reads_again_for_every_verified_token():
@@ -167,20 +168,20 @@ def test_routing_formulas_agree_with_a_simulation():
 
 def test_a_hybrid_keeps_and_writes_a_state_for_each_drafted_position():
     model = read_config({"model_type": "mamba2", "num_hidden_layers": 2}, "test")
-    one = memory.sequence_bytes(deployment(), model, 100)
-    assert memory.sequence_bytes(deployment(), model, 100_000) == one
-    assert memory.sequence_bytes(deployment(), model, 100, drafted=3) == 4 * one
-    assert forward(deployment(), model, PassSize(1, 4, 100, 4)).part_s(Part.STATE) == (1 + 4) * one
+    one = memory.sequence_bytes(placement(), model, 100)
+    assert memory.sequence_bytes(placement(), model, 100_000) == one
+    assert memory.sequence_bytes(placement(), model, 100, drafted=3) == 4 * one
+    assert forward(placement(), model, PassSize(1, 4, 100, 4)).part_s(Part.STATE) == (1 + 4) * one
 
 
 def test_weights_in_memory_are_the_parameters_at_their_width():
     for config in (LLAMA, MIXTRAL, LLAMA | {"tie_word_embeddings": True}):
         model = read_config(config, "test")
-        assert memory.weight_bytes(deployment(), model) == 2 * model.parameters
+        assert memory.weight_bytes(placement(), model) == 2 * model.parameters
 
 
 def test_rows_are_padded_to_a_captured_graph():
-    padding = replace(deployment(), serving=Serving(Overheads(), Origin.ASSUMED, graph_step=8))
+    padding = replace(placement(), serving=Serving(Overheads(), Origin.ASSUMED, graph_step=8))
     load = PassSize(np.array([1.0, 8, 9, 16]), 1, 100, 1)
     flops = forward(padding, read_config(LLAMA, "test"), load).parts[Part.LINEAR].compute_s
     assert (flops / flops[0]).tolist() == [1, 8, 16, 16]
@@ -188,8 +189,8 @@ def test_rows_are_padded_to_a_captured_graph():
 
 def test_a_chunk_of_prefill_shares_the_weight_reads_and_adds_its_own_arithmetic():
     model = read_config(LLAMA, "test")
-    plain = forward(deployment(), model, PassSize(3, 1, 999, 1)).parts
-    mixed = forward(deployment(), model, PassSize(3, 1, 999, 1, Prefill(1, 99, 950))).parts
+    plain = forward(placement(), model, PassSize(3, 1, 999, 1)).parts
+    mixed = forward(placement(), model, PassSize(3, 1, 999, 1, Prefill(1, 99, 950))).parts
     assert mixed[Part.LINEAR].memory_s == plain[Part.LINEAR].memory_s
     assert mixed[Part.LINEAR].compute_s == plain[Part.LINEAR].compute_s * (3 + 99) / 3
     assert mixed[Part.ATTENTION].compute_s == plain[Part.ATTENTION].compute_s * (3 + 99) / 3
@@ -198,7 +199,7 @@ def test_a_chunk_of_prefill_shares_the_weight_reads_and_adds_its_own_arithmetic(
 
 def test_a_prompt_is_read_with_mla_expanded_into_ordinary_heads():
     size = PassSize(1, 199, 900, 1, reads_prompts=True)
-    attention = forward(deployment(), read_config(MLA, "test"), size).parts[Part.ATTENTION]
+    attention = forward(placement(), read_config(MLA, "test"), size).parts[Part.ATTENTION]
     assert attention.compute_s == 4 * 2 * 199 * 8 * 1000 * (192 + 128)
 
 
@@ -229,5 +230,6 @@ def test_the_busiest_group_is_near_that_of_random_draws(sequences, groups):
 def test_a_time_below_the_first_is_replaced_by_it_part_for_part():
     linear, attention = np.array([5.0, 4, 6]), np.array([2.0, 2.5, 1.5])
     time = PassTime({Part.LINEAR: OpTime(linear, 1.0, 0.0), Part.ATTENTION: OpTime(attention, 0.0, 0.0)})
-    assert time.at_least_first().part_s(Part.LINEAR).tolist() == [5, 5, 6]
-    assert time.at_least_first().total_s.tolist() == [7, 7, 7.5]
+    assert time.at_least_first(True).part_s(Part.LINEAR).tolist() == [5, 5, 6]
+    assert time.at_least_first(True).total_s.tolist() == [7, 7, 7.5]
+    assert time.at_least_first(False).total_s.tolist() == [7, 6.5, 7.5]

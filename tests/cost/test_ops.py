@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
 from specplan.cost.attention import Rereads
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Heads
 from specplan.cost.ops import FittedDevice
 from specplan.cost.tiles import padded_rows, tiling
@@ -234,3 +235,14 @@ def test_an_all_to_all_slows_to_the_networks_rate_once_it_leaves_the_nvlink_doma
     )
     assert sent_bytes / 900e9 < in_rack_s < 50e-6
     assert sent_bytes * 24 / 32 / 50e9 < across_s < 400e-6
+
+
+def test_rows_past_one_tile_read_a_quarter_of_the_cache_again():
+    """With G = 8, 16 tokens fill a tile of 128 rows, and the 17th needs a second."""
+    profile = load_profile("h200")
+    device, kernel = FittedDevice(profile, resolve_fits(profile)), AttentionKernel("one tile size", (128,))
+    heads, batch, context = Heads(64, 8, 128, 128, 512), 32, 8192
+    cache_bytes, token_bytes = batch * context * 8 * 512, batch * 64 * 256 * 2
+    plain, full, spilled = (device.attention(kernel, heads, batch, n, context).memory_s for n in (1, 16, 17))
+    added_bytes = 0.25 * cache_bytes + token_bytes
+    assert (spilled - full) / plain == pytest.approx(added_bytes / (cache_bytes + token_bytes))

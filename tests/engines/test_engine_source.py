@@ -19,8 +19,8 @@ import pytest
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
+from specplan.cost.budget import GIB
 from specplan.engines.export import export
-from specplan.engines.memory import GIB
 from specplan.engines.plan import DraftRange, EnginePlan
 from specplan.engines.table import get_engine
 

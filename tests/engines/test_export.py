@@ -15,8 +15,9 @@ from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
 from specplan.engines.export import export
-from specplan.engines.limits import allowed_lengths, require_method
+from specplan.engines.limits import length_refusal, require_method
 from specplan.engines.plan import DraftRange, EnginePlan
+from specplan.engines.table import get_engine
 from specplan.render.engine import print_engine_settings, show_engine_settings, show_launch_step
 from specplan.render.terminal import Page
 
@@ -180,6 +181,12 @@ def test_a_missing_method_lists_those_that_the_engine_has():
 
 def test_lengths_that_engines_and_drafters_take():
     lengths = range(9)
+
+    def allowed_lengths(engine, method, lengths, mtp_modules=1, depth_limit=None):
+        return [
+            n for n in lengths if not length_refusal(get_engine(engine), method, n, mtp_modules, depth_limit)
+        ]
+
     assert allowed_lengths(VLLM, Method.MTP, lengths, mtp_modules=3) == [0, 1, 2, 3, 6]
     assert allowed_lengths(SGLANG, Method.MTP, lengths, mtp_modules=3) == list(lengths)
     assert allowed_lengths(TRANSFORMERS, Method.MTP, lengths, mtp_modules=2) == [0, 2]

@@ -288,7 +288,7 @@ def test_vllm_drafts_a_bundled_dsparks_whole_block(plan):
         ("org/model-GGUF:Q4_K_M", None, ["-hf", "org/model-GGUF:Q4_K_M", "-c"]),
         ("org/model-GGUF", "IQ4_XS", ["-hf", "org/model-GGUF:IQ4_XS", "-c"]),
         ("https://huggingface.co/org/m/blob/main/m.gguf", None, ["-hf", "org/m", "--hf-file", "m.gguf"]),
-        ("org/model", "Q4_K_M", ["-m", "org/model"]),
+        ("org/model", "Q4_K_M", ["-m", "YOUR_MODEL_IN_Q4_K_M.gguf"]),
     ],
 )
 def test_llama_cpp_downloads_gguf_files_itself(config, model, weight_dtype, expected):

@@ -7,13 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specplan import SpecplanError, recommend
+from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.cost.budget import GIB, Workspace
+from specplan.cost.layout import Layout
 from specplan.cost.memory import weight_bytes
-from specplan.engines.memory import GIB, Workspace
+from specplan.engines.build import build
+from specplan.engines.memory import reported_bytes
 from specplan.hardware.catalogue import load_profile
-from specplan.setup.memory import reported_bytes
 from specplan.setup.resolve import resolve
-from specplan.speculation.memory import sequences_that_fit
 
 TOKENS_PER_GIB = 8192  # Llama-3.1-8B caches 128 KiB a token
 WEIGHTS_GIB = 14.96
@@ -83,8 +85,7 @@ def test_sglang_gives_weights_and_cache_a_static_fraction(tokens, gpu, fraction)
 def test_sglang_runs_a_hybrid_only_as_far_as_its_state_pool_goes(config):
     setup = resolve(Scenario(model=str(config(**HYBRID)), gpu="h100", engine="sglang", tp=1))
     short, medium, long, longer = (
-        sequences_that_fit(setup.deployment, setup.target, None, context)
-        for context in (16, 1024, 2**16, 2**17)
+        setup.server.plain.memory.sequences(context) for context in (16, 1024, 2**16, 2**17)
     )
     assert short == medium > long == pytest.approx(2 * longer)
 
@@ -109,7 +110,7 @@ def test_llama_cpp_holds_only_its_share_of_the_layers(config):
     head, experts = 128_256 * 4096 * 2, 4 * 3 * 4096 * 14336 * 2
 
     def held(**placement):
-        return weight_bytes(replace(setup.deployment, **placement), setup.target)
+        return weight_bytes(replace(setup.server.placement, layout=Layout(**placement)), setup.target)
 
     assert held(layer_split=2) == held() / 2
     assert held(cpu_moe_layers=8) == held() - 8 * experts
@@ -117,8 +118,7 @@ def test_llama_cpp_holds_only_its_share_of_the_layers(config):
     assert held(cpu_layers=16, cpu_moe_layers=20) == held(cpu_layers=16) - 4 * experts
     assert held(cpu_layers=33) == 0
     one, two = (
-        sequences_that_fit(replace(setup.deployment, layer_split=cards), setup.target, None, 2048)
-        for cards in (1, 2)
+        build(setup.spec, Layout(layer_split=cards), Notes()).memory.sequences(2048) for cards in (1, 2)
     )
     assert two > 2 * one
 
@@ -170,8 +170,8 @@ def test_the_cache_and_the_weights_stay_within_the_gpu(examples, engine, gpu, fr
     setup = resolve(
         Scenario(model=model, gpu=gpu, engine=engine, memory_fraction=fraction, tp=1, method="mtp")
     )
-    plain = sequences_that_fit(setup.deployment, setup.target, None, context)
-    assert 0 <= sequences_that_fit(setup.deployment, setup.target, setup.drafter, context, 3) <= plain
+    plain = setup.server.plain.memory.sequences(context)
+    assert 0 <= setup.server.memory.sequences(context, 3) <= plain
     assert plain * context / TOKENS_PER_GIB + WEIGHTS_GIB < setup.profile.memory_bytes.value / GIB
 
 

@@ -12,9 +12,11 @@ from specplan.core.dtypes import Dtype, bytes_per_value
 from specplan.core.gguf_types import MIXES, parse_gguf_type
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.engines.default import choose_engine
+from specplan.hardware.catalogue import load_profile
 from specplan.models.architecture import Moe, Role
 from specplan.models.reader import read_model
-from specplan.setup.precision import with_gguf_engine, with_weight_dtype
+from specplan.models.weight_types import with_weight_dtype
 
 FIELD = Path(__file__).parents[1] / "fixtures" / "field"
 # Bits per weight of whole files of Llama-3.1-8B, from llama.cpp's tools/quantize/README.md.
@@ -121,16 +123,25 @@ def test_a_publishers_mix_is_called_approximate(read, name, approximate):
 @pytest.mark.parametrize("setting", [{"weight_dtype": "Q4_0"}, {"kv_dtype": "q8_0"}, {"draft_dtype": "Q8_0"}])
 def test_a_gguf_type_means_llama_cpp(read, setting):
     scenario = Scenario.parse({"model": "a", **setting})
-    assert with_gguf_engine(scenario, read(), Notes()).engine == "llama.cpp"
+    assert choose_engine(scenario, read(), load_profile("h100"), Notes()) == "llama.cpp"
     with pytest.raises(SpecplanError, match=r"Use --engine llama.cpp"):
-        with_gguf_engine(Scenario.parse({"model": "a", "engine": "vllm", **setting}), read(), Notes())
+        choose_engine(
+            Scenario.parse({"model": "a", "engine": "vllm", **setting}), read(), load_profile("h100"), Notes()
+        )
 
 
 def test_a_gguf_model_on_another_engine_is_a_warning(read):
     notes = Notes()
-    with_gguf_engine(Scenario.parse({"model": "a", "engine": "sglang"}), read(weight_dtype="Q4_0"), notes)
+    choose_engine(
+        Scenario.parse({"model": "a", "engine": "sglang"}),
+        read(weight_dtype="Q4_0"),
+        load_profile("h100"),
+        notes,
+    )
     assert notes.has("gguf-engine")
-    assert with_gguf_engine(Scenario(model="a", weight_dtype="int4"), read(), notes).engine is None
+    assert (
+        choose_engine(Scenario(model="a", weight_dtype="int4"), read(), load_profile("h100"), notes) is None
+    )
 
 
 def test_a_plan_from_types_alone():

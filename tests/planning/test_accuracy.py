@@ -8,9 +8,8 @@ from benchmarks.fit_verify_kernels import VerifyTimings
 from benchmarks.published_runs import fitted_runs, whole_requests
 from benchmarks.serving_accuracy import Points, coverage, length_losses
 from specplan.cost.attention import Rereads
-from specplan.planning.evaluate import evaluate
+from specplan.engines import fitted
 from specplan.planning.recommend import recommend_for
-from specplan.planning.uncertainty import Errors
 
 
 @pytest.fixture(scope="module")
@@ -25,14 +24,15 @@ def ranges(evidence):
 
 def test_the_shipped_parameters_are_the_fit(evidence, ranges):
     assert shipped_values() == pytest.approx(evidence.fit(), rel=0.05)
-    assert Errors() == pytest.approx(ranges.errors(), abs=0.05)
+    shipped = fitted.SLOWER_ERROR, fitted.FASTER_ERROR, fitted.STEP_ERROR
+    assert shipped == pytest.approx(ranges.errors()[:3], abs=0.05)
 
 
 def test_plans_use_every_value_as_the_fit_does(evidence):
     planner = Planner(shipped_values())
     assert planner.values.items() >= ASSUMED.items()
     for run in {(run.sweep, run.row.get("tree_tokens")): run for run in evidence.runs}.values():
-        as_fitted, as_planned = (evaluate(setup, [run.length]) for setup in (planner.setup(run), run.setup))
+        as_fitted, as_planned = (setup.predict([run.length]) for setup in (planner.setup(run), run.setup))
         assert as_planned.served.request_s == pytest.approx(as_fitted.served.request_s), run.sweep
 
 

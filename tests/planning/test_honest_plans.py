@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specplan import SpecplanError, capacity, compare, recommend, schedule
-from specplan.planning.explain import limit_arithmetic
+from specplan.planning.ceiling import limit_arithmetic
 
 
 @given(st.integers(1, 1024), st.integers(1, 4096))
@@ -74,7 +74,7 @@ def test_a_length_that_slows_whole_requests_is_not_headlined_as_a_gain(cli, exam
     flags += ["--alpha", 0.8, "--batch", 4, "--prompt-tokens", "32k", "--output-tokens", 8]
     given_length = [*flags, "--draft-length", 3]
     result = cli(*given_length, "--format", "json").json
-    assert result["end_to_end"]["speedup"] < 1 < result["speedup"]
+    assert result["speedup"] < 1 < result["decode_speedup"]
     assert any("whole requests get slower" in text for text in result["warnings"])
     assert "Do not speculate" in " ".join(cli(*given_length).out.splitlines()[:2])
     assert cli(*flags, "--format", "json").json["draft_length"] == 0
@@ -95,10 +95,10 @@ def test_a_latency_goal_counts_prefill(examples):
     length = next(one.draft_length for one in result.ranges if one.max_batch >= batch)
     assert recommend(**server, **shape, batch=batch, draft_length=length).end_to_end.time_per_token_s <= 0.03
     assert recommend(**server, **shape, batch=batch + 2).end_to_end.time_per_token_s > 0.03
-    alone = schedule(**server, context=4224, max_time_per_token_ms=30)
-    assert alone.latency_goal.max_batch > 2 * batch
-    assert any("decoding alone" in text for text in alone.warnings)
-    assert any("tile is assumed" in text for text in alone.assumptions)
+    unshaped = schedule(**server, max_time_per_token_ms=30)
+    assert unshaped.latency_goal == schedule(**server, workload="chat", max_time_per_token_ms=30).latency_goal
+    assert any("Workload chat" in text for text in unshaped.assumptions)
+    assert any("tile is assumed" in text for text in unshaped.assumptions)
 
 
 def test_throughput_stops_growing_once_the_cache_is_full(examples):

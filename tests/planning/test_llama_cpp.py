@@ -12,8 +12,8 @@ import specplan
 from benchmarks.fit_llama_cpp import Runs
 from specplan import SpecplanError
 from specplan.core.dtypes import Dtype, WeightFormat
-from specplan.cost.llama_cpp import LlamaCppDevice
 from specplan.engines.llama_cpp.costs import KernelCosts
+from specplan.engines.llama_cpp.device import LlamaCppDevice
 from specplan.engines.llama_cpp.fitted import COSTS
 from specplan.engines.llama_cpp.kernels import Build, Dispatch, build_of
 from specplan.hardware.catalogue import load_profile, shipped_names
@@ -206,15 +206,18 @@ def test_a_plan_prints_the_command_that_times_it(cli):
     assert plan(weight_dtype=None, engine="vllm").bench_command is None
 
 
-def test_a_fit_from_before_llama_cpp_had_kernels_still_scales_those_that_it_was_fitted_to():
+def test_a_fit_to_other_kernels_opens_and_is_not_used():
     costs = dict.fromkeys(("step_s", "sequence_s", "round_s", "draft_pass_s", "token_s", "layer_s"), 1e-7)
 
-    def growth(own_kernels):
-        fit = EngineFit(engine="llama.cpp", model="llama-3.1-8b", costs=costs, own_kernels=own_kernels)
-        times = verify_s(plan(gpu=load_profile("3090").model_copy(update={"engine_fits": [fit]})))
-        return times[8] / times[1]
+    def planned(own_kernels):
+        scaled = costs | {"kernel_factor": 2}
+        fit = EngineFit(engine="llama.cpp", model="llama-3.1-8b", costs=scaled, own_kernels=own_kernels)
+        return plan(gpu=load_profile("3090").model_copy(update={"engine_fits": [fit]}))
 
-    assert growth(False) < 1.2 < 2 < growth(True)
+    usual = verify_s(plan(gpu="3090"))
+    assert verify_s(planned(True))[8] == pytest.approx(2 * usual[8], rel=0.01)
+    assert verify_s(planned(False)) == usual
+    assert "Fit it again" in " ".join(planned(False).warnings)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

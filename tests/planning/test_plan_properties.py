@@ -14,7 +14,6 @@ from specplan.core.settings import Scenario
 from specplan.hardware.catalogue import load_profile
 from specplan.models.architecture import Moe
 from specplan.models.reader import read_config
-from specplan.planning.evaluate import evaluate
 from specplan.planning.recommend import recommend_for
 from specplan.setup.resolve import resolve
 
@@ -79,11 +78,10 @@ def test_a_plan_is_finite_and_never_beats_its_accept_length(model, scenario, pro
     assert all(
         math.isfinite(number) and number >= 0 for number in numbers(json.loads(result.model_dump_json()))
     )
-    whole = result.end_to_end or result
-    assert whole.speedup is None or whole.speedup >= 1
+    assert result.speedup is None or result.speedup >= 1
     for one in result.candidates:
         assert one.round_s >= result.baseline_step_s > 0
-        assert one.speedup is None or one.speedup <= one.accept_length + 1e-9
+        assert one.speedup is None or one.decode_speedup <= one.accept_length + 1e-9
 
 
 @given(models(), scenarios, profiles, st.floats(1.01, 10))
@@ -94,6 +92,6 @@ def test_more_bandwidth_is_never_slower(model, scenario, profile, factor):
     )
     scenario = scenario.model_copy(update={"method": Method.EAGLE3})
     before, after = (
-        evaluate(resolve(scenario, target=model, profile=one), [1, 7]) for one in (profile, faster)
+        resolve(scenario, target=model, profile=one).predict([1, 7]) for one in (profile, faster)
     )
     assert (after.round.total_s <= before.round.total_s * (1 + 1e-9)).all()

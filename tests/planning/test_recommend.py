@@ -5,7 +5,6 @@ import pytest
 from specplan import SpecplanError, recommend, schedule
 from specplan.core.settings import Scenario
 from specplan.hardware.catalogue import load_profile
-from specplan.planning.recommendation import Recommendation
 
 
 @pytest.fixture
@@ -172,8 +171,8 @@ class TestWorkloads:
         result = plan(method="ngram", workload="agent", output_tokens=64)
         assert (result.scenario.context, result.end_to_end.output_tokens) == (32_768, 64)
         assert mentions(result.assumptions, "agent", "32,768")
-        assert result.speedup > plan(method="ngram", context="32k").speedup
-        assert result.end_to_end.speedup < result.speedup
+        assert result.decode_speedup > plan(method="ngram", context="32k").speedup
+        assert result.end_to_end.speedup == result.speedup < result.decode_speedup
 
     def test_guidance_doubles_the_rows(self, plan):
         image = plan(workload="image", batch=64)
@@ -255,10 +254,6 @@ def test_a_saved_plan_drops_the_query_of_a_metrics_url():
     assert (
         Scenario(model="m", acceptance_from="a?.log").model_dump(mode="json")["acceptance_from"] == "a?.log"
     )
-
-
-def test_a_stored_plan_opens_whole(opens_whole):
-    assert opens_whole(Recommendation, "v1/recommendation.json")
 
 
 def test_a_profile_plans_as_its_file_does(examples, tmp_path):

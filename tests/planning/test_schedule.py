@@ -60,8 +60,8 @@ def test_the_latency_goal_is_met_at_its_batch_and_not_beyond(qwen):
 
     def time_s(batch):
         length = next(one.draft_length for one in result.ranges if batch <= one.max_batch)
-        plan = recommend(**qwen, batch=batch, draft_length=length, tp=1)
-        return plan.baseline_step_s / plan.speedup
+        plan = recommend(**qwen, batch=batch, draft_length=length, tp=1, workload="chat")
+        return plan.end_to_end.time_per_token_s
 
     assert time_s(batch) <= 0.025 < time_s(batch + 1)
     assert result.latency_goal.baseline_max_batch == 0  # reading 64 GB takes longer than that
@@ -142,7 +142,6 @@ class TestCompare:
 def test_a_schedule_says_which_settings_it_does_not_follow(qwen):
     warnings = " ".join(schedule(**qwen, batch=64, max_time_per_token_ms=20).warnings)
     assert "covers batches 1 to 256 (--max-batch)" in warnings
-    assert "decoding alone" in warnings
     assert "batch 1 only" in " ".join(schedule(**qwen | {"method": "ngram"}, engine="transformers").warnings)
 
 

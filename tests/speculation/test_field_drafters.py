@@ -13,11 +13,10 @@ from specplan.core.settings import Scenario
 from specplan.cost.memory import weight_bytes
 from specplan.models.architecture import Attention, Moe, Role
 from specplan.models.reader import read_config, read_model
-from specplan.setup.drafter import why_unusable
 from specplan.setup.precision import with_types
 from specplan.setup.resolve import resolve
 from specplan.speculation.drafter import Draft
-from specplan.speculation.memory import drafter_bytes
+from specplan.speculation.matching import why_unusable
 from specplan.speculation.round import speculative_round
 
 FIELD = Path(__file__).parents[1] / "fixtures" / "field"
@@ -38,7 +37,7 @@ def setup(target="target-8b", **settings):
 
 def draft_s(one, depth, batch=1):
     draft = Draft(depth, depth + 1)
-    return float(speculative_round(one.deployment, one.target, one.drafter, draft, batch, 2048).draft_s)
+    return float(speculative_round(one.server, draft, batch, 2048).draft_s)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_kimi_k3_has_its_real_size(data):
     one = resolve(Scenario.parse({"model": path, "gpu": "b300", "tp": 8}))
     assert one.target.parameters == pytest.approx(2.8e12, rel=0.01)
     # Its recipe for eight GPUs reports about 182 GiB of weights on each.
-    assert weight_bytes(one.deployment, one.target) / 2**30 == pytest.approx(182, rel=0.05)
+    assert weight_bytes(one.server.placement, one.target) / 2**30 == pytest.approx(182, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "experts"), [("target-v4-bundled-dspark", 256), ("target-v41", 128)])
@@ -118,9 +117,7 @@ def test_mtp_is_hypothetical_only_without_its_layers():
 
 def test_more_mtp_modules_cost_memory_and_arithmetic_but_read_no_more_weights():
     one, three = (setup(config("target-8b", num_nextn_predict_layers=count)) for count in (1, 3))
-    assert drafter_bytes(three.deployment, three.drafter) == pytest.approx(
-        3 * drafter_bytes(one.deployment, one.drafter)
-    )
+    assert three.server.memory.drafter_bytes == pytest.approx(3 * one.server.memory.drafter_bytes)
     assert draft_s(three, 1, batch=256) == pytest.approx(draft_s(one, 1, batch=256))
     assert draft_s(three, 3) == pytest.approx(draft_s(one, 3), rel=0.03)
     assert draft_s(three, 3, batch=256) > 1.05 * draft_s(one, 3, batch=256)
@@ -129,7 +126,7 @@ def test_more_mtp_modules_cost_memory_and_arithmetic_but_read_no_more_weights():
 def test_the_targets_type_does_not_widen_a_quantised_drafter():
     def bits(**settings):
         scenario = Scenario.parse({"model": "a", "engine": "llama.cpp", **settings})
-        _, draft = with_types(scenario, model("target-34b"), model("draft-7b-int4"), Notes())
+        _, draft = with_types(scenario, scenario.engine, model("target-34b"), model("draft-7b-int4"), Notes())
         return draft.precision.format_of(Role.MLP).bits
 
     assert bits(weight_dtype="fp16") == bits() < 4.5
@@ -139,7 +136,7 @@ def test_the_targets_type_does_not_widen_a_quantised_drafter():
 @pytest.mark.parametrize("method", [method for method in Method if method.traits.weights])
 def test_draft_dtype_reaches_an_assumed_drafter(method):
     plain, narrow = setup(method=method), setup(method=method, draft_dtype="int4")
-    assert drafter_bytes(narrow.deployment, narrow.drafter) < drafter_bytes(plain.deployment, plain.drafter)
+    assert narrow.server.memory.drafter_bytes < plain.server.memory.drafter_bytes
 
 
 def test_mtp_layers_are_quantised_in_a_gguf_file():

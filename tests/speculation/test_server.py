@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from specplan.core.settings import Scenario
-from specplan.cost.forward import PassSize, Prefill, forward
-from specplan.planning.evaluate import drafts, evaluate
+from specplan.cost.forward import forward
+from specplan.cost.passes import PassSize, Prefill
 from specplan.setup.resolve import resolve
+from specplan.speculation.lengths import drafts
+from specplan.speculation.load import Requests
 from specplan.speculation.round import prefill_s, speculative_round
-from specplan.speculation.server import PREFILL_BUSY_SHARE
+from specplan.speculation.steady_state import PREFILL_BUSY_SHARE
 
 ALPHA = 0.7
 
@@ -37,23 +39,23 @@ class Request:
 
 def simulate(setup, length, concurrent, room, requests=300):
     """Mean time per token, time to first token, and tokens a second. Only the passes are specplan's."""
-    deployment, scenario, random = setup.deployment, setup.scenario, np.random.default_rng(0)
-    draft, _ = drafts(setup, [length])
+    placement, scenario, random = setup.server.placement, setup.scenario, np.random.default_rng(0)
+    draft, _ = drafts(setup.server, [length], None)
 
     @cache
     def step_s(decoding, read):
-        total_s = deployment.serving.overheads.step_s
+        total_s = placement.serving.overheads.step_s
         size = PassSize(0, 1, 0, 0)
         if decoding:
-            one = speculative_round(deployment, setup.target, setup.drafter, draft, decoding, setup.context)
+            one = speculative_round(setup.server, draft, decoding, setup.context)
             total_s, size = one.total_s - one.verify.total_s, one.size
         if read:
             each = min(read, scenario.prompt_tokens)
             size = replace(size, prefill=Prefill(read / each, each, (scenario.prompt_tokens - each) / 2))
             total_s += sum(
-                prefill_s(deployment, net, 1, read, 0, 0) for net in setup.drafter.prefills if length
+                prefill_s(placement, net, 1, read, 0, 0) for net in setup.drafter.prefills if length
             )
-        return float(np.squeeze(total_s + forward(deployment, setup.target, size).total_s))
+        return float(np.squeeze(total_s + forward(placement, setup.target, size).total_s))
 
     def new(now_s):
         return Request(
@@ -63,13 +65,13 @@ def simulate(setup, length, concurrent, room, requests=300):
     now_s, flying, ended = 0.0, [new(0.0) for _ in range(concurrent)], []
     while len(ended) < 2 * concurrent + requests:
         decoding = [one for one in flying[:room] if not one.unread]
-        budget, started = deployment.serving.prefill_tokens, []
+        budget, started = placement.budget.step_tokens, []
         for one in flying[:room]:
             if taken := min(one.unread, budget):
                 one.unread, budget = one.unread - taken, budget - taken
                 started += [] if one.unread else [one]
-        read = deployment.serving.prefill_tokens - budget
-        if read and not deployment.serving.mixes_prefill:
+        read = placement.budget.step_tokens - budget
+        if read and not placement.serving.mixes_prefill:
             decoding = []
         now_s += step_s(len(decoding), read)
         for one in started:
@@ -101,15 +103,16 @@ def simulate(setup, length, concurrent, room, requests=300):
 )
 def test_the_closed_form_agrees_with_a_simulation(server, length, concurrent, settings):
     setup = server(**settings)
-    served = evaluate(setup, [length], concurrent).served
-    token_s, first_token_s, tokens_per_s = simulate(setup, length, concurrent, int(served.room[-1]))
+    prediction = setup.predict([length], concurrent)
+    served = prediction.served
+    token_s, first_token_s, tokens_per_s = simulate(setup, length, concurrent, int(prediction.room[-1]))
     assert served.tokens_per_s[-1] == pytest.approx(tokens_per_s, rel=0.05)
     assert served.time_per_token_s[-1] == pytest.approx(token_s, rel=0.1)
     assert served.time_to_first_token_s[-1] == pytest.approx(first_token_s, rel=0.3)
 
 
 def test_past_a_full_cache_more_requests_only_wait_longer(server):
-    served = evaluate(server(kv_tokens=50_000), [3], np.array([64.0, 128])).served
+    served = server(kv_tokens=50_000).predict([3], np.array([64.0, 128])).served
     assert served.running[:, -1] == pytest.approx(50_000 / 2112, abs=1)
     assert served.tokens_per_s[1] == pytest.approx(served.tokens_per_s[0])
     assert served.request_s[1] == pytest.approx(2 * served.request_s[0])
@@ -117,37 +120,76 @@ def test_past_a_full_cache_more_requests_only_wait_longer(server):
 
 def test_a_grid_of_loads_equals_each_load_alone(server):
     setup, batches, contexts = server(), np.array([1.0, 40, 900]), np.array([2112.0, 30_000])
-    grid = evaluate(setup, [2, 5], batches[:, None], contexts).served
+    grid = setup.predict([2, 5], batches[:, None], contexts).served
     for row, column in np.ndindex(3, 2):
-        alone = evaluate(setup, [2, 5], batches[row], contexts[column]).served
+        alone = setup.predict([2, 5], batches[row], contexts[column]).served
         assert grid.request_s[row, column] == pytest.approx(alone.request_s)
 
 
 def test_a_cached_prefix_is_not_prefilled_again(server):
-    cached = evaluate(server(prompt=512, context=16_384), [0]).served
-    whole = evaluate(server(prompt=16_320), [0]).served
+    cached = server(prompt=512, context=16_384).predict([0]).served
+    whole = server(prompt=16_320).predict([0]).served
     assert cached.time_per_token_s == pytest.approx(whole.time_per_token_s)
     assert cached.time_to_first_token_s < whole.time_to_first_token_s / 10
 
 
 def test_disaggregation_moves_prefill_to_gpus_that_are_counted(server):
     setup = server(disaggregated=True, batch=64)
-    evaluation = evaluate(setup, [3])
-    served = evaluation.served
-    assert served.time_per_token_s == pytest.approx(evaluation.round_s / evaluation.accept_length)
+    prediction = setup.predict([3])
+    served = prediction.served
+    decoding = setup.with_load(output_tokens=None).predict([], served.running[0]).served
+    assert served.time_per_token_s[0] == pytest.approx(decoding.time_per_token_s[0])
     requests_per_s = served.tokens_per_s[0] / 128
-    busy_gpus = requests_per_s * prefill_s(setup.deployment, setup.target, 1, 2048, 0)
+    busy_gpus = requests_per_s * prefill_s(setup.server.placement, setup.target, 1, 2048, 0)
     assert served.prefill_gpus[0] == pytest.approx(busy_gpus / PREFILL_BUSY_SHARE, rel=0.03)
-    assert served.tokens_per_s_per_gpu == pytest.approx(served.tokens_per_s / (1 + served.prefill_gpus))
+    assert prediction.tokens_per_s_per_gpu == pytest.approx(served.tokens_per_s / (1 + served.prefill_gpus))
 
 
 def test_prefill_shortens_the_best_draft(server):
     loaded = server(prompt=4096, output=32, batch=24)
-    decoding = loaded.with_scenario(output_tokens=None)
-    assert evaluate(loaded, range(9)).best < evaluate(decoding, range(9)).best
+    decoding = loaded.with_load(output_tokens=None)
+    assert loaded.predict(range(9)).best() < decoding.predict(range(9)).best()
 
 
 def test_a_drafter_that_leaves_no_room_gains_nothing_from_the_plain_servers_queue(server):
-    served = evaluate(server(kv_tokens=2000), [3], 64).served
-    assert served.room.tolist()[-1] == 0 < served.room[0]
+    prediction = server(kv_tokens=2000).predict([3], 64)
+    served = prediction.served
+    assert prediction.room[-1] == 0 < prediction.room[0]
     assert served.running[-1] == served.running[0] < 64
+
+
+def test_prompts_queue_for_the_prefill_gpus_as_pollaczek_and_khinchine_say(server):
+    setup = server(disaggregated=True)
+
+    def first_token_s(batch, spread=0.0):
+        # The chunk's size follows the spread too, so one request alone gives the time without a wait.
+        served = setup.with_load(prompt_spread=spread).predict([], np.array([1.0, batch])).served
+        return served.time_to_first_token_s[1, 0] / served.time_to_first_token_s[0, 0]
+
+    # Of ten requests, nine bring 0.7 × 0.9 = 0.63 of the load: a wait of 0.63 / 0.37 × (1 + spread²) / 2.
+    assert first_token_s(10) == pytest.approx(1 + 0.8514, abs=1e-4)
+    assert first_token_s(10, spread=1.0) == pytest.approx(1 + 1.7027, abs=1e-4)
+
+
+def test_a_token_of_a_prompt_is_likelier_to_be_in_a_long_one():
+    """Prompts of 1,000 and 7,000 tokens have a mean of 4,000 and a spread of 0.75."""
+    as_a_token_sees_it = (1000**2 + 7000**2) / (1000 + 7000)
+    chunk = Requests(4000, 10, prompt_spread=0.75).chunk(500)
+    assert chunk.context + chunk.tokens / 2 == pytest.approx(as_a_token_sees_it / 2)
+
+
+def test_prompts_of_unlike_lengths_wait_longer_for_each_other(server):
+    """The steps to a first token solve R = S (1 + Q − U (1 − spread²) / 2), with what an arrival finds."""
+    even, spread = (
+        server(prompt=8192, output=41).with_load(batch=20, prompt_spread=one) for one in (0.0, 1.0)
+    )
+    for setup, variation in ((even, 0.0), (spread, 1.0)):
+        steps = 1.0
+        for _ in range(500):
+            rate = 19 / (40 + steps)  # of the other requests, in each step
+            steps = 1 + rate * steps - rate * (1 - variation**2) / 2
+        served, alone = setup.predict([]).served, setup.predict([], 1).served
+        # A step with a whole chunk is nearly all prefill, so it takes as long as one request's alone.
+        assert served.time_to_first_token_s[0] / alone.time_to_first_token_s[0] == pytest.approx(
+            steps, rel=0.06
+        )

@@ -17,6 +17,7 @@ from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat, parse_dtyp
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
 from specplan.cost.attention import attention_time
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Heads
 from specplan.cost.ops import attention_section
 from specplan.engines import kernels
@@ -54,7 +55,7 @@ def _gemm(rows: Table, profile: Profile) -> Op:
     return Op(section, lambda device: device.linear(tokens, inputs, outputs, weight).total_s)
 
 
-def _kernel(rows: Table, profile: Profile, latent: bool, fp8_cache: bool) -> kernels.AttentionKernel:
+def _kernel(rows: Table, profile: Profile, latent: bool, fp8_cache: bool) -> AttentionKernel:
     """The kernel that the rows name, else the one that their engine chooses on this GPU."""
     if named := _KERNELS.get(rows.text("kernel")[0].lower()):
         return named

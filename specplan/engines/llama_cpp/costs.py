@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specplan.core.names import ComputeBackend
-from specplan.engines.overheads import Overheads
+from specplan.cost.serving import Overheads
 
 
 @dataclass(frozen=True, slots=True)

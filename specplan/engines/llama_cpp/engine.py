@@ -1,19 +1,27 @@
 """llama.cpp's record."""
 
-from specplan.engines.engine import Engine, ServerApi
-from specplan.engines.llama_cpp.backends import BACKENDS
+from specplan.engines import kernels
+from specplan.engines.engine import Backends, Engine, ServerApi
+from specplan.engines.llama_cpp.advice import bench_command, remedies
+from specplan.engines.llama_cpp.costing import SERVING, costing
+from specplan.engines.llama_cpp.drafting import own_drafting
 from specplan.engines.llama_cpp.export import write
+from specplan.engines.llama_cpp.layout import layout
 from specplan.engines.llama_cpp.limits import LIMITS
 from specplan.engines.llama_cpp.memory import LlamaCppBudget
-from specplan.engines.llama_cpp.serving import SERVING
 
 ENGINE = Engine(
     title="llama.cpp",
     version="build 9222 and later",
-    attention=BACKENDS,
+    attention=Backends(grouped={"other": {"flash-attn": kernels.LLAMA_CPP}}),
     serving=SERVING,
     limits=LIMITS,
     budget=LlamaCppBudget,
+    layout=layout,
+    costing=costing,
+    own_drafting=own_drafting,
+    remedies=remedies,
+    bench_command=bench_command,
     write=write,
     readers_module="specplan.engines.llama_cpp.readers",
     launch_module="specplan.engines.llama_cpp.launch",

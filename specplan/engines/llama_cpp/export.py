@@ -51,7 +51,7 @@ def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
     }
 
 
-def _notes(plan: EnginePlan, slots: int, slot_tokens: int) -> list[str]:
+def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list[str]:
     notes = []
     models = [name for name in (plan.target, plan.drafter) if name and name != DRAFTER_PLACEHOLDER]
     others = [name for name in models if not _is_file(name) and not _hub_gguf(plan, name)]
@@ -62,7 +62,9 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int) -> list[str]:
         notes.append("-hfd takes a type and not a file's name: download the drafter, and give it with -md.")
     if {plan.target_revision, plan.drafter_revision} - {None, "main"}:
         notes.append("llama-server cannot download a revision: download it yourself, and give the file.")
-    whom = "a request" if slots == 1 else f"each of {slots} requests"
+    whom = (
+        "a request" if slots == 1 else f"{slots} requests together" if shared else f"each of {slots} requests"
+    )
     notes.append(f"-c gives {whom} {slot_tokens:,} tokens. For more, plan again with a larger --context.")
     if plan.tp > 1:
         notes.append("llama.cpp marks --split-mode tensor as experimental.")
@@ -73,17 +75,27 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int) -> list[str]:
     return notes
 
 
+def _context(plan: EnginePlan, slots: int) -> tuple[int, bool]:
+    """The tokens that a request may reach, and whether the slots share them: if not each can have so many."""
+    longest, capacity = plan.longest_request_tokens, (plan.room or slots) * plan.context
+    tokens = rounded_up((longest or plan.sequence_tokens) + plan.draft_length + 1, _CONTEXT_STEP)
+    if longest is None or slots * tokens <= capacity:
+        return tokens, False
+    return max(capacity // _CONTEXT_STEP, 1) * _CONTEXT_STEP, slots > 1
+
+
 def write(plan: EnginePlan) -> Written:
     cache_type = plan.kv_dtype and KV_DTYPES[plan.kv_dtype]
     speculation = _speculation_flags(plan, cache_type) if plan.draft_length else {}
     slots = min(plan.running_batch, MOST_SLOTS)
-    slot_tokens = rounded_up(plan.sequence_tokens + plan.draft_length + 1, _CONTEXT_STEP)
+    slot_tokens, shared = _context(plan, slots)
     cards = max(plan.tp, plan.layer_split)
     offloaded = 0 if plan.on_cpu else plan.gpu_layers
     flags: Flags = {
         **_target_flags(plan),
-        "-c": slots * slot_tokens,
+        "-c": slot_tokens if shared else slots * slot_tokens,
         "--parallel": slots,
+        "--kv-unified": shared,
         "-ngl": "all" if offloaded is None else offloaded,
         "--n-cpu-moe": above(plan.cpu_moe_layers or 0, 0),
         "--split-mode": ("tensor" if plan.tp > 1 else "layer") if cards > 1 else None,
@@ -93,5 +105,5 @@ def write(plan: EnginePlan) -> Written:
         "--cache-type-v": cache_type,
         **speculation,
     }
-    notes = _notes(plan, slots, slot_tokens)
+    notes = _notes(plan, slots, slot_tokens, shared)
     return Written(Command(["llama-server"], flags), quoted(speculation), notes=notes)

@@ -3,8 +3,8 @@
 from functools import partial
 
 from specplan.core.names import ComputeBackend
+from specplan.cost.serving import Overheads
 from specplan.engines.llama_cpp.costs import Costs, KernelCosts
-from specplan.engines.overheads import Overheads
 
 _kernels = partial(
     KernelCosts,

@@ -10,6 +10,7 @@ from enum import IntEnum
 from math import inf
 
 from specplan.core.names import ComputeBackend
+from specplan.engines.versions import is_current, require_checkout
 from specplan.hardware.profile import APPLE, Profile
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -32,16 +33,21 @@ class Build(IntEnum):
 
 
 def build_of(version: str | None) -> Build:
-    """From a release (v0.7.0) or a build number (b9430). A commit cannot be dated, and counts as early."""
-    if version is None or version.strip().lower() in ("latest", "master"):
+    """From a release (v0.7.0), a build number (b9430), or what `llama-server --version` prints.
+
+    A commit cannot be dated, and counts as early.
+    """
+    if version is None or is_current(version):
         return Build.V0_7
+    if number := re.match(r"(?i)\s*(?:version\W*)?(?:b|build\W*)?(\d{3,5})\b(?!\.)", version):
+        if int(number[1]) < 9000:
+            return Build.BEFORE_9000
+        return Build.EARLY if int(number[1]) <= _NEWEST_OLD_BUILD else Build.V0_7
     if release := re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?!\d)", version):
         numbers = int(release[1]), int(release[2])
         return Build.V0_7 if numbers >= (0, 7) else Build.V0_5 if numbers >= (0, 5) else Build.EARLY
-    number = re.match(r"(?i)\s*(?:b|build\W*)?(\d{3,5})\b", version)
-    if number is None or 9000 <= int(number[1]) <= _NEWEST_OLD_BUILD:
-        return Build.EARLY
-    return Build.BEFORE_9000 if int(number[1]) < 9000 else Build.V0_7
+    require_checkout(version, "what `llama-server --version` prints, a build such as b9430, or v0.7.0")
+    return Build.EARLY
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,4 @@ KV_DTYPES = {
 }
 MOST_SLOTS = 256
 
-LIMITS = Limits(
-    methods=METHODS, kv_dtypes=KV_DTYPES, vocabulary_slack=128, max_requests=MOST_SLOTS, offloads=True
-)
+LIMITS = Limits(methods=METHODS, kv_dtypes=KV_DTYPES, vocabulary_slack=128, max_requests=MOST_SLOTS)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specplan.engines.memory import CONTEXT_BYTES, GIB, Budget, Footprint
+from specplan.cost.budget import CONTEXT_BYTES, GIB, Budget, Footprint
 
 _MARGIN_BYTES = GIB  # --fit-target
 _FLOAT_BYTES = 4
@@ -20,4 +20,4 @@ class LlamaCppBudget(Budget):
         compute = max(2 * self.pass_bytes(use), self.step_tokens * use.vocab_size * _FLOAT_BYTES)
         limit = self.total_bytes if self.on_cpu else self.total_bytes - _MARGIN_BYTES
         context = 0 if self.on_cpu or self.unified else CONTEXT_BYTES
-        return min(use.available_bytes, limit) - context - compute - use.weight_bytes
+        return min(self.available_bytes, limit) - context - compute - use.weight_bytes

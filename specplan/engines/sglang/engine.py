@@ -1,17 +1,19 @@
 """SGLang's record."""
 
+from dataclasses import replace
+
 from specplan.engines.engine import Engine, ServerApi
+from specplan.engines.serving import fitted_serving
 from specplan.engines.sglang.backends import BACKENDS
 from specplan.engines.sglang.export import write
 from specplan.engines.sglang.limits import LIMITS
 from specplan.engines.sglang.memory import SglangBudget
-from specplan.engines.sglang.serving import SERVING
 
 ENGINE = Engine(
     title="SGLang",
     version="1.0.1",
     attention=BACKENDS,
-    serving=SERVING,
+    serving=replace(fitted_serving(), mixes_prefill=False),
     limits=LIMITS,
     budget=SglangBudget,
     write=write,

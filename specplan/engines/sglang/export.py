@@ -128,6 +128,7 @@ def write(plan: EnginePlan) -> Written:
         "--moe-a2a-backend": "deepep" if _deepep_tokens(plan) else None,
         "--disaggregation-mode": "decode" if plan.disaggregated else None,
         "--dtype": "float32" if plan.weight_dtype is Dtype.FP32 else None,
+        "--quantization": plan.quantization,
         "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
         "--attention-backend": plan.attention_backend,
         "--mem-fraction-static": plan.memory_fraction,

@@ -31,6 +31,7 @@ LIMITS = Limits(
     schedule_methods=_EAGLE_FAMILY,
     tree_methods=(Method.DRAFT_MODEL, *_EAGLE_FAMILY),
     kv_dtypes=KV_DTYPES,
+    converts_weights=(Dtype.FP32, Dtype.BF16, Dtype.FP16, Dtype.FP8),
     cache_rule=_cache_rule,
     no_trees_with=["sparse"],
     compressed_attention_methods=(Method.MTP, Method.EAGLE, Method.DSPARK),

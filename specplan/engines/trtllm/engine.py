@@ -1,17 +1,17 @@
 """TensorRT-LLM's record."""
 
 from specplan.engines.engine import Engine, ServerApi
+from specplan.engines.serving import fitted_serving
 from specplan.engines.trtllm.backends import BACKENDS
 from specplan.engines.trtllm.export import write
 from specplan.engines.trtllm.limits import LIMITS
 from specplan.engines.trtllm.memory import TrtllmBudget
-from specplan.engines.trtllm.serving import SERVING
 
 ENGINE = Engine(
     title="TensorRT-LLM",
     version="1.4 (main at 028d35a)",
     attention=BACKENDS,
-    serving=SERVING,
+    serving=fitted_serving(),
     limits=LIMITS,
     budget=TrtllmBudget,
     write=write,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specplan.engines.memory import Footprint, ProfiledBudget
+from specplan.cost.budget import Footprint, ProfiledBudget
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

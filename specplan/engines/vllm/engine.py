@@ -1,17 +1,17 @@
 """vLLM's record."""
 
 from specplan.engines.engine import Engine, ServerApi
+from specplan.engines.serving import fitted_serving
 from specplan.engines.vllm.backends import BACKENDS
 from specplan.engines.vllm.export import write
 from specplan.engines.vllm.limits import LIMITS
 from specplan.engines.vllm.memory import VllmBudget
-from specplan.engines.vllm.serving import SERVING
 
 ENGINE = Engine(
     title="vLLM",
     version="0.35.0",
     attention=BACKENDS,
-    serving=SERVING,
+    serving=fitted_serving(),
     limits=LIMITS,
     budget=VllmBudget,
     write=write,

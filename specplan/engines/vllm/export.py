@@ -97,6 +97,7 @@ def write(plan: EnginePlan) -> Written:
         "--kv-transfer-config": _compact(transfer) if plan.disaggregated else None,
         # By default it serves a 32-bit checkpoint in 16 bits.
         "--dtype": "float32" if plan.weight_dtype is Dtype.FP32 else None,
+        "--quantization": plan.quantization,
         "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
         "--attention-backend": plan.attention_backend and plan.attention_backend.upper(),
         "--gpu-memory-utilization": plan.memory_fraction,

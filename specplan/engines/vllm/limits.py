@@ -31,6 +31,7 @@ LIMITS = Limits(
     methods=METHODS,
     schedule_methods=METHODS,
     kv_dtypes=KV_DTYPES,
+    converts_weights=(Dtype.FP32, Dtype.BF16, Dtype.FP16, Dtype.FP8),
     length_rule=_length_rule,
     vocabulary_slack=0,
     own_code_flag="--trust-remote-code",

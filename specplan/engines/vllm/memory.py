@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specplan.engines.memory import CONTEXT_BYTES, GIB, Footprint, ProfiledBudget
+from specplan.cost.budget import CONTEXT_BYTES, GIB, Footprint, ProfiledBudget
 from specplan.models.architecture import Recurrent
 
 # The first release in which each holds. The last is the first in which we have read it in the source.
@@ -53,5 +53,5 @@ class VllmBudget(ProfiledBudget):
         peak, margin = self.peak_bytes(use), 0.0
         if self._since(_MEASURES_AFTER_WARM_UP):
             margin = max(GIB if self.compute_capability else 3 * GIB, 0.75 * peak)  # 3 GiB is ROCm's floor
-        available = min(use.available_bytes, self.total_bytes - CONTEXT_BYTES - margin)
+        available = min(self.available_bytes, self.total_bytes - CONTEXT_BYTES - margin)
         return available - self.held_bytes(use) - self.graph_bytes(use) - peak

@@ -58,7 +58,7 @@ def _is_bare_config(location: str) -> bool:
 def _require_random_weights(settings: ValidationSettings, setup: DraftingSetup, launcher: Launcher) -> None:
     support, method = launcher.random_weights, setup.drafter.method
     if support is None:
-        title = get_engine(setup.scenario.engine).title
+        title = get_engine(setup.engine).title
         raise SpecplanError(f"specplan cannot start {title} with random weights. Use vLLM or SGLang.")
     if method.traits.copies_text:
         raise SpecplanError(

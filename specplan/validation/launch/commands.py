@@ -16,8 +16,8 @@ from specplan.engines.http import without_key
 from specplan.engines.launcher import Launcher
 from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile
 from specplan.planning.engine_settings import engine_plan
-from specplan.planning.evaluate import drafts
 from specplan.setup.setup import DraftingSetup
+from specplan.speculation.lengths import drafts
 from specplan.validation.settings import ValidationSettings
 
 LOOPBACK = "127.0.0.1"
@@ -92,15 +92,18 @@ class Commands:
         return export(self.engine, plan).model_copy(update={"command": _without_secrets(text)})
 
     def forced_accept_length(self, length: int) -> float:
-        return round(float(drafts(self.setup, [length])[1][0]), 3)
+        return round(
+            float(drafts(self.setup.server, [length], self.setup.require_expectation().curve)[1][0]), 3
+        )
 
     def _plan_at(self, length: int) -> EnginePlan | None:
-        batch = self.setup.scenario.batch
+        batch = self.setup.batch
         return self._plan([DraftRange(batch, batch, length)])
 
     def _plan(self, ranges: Sequence[DraftRange]) -> EnginePlan | None:
         """A plan whose servers take the longest request. None if the cache would not hold the batch."""
-        setup = self.setup.with_scenario(draft_length=max(one.draft_length for one in ranges))
+        inputs = self.setup.inputs.changed(draft_length=max(one.draft_length for one in ranges))
+        setup = replace(self.setup, inputs=inputs)
         plan = engine_plan(setup, ranges, is_schedule=len(ranges) > 1)
         return plan and replace(plan, sequence_tokens=max(plan.sequence_tokens, self.longest_tokens))
 

@@ -7,14 +7,12 @@ from functools import cached_property
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.settings import ACCEPTANCE_KEYS
 from specplan.hardware.profile import Profile
-from specplan.planning.evaluate import evaluate
 from specplan.setup.resolve import deploy
 from specplan.setup.setup import Setup
 from specplan.validation.deployment_fit import (
     as_timed,
     fit_deployment,
     measured_steps,
-    timed_speedup,
     with_fit,
 )
 from specplan.validation.launch.journal import Entry
@@ -56,16 +54,16 @@ class FittedAnalysis(Analysis):
         for baseline in self.baselines:
             runs = [run for run in self.runs if run.batch == baseline.batch]
             measured = {0: 1.0} | {run.draft_length: run.measured_speedup for run in runs}
-            before, after = (evaluate(as_timed(setup, baseline), lengths) for setup in (unfitted, fitted))
+            before, after = (as_timed(setup, baseline).predict(lengths) for setup in (unfitted, fitted))
             if runs:
-                speedups = timed_speedup(before), timed_speedup(after)
+                speedups = before.speedup, after.speedup
                 curves[baseline.batch] = Curve(lengths, before.accept_length, *speedups, measured)
         return curves
 
     def _corrected(self, profile: Profile, acceptance: MeasuredAcceptance | None) -> Setup:
         """The plan's setup on `profile`, with the acceptance and the KV capacity that the servers showed."""
         setup = self._plan.setup
-        inputs = replace(setup.inputs, profile=profile).changed(tp=setup.deployment.tp)
+        inputs = replace(setup.inputs, profile=profile).changed(tp=setup.layout.tp)
         if acceptance and not self._plan.settings.random_weights:
             inputs = replace(inputs, acceptance=acceptance).changed(**dict.fromkeys(ACCEPTANCE_KEYS))
         if self.kv_tokens:

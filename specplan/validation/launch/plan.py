@@ -12,10 +12,9 @@ from specplan.engines.launcher import get_launcher
 from specplan.hardware.detect import local_datasheet
 from specplan.hardware.local import data_folder
 from specplan.hardware.nvml import first_visible_gpu
-from specplan.planning.evaluate import evaluate, require_length, searched_lengths
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup
-from specplan.validation.deployment_fit import timed_speedup
+from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.launch.checkpoints import configs_to_stage
 from specplan.validation.launch.commands import Commands, refuse_own_address
 from specplan.validation.launch.journal import run_key
@@ -58,15 +57,15 @@ class LaunchPlan(Experiment):
             return list(dict.fromkeys(self.settings.lengths))
         if self.setup.expectation is None:
             return [min(self.lengths, key=lambda length: abs(length - _UNKNOWN_ACCEPTANCE_LENGTH))]
-        evaluation = evaluate(self.setup, self.lengths, self.batches[0])
-        return [evaluation.lengths[int(evaluation.best) or 1 + int(timed_speedup(evaluation)[1:].argmax())]]
+        prediction = self.setup.predict(self.lengths, self.batches[0])
+        return [prediction.lengths[int(prediction.best()) or 1 + int(prediction.speedup[1:].argmax())]]
 
     def first_prediction(self) -> list[Speedup]:
         return [
             Speedup(
                 batch=batch,
                 draft_length=length,
-                speedup=float(timed_speedup(evaluate(self.setup, [length], batch))[-1]),
+                speedup=float(self.setup.predict([length], batch).speedup[-1]),
             )
             for length in self.first_lengths
             for batch in self.batches
@@ -76,7 +75,7 @@ class LaunchPlan(Experiment):
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     refuse_own_address(settings.server_args)
     setup = _setup(settings)
-    engine, launcher = setup.scenario.engine, get_launcher(setup.scenario.engine)
+    engine, launcher = setup.engine, get_launcher(setup.engine)
     assert engine is not None
     _require_startable(setup)
     configs = configs_to_stage(settings, setup, launcher)
@@ -90,9 +89,9 @@ def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     commands = Commands(engine, launcher, settings, setup, longest, folder, checkpoints)
     if isinstance(requests, Waves):
         # The servers are sized for the usual context if that fits, since the user will paste their settings.
-        setup = setup.with_scenario(context=requests.likely_context, prompt_tokens=None, output_tokens=None)
+        setup = setup.with_load(context=requests.likely_context, prompt_tokens=None, output_tokens=None)
         commands = commands if commands.fits(1) else replace(commands, setup=setup)
-    batches = settings.batches if "batch" in settings.model_fields_set else [setup.scenario.batch]
+    batches = settings.batches if "batch" in settings.model_fields_set else [setup.batch]
     plan = LaunchPlan(
         settings, setup, batches, requests, _lengths(settings, commands), commands, configs, key, folder
     )
@@ -128,13 +127,13 @@ def _require_startable(setup: DraftingSetup) -> None:
             "--launch starts one server at a time, and a disaggregated deployment has several. Start them "
             "yourself, and give --baseline-url and --speculative-url."
         )
-    if setup.target.encoder_layers or setup.streams > 1:
+    if setup.target.encoder_layers or setup.load.streams > 1:
         raise SpecplanError("--launch sends text to a decoder-only model, so it cannot time this workload.")
 
 
 def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Load:
     prompts = replace(RequestSet.of(settings), most_waves=_MOST_WAVES)
-    shape = evaluate(setup, [0]).served.requests
+    shape = setup.predict([0]).served.requests
     if shape is None:
         return Waves(prompts, settings.max_new_tokens, settings.context)
     lengths = [(round(float(np.mean(shape.prompt_tokens))), round(shape.output_tokens))]
@@ -153,15 +152,15 @@ def _lengths(settings: ValidationSettings, commands: Commands) -> list[int]:
     """Those that the engine takes and that leave room for the largest batch."""
     setup = commands.setup
     for length in settings.lengths:
-        require_length(setup, length)
-    wanted = sorted({*searched_lengths(setup, _LONGEST), *settings.lengths})
+        require_length(setup.server, length)
+    wanted = sorted({*taken_lengths(setup.server, _LONGEST), *settings.lengths})
     lengths = [length for length in wanted if commands.fits(length)]
     if lengths and set(settings.lengths) <= set(lengths):
         return lengths
     if setup.drafter.hypothetical and not setup.scenario.acceptance_keys:
         raise SpecplanError(setup.drafter.hypothetical)
     raise SpecplanError(
-        f"{setup.scenario.batch:,} requests of {setup.context:,} tokens do not fit beside the weights and "
-        f"the drafter on {setup.deployment.tp} × {setup.profile.name}. Lower --batch or --context, or raise "
+        f"{setup.batch:,} requests of {setup.context:,} tokens do not fit beside the weights and "
+        f"the drafter on {setup.layout.tp} × {setup.profile.name}. Lower --batch or --context, or raise "
         "--tp. If the engine logs more room than that, give it as --kv-tokens."
     )

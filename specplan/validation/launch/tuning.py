@@ -15,7 +15,7 @@ import numpy as np
 
 from specplan.cost.device import Array
 from specplan.engines.plan import DraftRange
-from specplan.planning.evaluate import TIE
+from specplan.speculation.prediction import TIE
 
 _CLIFF_CHANCE = 0.6
 """That the error changes between two measured lengths in one step, and not smoothly."""

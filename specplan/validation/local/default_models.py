@@ -11,7 +11,6 @@ from specplan.core.settings import Scenario
 from specplan.core.units import times
 from specplan.hardware.profile import Profile
 from specplan.models.reader import read_config
-from specplan.planning.recommend import best_length
 from specplan.setup.resolve import resolve
 from specplan.validation.local.memory import RunSize, working_bytes
 from specplan.validation.local.models import ModelConfigs, requested_dtype
@@ -118,5 +117,5 @@ def choose_pair(
         configs = ModelConfigs(scenario, target, draft, setup.drafter, dtype)
         weights = pair.download_gb * 1e9 * bytes_per_value(dtype) / bytes_per_value(Dtype.BF16)
         if weights + working_bytes(configs, size, on_cpu=False) <= _USABLE_SHARE * free_bytes:
-            fitting.append((pair, float(best_length(setup)[1].speedup.max())))
+            fitting.append((pair, float(setup.choose()[1].speedup.max())))
     return max(fitting, key=lambda one: min(one[1], CLEAR_GAIN), default=None)

@@ -9,10 +9,8 @@ import numpy as np
 
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
+from specplan.planning.ceiling import tile_for
 from specplan.planning.dynamic import cost_table
-from specplan.planning.evaluate import evaluate, require_length, searched_lengths
-from specplan.planning.explain import tile_for
-from specplan.planning.recommend import best_length
 from specplan.planning.recommendation import Tile
 from specplan.runner.records import Forced, History, Options
 from specplan.runner.tree import DraftTree
@@ -20,6 +18,7 @@ from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.acceptance import SurvivalCurve, through_accept_length
 from specplan.speculation.dynamic import CostTable, DynamicDepth, simulate
+from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.speculation.tree import best_tree
 from specplan.validation.report import EnginePrediction
 from specplan.validation.settings import ValidationSettings
@@ -59,21 +58,23 @@ def forecast(
     setup: DraftingSetup, plain: Options, settings: ValidationSettings, prompts: int, planned: int | None
 ) -> Forecast:
     """For `prompts` timed prompts. `planned` stands in for the planner's own choice of length."""
-    setup = setup.with_scenario(draft_length=None)
     curve = setup.require_expectation().curve
-    recommended = best_length(setup)[0] if planned is None else planned
+    recommended = setup.search().best_length if planned is None else planned
     if recommended and not settings.lengths:
-        require_length(setup, recommended)
+        require_length(setup.server, recommended)
     row_tokens = math.ceil(prompts / plain.batch) * plain.max_new_tokens * settings.repeats
     lengths = settings.lengths or default_lengths(setup, recommended, row_tokens)
-    evaluation = evaluate(setup, lengths)
+    evaluation = setup.predict(lengths)
     verify_s = np.asarray(evaluation.round.verify.total_s)
     if settings.random_weights:
         plain = replace(plain, forced=Forced(survival=()))
 
     trials = []
     for index, length in list(enumerate(evaluation.lengths))[1:]:
-        speedup, accept_length = float(evaluation.speedup[index]), float(evaluation.accept_length[index])
+        speedup, accept_length = (
+            float(evaluation.decode_speedup[index]),
+            float(evaluation.accept_length[index]),
+        )
         prediction = Prediction(length, speedup, accept_length, float(evaluation.round_s[index]))
         options, imposed = replace(plain, draft_length=length), curve
         if tokens := setup.scenario.tree_tokens:
@@ -102,16 +103,16 @@ def default_lengths(setup: DraftingSetup, recommended: int, row_tokens: int) -> 
 
     `row_tokens` is how many tokens each row of the batch writes in the whole run.
     """
-    allowed = searched_lengths(setup)
+    allowed = taken_lengths(setup.server)
     shorter = [length for length in allowed if length < recommended]
     longer = [length for length in allowed if length > recommended]
     lengths = {*shorter[-1:], recommended, *longer[:1]} if recommended else set(longer[:2])
     if tile := _tile_length(setup):
-        reachable = set(searched_lengths(setup, tile + 1))
+        reachable = set(taken_lengths(setup.server, tile + 1))
         if setup.profile.kind != "cpu":
             lengths |= {tile, tile + 1} & reachable
         elif tile in reachable:
-            evaluation = evaluate(setup, [tile])
+            evaluation = setup.predict([tile])
             if row_tokens / evaluation.accept_length[-1] * evaluation.round_s[-1] <= _SLOWEST_CPU_TILE_RUN_S:
                 lengths.add(tile)
     return sorted(lengths)
@@ -129,7 +130,7 @@ def _why_no_tile_step(setup: DraftingSetup, lengths: Sequence[int]) -> str | Non
         return "a tree verifies the same number of tokens at every depth"
     if tile is None:
         return "even the shortest draft takes more than one tile"
-    if tile + 1 not in searched_lengths(setup, tile + 1):
+    if tile + 1 not in taken_lengths(setup.server, tile + 1):
         return f"it comes after length {tile}, and this drafter cannot draft {tile + 1} tokens"
     if not {tile, tile + 1} <= set(lengths):
         return f"to time both sides of the tile's edge, give --draft-lengths '{tile} {tile + 1}'"
@@ -151,14 +152,14 @@ def engine_predictions(setup: DraftingSetup, runner: Prediction) -> list[EngineP
                 needs_method=True,
             )
             served = replace(placed, expectation=setup.expectation)
-            require_length(served, runner.draft_length)
+            require_length(served.server, runner.draft_length)
             predictions.append(
                 EnginePrediction(
                     engine=engine,
-                    batch=setup.scenario.batch,
+                    batch=setup.batch,
                     draft_length=runner.draft_length,
-                    kernel=served.deployment.kernel.name,
-                    speedup=float(evaluate(served, [runner.draft_length]).speedup[-1]),
+                    kernel=served.server.placement.kernel.name,
+                    speedup=float(served.predict([runner.draft_length]).decode_speedup[-1]),
                     runner_speedup=runner.speedup,
                 )
             )

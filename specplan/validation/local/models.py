@@ -11,7 +11,7 @@ from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.core.progress import listener
 from specplan.core.settings import Scenario
-from specplan.engines.table import get_engine
+from specplan.engines.build import build_drafter
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture, Attention
 from specplan.models.reader import read_model, read_target
@@ -23,8 +23,9 @@ from specplan.runner.models.loading import stored_dtype
 from specplan.runner.models.model import Model
 from specplan.runner.pair import Pair, load_pair
 from specplan.runner.sampling import Sampling
-from specplan.setup.drafter import build_drafter, choose_method, why_unusable
+from specplan.setup.drafter import choose_method
 from specplan.speculation.drafter import Drafter
+from specplan.speculation.matching import why_unusable
 from specplan.validation.prompts import Prompt
 from specplan.validation.settings import DecodingSettings
 
@@ -62,10 +63,10 @@ def read_configs(scenario: Scenario) -> ModelConfigs:
     scenario = scenario.model_copy(update={"engine": EngineName.SPECPLAN})
     target = read_target(scenario.model)
     draft = read_model(scenario.draft) if scenario.draft else None
-    method = choose_method(scenario, target, draft, bool(scenario.acceptance_keys), Notes())
+    method = choose_method(scenario, scenario.engine, target, draft, bool(scenario.acceptance_keys), Notes())
     if method is None:
         raise SpecplanError("There is nothing to draft with. Give --draft, or a --method such as ngram.")
-    drafter = build_drafter(method, scenario, target, draft, get_engine(scenario.engine).serving)
+    drafter = build_drafter(method, scenario, scenario.engine, target, draft)
     if obstacle := why_unusable(method, target, draft):
         raise SpecplanError(obstacle)
     if drafter.bundled and not method.traits.part_of_target:

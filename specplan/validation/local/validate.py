@@ -13,6 +13,7 @@ from specplan.core.notes import Notes
 from specplan.core.progress import listener
 from specplan.engines.limits import length_refusal
 from specplan.engines.readers.acceptance import read_acceptance
+from specplan.engines.table import get_engine
 from specplan.hardware.local import CPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.profiler.bandwidth import BandwidthProbe
@@ -168,7 +169,9 @@ def _refuse_what_cannot_run(settings: ValidationSettings) -> None:
 def _check_lengths(settings: ValidationSettings, configs: ModelConfigs) -> None:
     drafter, modules = configs.drafter, configs.target.mtp_layers
     for length in settings.lengths:
-        why = length_refusal(EngineName.SPECPLAN, drafter.method, length, modules, drafter.max_draft_length)
+        why = length_refusal(
+            get_engine(EngineName.SPECPLAN), drafter.method, length, modules, drafter.max_draft_length
+        )
         if settings.tree_tokens and length >= settings.tree_tokens:
             why = f"a tree of {settings.tree_tokens} tokens, its root included, is not that deep"
         if why:

@@ -68,7 +68,7 @@ def write_up(
         method=pair.method,
         acceptance_origin=origin,
         acceptance=longest.acceptance,
-        scenario=first.setup.scenario,
+        scenario=first.setup.settings(),
         conditions=_conditions(settings, pair, corpus, evidence),
         baselines=[result.baseline for result in results],
         runs=runs,

@@ -10,9 +10,9 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.notes import Notes
 from specplan.engines.readers.runs import one_curve
 from specplan.engines.readers.tally import Tally
-from specplan.planning.evaluate import Evaluation, evaluate
 from specplan.setup.setup import Setup
-from specplan.validation.deployment_fit import as_timed, timed_round_s, timed_speedup
+from specplan.speculation.steady_state import Served
+from specplan.validation.deployment_fit import as_timed, timed_round_s
 from specplan.validation.report import Baseline, Latency, Run
 from specplan.validation.server.experiment import Experiment
 from specplan.validation.server.timing import Timing
@@ -106,18 +106,18 @@ class Analysis:
             texts=first.texts,
             shape=first.shape,
         )
-        evaluation = evaluate(as_timed(self.experiment.setup, baseline), [0])
-        predicted = {"predicted_step_s": float(timed_round_s(evaluation)[0])}
-        return baseline.model_copy(update=predicted | {"latency": _latency(first, evaluation)})
+        prediction = as_timed(self.experiment.setup, baseline).predict([0])
+        predicted = {"predicted_step_s": float(timed_round_s(prediction)[0])}
+        return baseline.model_copy(update=predicted | {"latency": _latency(first, prediction.served)})
 
     def _run(self, baseline: Baseline, timing: Timing) -> Run:
         setup, settings = as_timed(self.experiment.setup, baseline), self.experiment.settings
         acceptance = acceptance_of(timing.tally, setup, timing.draft_length)
         length = drafted_length(acceptance, setup) if timing.draft_length is None else timing.draft_length
-        evaluation = evaluate(setup, [length])
-        columns = (timed_speedup(evaluation), evaluation.accept_length, timed_round_s(evaluation))
+        prediction = setup.predict([length])
+        columns = (prediction.speedup, prediction.accept_length, timed_round_s(prediction))
         if settings.random_weights and not timing.shows_drafts:
-            accept_length: float | None = float(evaluation.accept_length[-1])  # it was forced
+            accept_length: float | None = float(prediction.accept_length[-1])  # it was forced
         else:
             accept_length = self._tokens_per_step(acceptance, timing)
         pairs = zip(baseline.step_samples_s, timing.samples_s, strict=False)  # either may have stopped early
@@ -133,7 +133,7 @@ class Analysis:
             acceptance=acceptance,
             divergences=timing.divergences,
             texts=timing.texts,
-            latency=_latency(timing, evaluation),
+            latency=_latency(timing, prediction.served),
         )
 
     def _tokens_per_step(self, acceptance: MeasuredAcceptance | None, timing: Timing) -> float | None:
@@ -180,13 +180,13 @@ def _change(one: float, other: float) -> float:
     return math.expm1(abs(math.log(one / other)))
 
 
-def _latency(timing: Timing, evaluation: Evaluation) -> Latency | None:
-    """`evaluation` ends with the timing's draft length."""
+def _latency(timing: Timing, served: Served) -> Latency | None:
+    """`served` ends with the timing's draft length."""
     if timing.time_per_token_s is None:
         return None
     return Latency(
         time_per_token_s=timing.time_per_token_s,
-        predicted_time_per_token_s=float(evaluation.served.time_per_token_s[-1]),
+        predicted_time_per_token_s=float(served.time_per_token_s[-1]),
         time_to_first_token_s=timing.prefill_s,
-        predicted_time_to_first_token_s=float(evaluation.served.time_to_first_token_s[-1]),
+        predicted_time_to_first_token_s=float(served.time_to_first_token_s[-1]),
     )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from specplan.core.notes import Notes
-from specplan.planning.evaluate import evaluate
 from specplan.setup.setup import Setup
 from specplan.validation.report import AcceptanceOrigin
 from specplan.validation.server.load import Load
@@ -35,8 +34,7 @@ class Experiment:
         return "measured" if self.setup.inputs.acceptance else "typical"
 
     def recommended(self, setup: Setup) -> int:
-        evaluation = evaluate(setup, self.lengths)
-        return evaluation.lengths[int(evaluation.best)]
+        return setup.predict(self.lengths).best_length
 
     def notes(self) -> Notes:
         """What is known before any timing."""

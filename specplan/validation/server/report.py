@@ -33,8 +33,8 @@ def report_on(
     notes = Notes([*experiment.notes(), *analysis.notes, *own_notes])
     lossless = _lossless(baselines, runs, notes) if runs and experiment.compares_texts else None
     timed = [as_timed(setup, baseline) for baseline in baselines]
-    first = timed[0] if timed else setup.with_scenario(batch=experiment.batches[0])
-    recommended = {one.scenario.batch: experiment.recommended(one) for one in timed or [first]}
+    first = timed[0] if timed else setup.with_load(batch=experiment.batches[0])
+    recommended = {one.batch: experiment.recommended(one) for one in timed or [first]}
 
     planned = [run for run in runs if run.draft_length not in explored]
     others = [run for run in runs if run.draft_length in explored]
@@ -47,22 +47,22 @@ def report_on(
     elif verdict is Verdict.CONFIRMED and others:
         worst = math.ceil(100 * max(abs(run.error) for run in planned))
         reason = f"The first prediction held, to within {worst}%."
-    engine = setup.scenario.engine or "a well-tuned engine"
+    engine = setup.engine or "a well-tuned engine"
     return Validation(
         verdict=verdict,
         reason=reason,
         lossless=lossless,
-        recommended_draft_length=recommended[first.scenario.batch] if setup.expectation else None,
+        recommended_draft_length=recommended[first.batch] if setup.expectation else None,
         baseline_tokens_per_s=baselines[0].tokens_per_s if baselines else 0,
         tolerance=tolerance,
         method=setup.drafter.method if setup.drafter else None,
         acceptance_origin=experiment.acceptance_origin,
         acceptance=analysis.acceptance,
-        scenario=first.scenario.model_copy(update={"tp": setup.deployment.tp}),
+        scenario=first.settings().model_copy(update={"tp": setup.layout.tp}),
         conditions={
             **(conditions or {}),
             REQUESTS: experiment.requests.description,
-            "Predicted for": f"{engine} on {setup.profile.name}, tp {setup.deployment.tp}",
+            "Predicted for": f"{engine} on {setup.profile.name}, tp {setup.layout.tp}",
             "Version": f"specplan {__version__}",
         },
         baselines=baselines,

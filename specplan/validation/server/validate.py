@@ -8,9 +8,9 @@ from specplan.core.notes import Notes
 from specplan.core.progress import listener
 from specplan.engines.http import endpoint
 from specplan.engines.readers.tally import Tally
-from specplan.planning.evaluate import require_length, searched_lengths
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup, Setup
+from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.report import Validation
 from specplan.validation.server.analysis import Analysis, acceptance_of, drafted_length
 from specplan.validation.server.client import Server, connect
@@ -45,7 +45,7 @@ def validate_servers(settings: ValidationSettings) -> Validation:
             judge = None if interrupted else servers.get(_PLAIN)
             speculative.append(drafting.timing(() if settings.temperature else plain[-1].texts, judge))
     setup = _as_measured(setup, plain, speculative if waves.requests.held_out else [])
-    lengths = searched_lengths(setup) if isinstance(setup, DraftingSetup) else []
+    lengths = taken_lengths(setup.server) if isinstance(setup, DraftingSetup) else []
     experiment = Experiment(settings, setup, settings.batches, waves, lengths)
     analysis = Analysis(experiment, plain, speculative, in_turns=not stored)
     return report_on(analysis, _notes(analysis, servers), interrupted, conditions=conditions)
@@ -149,7 +149,7 @@ def _setup(settings: ValidationSettings, servers: dict[str, Server]) -> Setup:
     scenario = settings.scenario(settings.batches[0], engine=engine, context=1)
     setup = resolve(scenario, needs_method=_SPECULATIVE in servers)
     if scenario.draft_length and isinstance(setup, DraftingSetup):
-        require_length(setup, scenario.draft_length)
+        require_length(setup.server, scenario.draft_length)
     return setup
 
 
@@ -159,7 +159,7 @@ def _as_measured(setup: Setup, plain: list[Timing], held_out: list[Timing]) -> S
     If the user gave no acceptance, it is that of the `held_out` timings' warm-ups.
     """
     heaviest = max(plain, key=lambda one: one.batch * one.context)
-    scenario = setup.scenario.model_copy(update={"batch": heaviest.batch, "context": heaviest.context})
+    scenario = setup.settings().model_copy(update={"batch": heaviest.batch, "context": heaviest.context})
     warm_up = Tally() if scenario.acceptance_keys else sum((one.warm_up for one in held_out), Tally())
     source = "the speculative server, on other prompts than the timed ones"
     acceptance = acceptance_of(warm_up, setup, scenario.draft_length, source)
@@ -168,8 +168,8 @@ def _as_measured(setup: Setup, plain: list[Timing], held_out: list[Timing]) -> S
 
 def _notes(analysis: Analysis, servers: dict[str, Server]) -> Notes:
     settings, setup, notes = analysis.experiment.settings, analysis.experiment.setup, Notes()
-    if settings.engine is None and setup.scenario.engine:
-        notes.assume("engine", f"Engine: {setup.scenario.engine}, as the server says (--engine).")
+    if settings.engine is None and setup.engine:
+        notes.assume("engine", f"Engine: {setup.engine}, as the server says (--engine).")
     if acceptance := setup.inputs.acceptance:
         notes.assume("acceptance", f"The prediction's acceptance is from {acceptance.source}.")
     if settings.context:

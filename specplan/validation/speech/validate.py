@@ -132,7 +132,9 @@ def _whole_clip(
     """Clips are encoded one at a time, and share the time of a batch's decoding."""
     assert baseline.predicted_step_s is not None
     networks = [setup.target, *(setup.drafter.prefills if run else ())]
-    predicted_s = sum(prefill_s(setup.deployment, one, 1, len(encoded[0].prompt) - 1, 0) for one in networks)
+    predicted_s = sum(
+        prefill_s(setup.server.placement, one, 1, len(encoded[0].prompt) - 1, 0) for one in networks
+    )
     encoders_s = statistics.fmean(one.target_s + (one.draft_s if run else 0) for one in encoded)
     encoders_s += (run or baseline).prefill_s or 0
     tokens = statistics.fmean(map(len, baseline.outputs))

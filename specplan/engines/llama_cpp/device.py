@@ -8,15 +8,14 @@ import numpy as np
 
 from specplan.core.dtypes import Dtype, WeightFormat
 from specplan.core.names import Origin
-from specplan.cost.device import Heads, Numbers, OpTime
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.device import Heads, Numbers, OpTime, Routing
 from specplan.cost.roofline import ACTIVATION_BYTES
 from specplan.cost.tiles import tiling
-from specplan.engines.kernels import AttentionKernel
 from specplan.engines.llama_cpp.costs import KernelCosts
 from specplan.engines.llama_cpp.kernels import FLOAT_TYPES, Dispatch
 from specplan.hardware.profile import Profile
 from specplan.hardware.rates import flop_rate, link
-from specplan.models.architecture import Moe
 
 _GPU_CLOCK_HZ = 1.75e9
 _CPU_CLOCK_HZ = 3e9
@@ -35,12 +34,8 @@ def tensor_type(weight: WeightFormat) -> str:
 
 
 class LlamaCppDevice:
-    """`moe` is the target's layer of experts, whose routing says how many tokens a pass has."""
-
-    def __init__(
-        self, profile: Profile, dispatch: Dispatch, costs: KernelCosts, moe: Moe | None = None
-    ) -> None:
-        self._profile, self._dispatch, self._costs, self._moe = profile, dispatch, costs, moe
+    def __init__(self, profile: Profile, dispatch: Dispatch, costs: KernelCosts) -> None:
+        self._profile, self._dispatch, self._costs = profile, dispatch, costs
         self._bytes_per_s, self._cores = profile.bandwidth_bytes_per_s.value, profile.sm_count.value
         if profile.bandwidth_bytes_per_s.origin is Origin.MEASURED:
             self._bytes_per_s /= _PROFILED_SHARE
@@ -76,11 +71,19 @@ class LlamaCppDevice:
         return self._op(launches, memory_s, compute_s)
 
     def experts(
-        self, rows: Numbers, active: Numbers, inputs: float, width: float, gated: bool, weight: WeightFormat
+        self,
+        rows: Numbers,
+        active: Numbers,
+        inputs: float,
+        width: float,
+        gated: bool,
+        weight: WeightFormat,
+        *,
+        routing: Routing,
     ) -> OpTime:
         """The mat-vec kernel runs once for each token and expert. The matrix kernel runs once an expert."""
-        costs, kind, tokens = self._costs, tensor_type(weight), rows / (self._moe.top_k if self._moe else 1)
-        active = self._popular(active)
+        costs, kind, tokens = self._costs, tensor_type(weight), rows / routing.top_k
+        active = self._popular(active, routing)
         weights = (3 if gated else 2) * inputs * width
         tiled = np.greater(tokens, self._dispatch.experts.of(kind))
         outputs = (2 if gated else 1) * width + inputs
@@ -136,10 +139,9 @@ class LlamaCppDevice:
         rate = self._matrix_macs_per_s if tensor_type(weight) in FLOAT_TYPES else self._tile_macs_per_s
         return max(float(self._read_s(1, weight) * rate), self._dispatch.tiles[0])
 
-    def _popular(self, active: Numbers) -> Numbers:
+    def _popular(self, active: Numbers, moe: Routing) -> Numbers:
         """The experts that a pass reads, where uniform routing over all of them would read `active`."""
-        moe = self._moe
-        if moe is None or moe.top_k == moe.experts:
+        if moe.top_k == moe.experts:
             return active
         tokens = np.log(np.maximum(1 - active / moe.experts, 1e-12)) / np.log(1 - moe.top_k / moe.experts)
         pool = moe.top_k + self._costs.popular_share * (moe.experts - moe.top_k)

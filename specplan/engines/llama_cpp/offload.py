@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from specplan.cost.deployment import Deployment
 from specplan.cost.device import Device, Numbers, OpTime
-from specplan.cost.forward import Part, PassSize, PassTime, forward
+from specplan.cost.forward import forward
+from specplan.cost.layout import Layout
+from specplan.cost.passes import Part, PassSize, PassTime
+from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Moe
 
 _EXPERT_TRIP_S = 60e-6
@@ -15,41 +17,33 @@ _COPIED_FROM_ROWS = 32
 """From this many tokens, llama.cpp copies the host's weights to the GPU and multiplies them there."""
 
 
-def shape_of(model: Architecture) -> tuple[int, int]:
-    """What tells a target's passes from its drafter's."""
-    return len(model.layers), model.hidden_size
-
-
 @dataclass(frozen=True, slots=True)
 class Offload:
-    """An adjustment of every pass. A drafter is spread over the cards too, but stays out of host memory."""
-
-    target: Architecture
     host: Device
     host_over_link: float
     """The host's reached bandwidth over that of the link to the GPU."""
+    only_prompts_move: bool
+    """On a Mac nothing crosses a link, and neither side of the switch was timed: no draft may rely on it."""
     handover_s: float
     """Passing the hidden states from one device to the next, and waiting for it."""
 
-    def __call__(
-        self, deployment: Deployment, model: Architecture, load: PassSize, time: PassTime
-    ) -> PassTime:
-        if shape_of(model) != shape_of(self.target):
-            return _with_waiting(time, (deployment.layer_split - 1) * self.handover_s)
+    def __call__(self, placement: Placement, model: Architecture, load: PassSize, time: PassTime) -> PassTime:
         layers, parts = len(model.layers), dict(time.parts)
-        on_cpu = min(deployment.cpu_layers, layers)
+        on_cpu = min(placement.layout.cpu_layers, layers)
         moe_layers = [any(isinstance(block, Moe) for block in layer) for layer in model.layers]
-        experts_only = sum(moe_layers[on_cpu : deployment.cpu_moe_layers])
+        experts_only = sum(moe_layers[on_cpu : placement.layout.cpu_moe_layers])
 
         if on_cpu or experts_only:
-            on_host = forward(replace(deployment, device=self.host, tp=1, adjustments=()), model, load)
+            alone = replace(placement, device=self.host, layout=Layout(), offload=None, correction=None)
+            on_host = forward(alone, model, load)
             shares = dict.fromkeys(Part, on_cpu / layers)
             shares[Part.EXPERTS] = (sum(moe_layers[:on_cpu]) + experts_only) / max(sum(moe_layers), 1)
-            shares[Part.HEAD] = float(deployment.cpu_layers > layers)
+            shares[Part.HEAD] = float(placement.layout.cpu_layers > layers)
+            rows = load.prompt_tokens if self.only_prompts_move and not load.reads_prompts else load.rows
             for part, host in on_host.parts.items():
-                parts[part] = self._mixed(parts[part], host, shares[part], load.rows)
+                parts[part] = self._mixed(parts[part], host, shares[part], rows)
 
-        handovers = deployment.layer_split - 1 + (on_cpu > 0)
+        handovers = placement.layout.layer_split - 1 + (on_cpu > 0)
         return _with_waiting(PassTime(parts), handovers * self.handover_s + experts_only * _EXPERT_TRIP_S)
 
     def _mixed(self, gpu: OpTime, host: OpTime, share: float, rows: Numbers) -> OpTime:

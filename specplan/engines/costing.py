@@ -1,25 +1,35 @@
 """Choose what a pass is costed with: the device's op times, the engine's overheads, the attention kernel."""
 
+import math
 from dataclasses import replace
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import EngineName, Origin
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario
-from specplan.cost.device import Device
+from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.layout import Layout
 from specplan.cost.measured import MeasuredDevice, runner_overheads
 from specplan.cost.served import ServedDevice
+from specplan.cost.serving import Serving
+from specplan.engines import fitted
 from specplan.engines.backends import attention_kernel
-from specplan.engines.fitted import SUSTAINED_SHARE
-from specplan.engines.kernels import AttentionKernel
-from specplan.engines.serving import Serving
+from specplan.engines.spec import Costing, ServerSpec
 from specplan.engines.table import get_engine
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.profile import Profile
-from specplan.models.architecture import Architecture
+from specplan.speculation.server import Errors
+
+_DATASHEET_ERROR = 0.2
+"""Of a GEMM's time, on a GPU that the fit did not see."""
+_ASSUMED_OVERHEADS_ERROR = 0.5
+"""Not measured: a guess at overheads is taken to be good to a factor of 1.6."""
+_VERIFY_ATTENTION_ERROR = 0.2
+"""Of verify attention against plain attention, on kernels that the fit did not see."""
 
 
-def device_and_serving(engine: EngineName | None, profile: Profile, notes: Notes) -> tuple[Device, Serving]:
+def usual_costing(spec: ServerSpec, _layout: Layout, notes: Notes) -> Costing:
+    """For an engine whose kernels reach what the profile's do."""
+    engine, profile = spec.engine, spec.profile
     if engine is None and profile.kind == "cpu":
         notes.assume(
             "engine", "Engine: specplan's own runner, with whose kernels the CPU was profiled (--engine)."
@@ -33,27 +43,34 @@ def device_and_serving(engine: EngineName | None, profile: Profile, notes: Notes
     if profile.kind == "cpu":
         serving = replace(serving, graph_step=1, pads_drafts=False)
     if profile.measurements is not None and get_engine(engine).runs_profiled_kernels:
-        return MeasuredDevice(profile, fits), replace(
-            serving, overheads=runner_overheads(profile), origin=Origin.MEASURED
-        )
+        measured = replace(serving, overheads=runner_overheads(profile), origin=Origin.MEASURED)
+        return Costing(MeasuredDevice(profile, fits), measured)
     if profile.measurements is not None and profile.kind == "cpu":
-        return MeasuredDevice(profile, fits), serving
+        return Costing(MeasuredDevice(profile, fits), serving)
     # Measured curves time the runner's kernels. Another engine on a GPU takes only the rates.
-    return ServedDevice(profile, fits, serving.launch_share, SUSTAINED_SHARE), serving
+    return Costing(ServedDevice(profile, fits, serving.launch_share, fitted.SUSTAINED_SHARE), serving)
 
 
-def choose_kernel(
-    scenario: Scenario, target: Architecture, profile: Profile, kv_dtype: Dtype
-) -> AttentionKernel:
-    main = target.main_attention
+def errors_of(profile: Profile, serving: Serving) -> Errors:
+    """Those of published runs, each predicted without its source, and more for what no fit has seen."""
+    timed = profile.measurements or (profile.kernels and profile.kernels.linear)
+    unfitted = math.hypot(
+        0 if timed else _DATASHEET_ERROR, _ASSUMED_OVERHEADS_ERROR if serving.origin is Origin.ASSUMED else 0
+    )
+    step = 0.0 if serving.origin is Origin.MEASURED else fitted.STEP_ERROR
+    return Errors(fitted.SLOWER_ERROR, fitted.FASTER_ERROR, step, unfitted, _VERIFY_ATTENTION_ERROR)
+
+
+def choose_kernel(spec: ServerSpec, kv_dtype: Dtype) -> AttentionKernel:
+    scenario, profile, main = spec.scenario, spec.profile, spec.target.main_attention
     kernel = attention_kernel(
-        scenario.engine,
+        spec.engine,
         scenario.attention_backend,
         profile.compute_capability,
         latent=main is not None and main.value_in_key,
         tree=scenario.tree_tokens is not None,
         fp8_cache=kv_dtype is Dtype.FP8,
-        tile_rows=_profile_tile(profile, scenario.engine),
+        tile_rows=_profile_tile(profile, spec.engine),
     )
     return kernel.with_largest_tile(scenario.tile) if scenario.tile else kernel
 

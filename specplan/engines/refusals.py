@@ -1,57 +1,56 @@
-"""Check a setup against its engine's limits, before anything is planned.
-
-A setting that the engine cannot honour is an error. A model, drafter or GPU that it would not start with is
-an obstacle: such a setup can still be studied, but gets no speedup and no command.
-"""
+"""Check a server against its engine's limits, before anything is planned."""
 
 from collections.abc import Iterator
 from itertools import chain
 
 from specplan.core.dtypes import UNQUANTIZED, WEIGHT_FORMATS, Dtype
 from specplan.core.errors import SpecplanError
-from specplan.cost.deployment import divides
+from specplan.core.notes import Notes
+from specplan.cost.layout import divides
+from specplan.cost.placement import Placement
 from specplan.engines.backends import backend_refusal
 from specplan.engines.engine import Engine
+from specplan.engines.spec import ServerSpec
 from specplan.engines.table import get_engine
-from specplan.models.architecture import Architecture, Attention, Moe, Role
-from specplan.setup.drafter import why_unusable
-from specplan.setup.setup import Setup
-
-_OFFLOAD_SETTINGS = {"layer_split": 1, "gpu_layers": None, "cpu_moe_layers": None}
+from specplan.models.architecture import Attention, Moe, Role
+from specplan.speculation.matching import why_unusable
 
 
-def check_engine_limits(setup: Setup, draft: Architecture | None) -> str | None:
-    """Raise for a setting that the engine would refuse. Warn of any obstacles, and return the first."""
-    if setup.scenario.engine is None:
-        return None
-    engine = get_engine(setup.scenario.engine)
-    for fault in chain(_placement_faults(setup, engine), _attention_faults(setup, engine)):
-        raise SpecplanError(fault)
-    obstacles = [*_deployment_obstacles(setup, engine), *_drafter_obstacles(setup, draft, engine)]
-    setup.notes.warn("engine-refuses", *obstacles)
-    return obstacles[0] if obstacles else None
+def first_obstacle(spec: ServerSpec, placement: Placement, notes: Notes) -> str | None:
+    """Raise for a setting that the engine would refuse. Warn of what it would not start with."""
+    obstacles: list[str] = []
+    if spec.engine:
+        engine = get_engine(spec.engine)
+        for fault in chain(
+            _layout_faults(spec, placement, engine), _attention_faults(spec, placement, engine)
+        ):
+            raise SpecplanError(fault)
+        obstacles += chain(
+            _target_obstacles(spec, placement, engine), _drafter_obstacles(spec, placement, engine)
+        )
+        notes.warn("engine-refuses", *obstacles)
+    mismatch = why_unusable(spec.drafter.method, spec.target, spec.draft) if spec.drafter else None
+    return mismatch or next(iter(obstacles), None)
 
 
-def _deployment_obstacles(setup: Setup, engine: Engine) -> Iterator[str]:
-    if engine.nvidia_only and setup.profile.compute_capability is None:
-        yield f"{engine.title} cannot start on {setup.profile.name}: choose another --engine."
-    if setup.scenario.kv_dtype is None and (fault := _cache_fault(setup, engine)):
+def _target_obstacles(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
+    if engine.nvidia_only and spec.profile.compute_capability is None:
+        yield f"{engine.title} cannot start on {spec.profile.name}: choose another --engine."
+    if spec.scenario.kv_dtype is None and (fault := _cache_fault(spec, placement, engine)):
         yield f"The model's config asks for a quantised KV cache. {fault}"
-    if (most := engine.limits.max_requests) and setup.scenario.batch > most:
-        yield f"{engine.title} runs at most {most} requests at once: lower --batch."
-    ep, tp = setup.deployment.ep, setup.deployment.tp
+    ep, tp = placement.layout.ep, placement.layout.tp
     if engine.limits.spreads_all_experts and 1 < ep < tp:
         yield f"{engine.title} spreads the experts over all {tp} GPUs or none: set --ep to {tp} or 1."
-    if engine.limits.whole_scale_blocks and setup.profile.compute_capability:
-        yield from _split_scale_blocks(setup, engine)
+    if engine.limits.whole_scale_blocks and spec.profile.compute_capability:
+        yield from _split_scale_blocks(spec, placement, engine)
 
 
-def _split_scale_blocks(setup: Setup, engine: Engine) -> Iterator[str]:
-    precision, tp, ep = setup.target.precision, setup.deployment.tp, setup.deployment.ep
+def _split_scale_blocks(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
+    precision, tp, ep = spec.target.precision, placement.layout.tp, placement.layout.ep
     block = precision.scale_block
     if not block or precision.format_of(Role.EXPERT) != WEIGHT_FORMATS[Dtype.FP8]:
         return
-    for width in {one.expert_width for one in setup.target.blocks if isinstance(one, Moe)}:
+    for width in {one.expert_width for one in spec.target.blocks if isinstance(one, Moe)}:
         sizes = [size for size in range(1, tp + 1) if tp % size == 0 and width * size % (tp * block) == 0]
         if sizes and ep not in sizes:
             yield (
@@ -60,36 +59,33 @@ def _split_scale_blocks(setup: Setup, engine: Engine) -> Iterator[str]:
             )
 
 
-def _placement_faults(setup: Setup, engine: Engine) -> Iterator[str]:
-    scenario, limits, title = setup.scenario, engine.limits, engine.title
+def _layout_faults(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
+    scenario, limits, title = spec.scenario, engine.limits, engine.title
     others = "Leave it out, or choose vllm, sglang or trtllm."
-    if limits.one_device and setup.deployment.tp > 1:
+    if limits.one_device and placement.layout.tp > 1:
         yield f"{title}'s runner uses one device: leave out --tp and --ep, or choose another --engine."
-    for key, default in _OFFLOAD_SETTINGS.items():
-        if not limits.offloads and getattr(scenario, key) != default:
-            yield f"{key} is a setting of llama.cpp, not of {title}: leave it out, or use --engine llama.cpp."
     if limits.cluster is None:
         if scenario.attention_dp > 1:
             yield f"{title} has no data-parallel attention (--attention-dp). {others}"
         if scenario.disaggregated:
             yield f"{title} cannot prefill on other GPUs (--disaggregated). {others}"
         return
-    groups, tp = setup.deployment.attention_dp, setup.deployment.tp
+    groups, tp = placement.layout.attention_dp, placement.layout.tp
     if groups > 1 and limits.cluster.one_gpu_groups and groups != tp:
         yield (
             f"{title} runs attention data-parallel on all {tp} GPUs or none: set --attention-dp to {tp} or 1."
         )
-    if groups > 1 and setup.drafter and setup.drafter.method in limits.cluster.not_with_attention_dp:
+    if groups > 1 and spec.drafter and spec.drafter.method in limits.cluster.not_with_attention_dp:
         methods = [one for one in limits.methods if one not in limits.cluster.not_with_attention_dp]
         yield (
-            f"{title} cannot run {setup.drafter.method} with data-parallel attention. Leave out "
+            f"{title} cannot run {spec.drafter.method} with data-parallel attention. Leave out "
             f"--attention-dp, or choose one of {', '.join(methods)}."
         )
 
 
-def _attention_faults(setup: Setup, engine: Engine) -> Iterator[str]:
-    scenario, title = setup.scenario, engine.title
-    blocks = [block for block in setup.target.blocks if isinstance(block, Attention)]
+def _attention_faults(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
+    scenario, title = spec.scenario, engine.title
+    blocks = [block for block in spec.target.blocks if isinstance(block, Attention)]
     kinds = {
         "sparse": any(block.indexer or block.compression for block in blocks),
         "latent": any(block.value_in_key for block in blocks),
@@ -97,46 +93,44 @@ def _attention_faults(setup: Setup, engine: Engine) -> Iterator[str]:
     }
     if scenario.attention_backend and kinds["sparse"] and engine.limits.cluster:
         yield (
-            f"{setup.target.name} has sparse attention, which {scenario.attention_backend} cannot run. Leave "
+            f"{spec.target.name} has sparse attention, which {scenario.attention_backend} cannot run. Leave "
             f"out --attention-backend, and {title} chooses a sparse kernel."
         )
     for kind in engine.limits.no_trees_with:
         if scenario.tree_tokens and kinds[kind]:
             yield (
-                f"{title} cannot verify a tree of drafts with {kind} attention, which {setup.target.name} "
+                f"{title} cannot verify a tree of drafts with {kind} attention, which {spec.target.name} "
                 "has. Leave out --tree-tokens."
             )
-    if (scenario.kv_dtype or scenario.tree_tokens) and (fault := _cache_fault(setup, engine)):
+    if (scenario.kv_dtype or scenario.tree_tokens) and (fault := _cache_fault(spec, placement, engine)):
         yield fault
 
 
-def _cache_fault(setup: Setup, engine: Engine) -> str | None:
+def _cache_fault(spec: ServerSpec, placement: Placement, engine: Engine) -> str | None:
     """Why the engine's attention cannot read this KV cache, or verify this tree, on this GPU."""
-    scenario, dtype, limits = setup.scenario, setup.deployment.kv_dtype, engine.limits
+    scenario, dtype, limits = spec.scenario, placement.kv_dtype, engine.limits
     if dtype not in UNQUANTIZED and dtype not in limits.kv_dtypes:
         taken = ", ".join(one for one in limits.kv_dtypes if one not in UNQUANTIZED)
         choices = f"bf16, {taken}" if taken else "bf16"
         return f"{engine.title} has no {dtype} KV cache. For --kv-dtype it takes {choices}."
-    if limits.cache_rule and setup.drafter and (reason := limits.cache_rule(dtype, setup.drafter.method)):
+    if limits.cache_rule and spec.drafter and (reason := limits.cache_rule(dtype, spec.drafter.method)):
         return reason
-    main = setup.target.main_attention
+    main = spec.target.main_attention
     return backend_refusal(
-        scenario.engine,
+        spec.engine,
         scenario.attention_backend,
-        setup.profile.compute_capability,
+        spec.profile.compute_capability,
         latent=main is not None and main.value_in_key,
         tree=scenario.tree_tokens is not None,
         kv_dtype=dtype,
     )
 
 
-def _drafter_obstacles(setup: Setup, draft: Architecture | None, engine: Engine) -> Iterator[str]:
-    drafter, target, limits, title = setup.drafter, setup.target, engine.limits, engine.title
+def _drafter_obstacles(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
+    drafter, target, limits, title = spec.drafter, spec.target, engine.limits, engine.title
     if drafter is None:
         return
-    method = drafter.method
-    if (most := limits.max_speculative_batch) and (batch := setup.scenario.batch) > most:
-        yield f"{title} speculates at batch {most} only, so it cannot run this plan at {batch}."
+    method, draft = drafter.method, spec.draft
     if method.traits.part_of_target and drafter.hypothetical and target.bundled_drafter:
         yield f"{target.name} has a DSpark drafter in place of MTP layers: use --method dspark."
     taken = limits.compressed_attention_methods
@@ -153,7 +147,7 @@ def _drafter_obstacles(setup: Setup, draft: Architecture | None, engine: Engine)
             f"has {draft.vocab_size:,} and {target.name} {target.vocab_size:,}. Choose another drafter, or "
             "pad its embeddings to the target's size."
         )
-    gpus = setup.deployment.attention_tp
+    gpus = placement.layout.attention_tp
     if limits.cluster and not divides(draft, gpus):
         sizes = [str(size) for size in range(1, 65) if divides(draft, size) and divides(target, size)]
         yield (

@@ -1,0 +1,180 @@
+"""How an engine divides a GPU's memory between weights, workspace and the KV cache.
+
+`Budget` is the simplest rule. The package of an engine that has its own rule holds a subclass.
+docs/engines.md gives the formulas, and reports/kv-capacity.md checks them against engines' logs.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from specplan.cost.device import Numbers
+from specplan.models.architecture import Recurrent
+
+MIB = 2**20
+GIB = 2**30
+CONTEXT_BYTES = GIB / 2
+"""What the CUDA context takes before an engine loads anything."""
+_PCIE_COLLECTIVE_BYTES = 0.2 * GIB  # all that a vLLM log of 24 GB cards shows outside PyTorch
+
+
+class Workspace(NamedTuple):
+    """What a PyTorch engine needs beside its weights. `benchmarks/kv_capacity.py` fits these to vLLM logs."""
+
+    library_bytes: float = 0.6 * GIB
+    """Workspaces of cuBLAS and the attention kernels, and the engine's own fixed buffers."""
+    collective_bytes: float = 2.05 * GIB
+    """NCCL's and the all-reduce kernels' buffers, on each of several GPUs that NVLink joins."""
+    logit_bytes: float = 12.6
+    """The sampler's copies of each logit."""
+    graph_bytes_per_layer: float = 26 * MIB
+
+
+class Footprint(NamedTuple):
+    """What a server asks of one GPU, apart from the KV cache."""
+
+    weight_bytes: float
+    """The target's and the drafter's."""
+    activation_bytes: float
+    """For each token of a step, in the widest layer."""
+    vocab_size: int
+    layers: int
+    tp: int
+    attention_dp: int
+    all_to_all: bool
+    latent_attention: bool
+    indexed_positions: int
+    """The position limit of a model whose attention is sparse, or else 0."""
+    speculates: bool
+    batch: Numbers = 1.0
+
+
+_FITTED_WORKSPACE = Workspace()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Budget:
+    """The rule of an engine that serves a few users: the cache may take whatever is left."""
+
+    total_bytes: float = 0
+    """One device's memory, as its driver reports it."""
+    compute_capability: tuple[int, int] | None = None
+    has_nvlink: bool = False
+    on_cpu: bool = False
+    unified: bool = False
+    """The GPU shares this memory with the CPU."""
+    release: tuple[int, ...] | None = None
+    """The engine's version. None is the one that specplan exports to."""
+    given_fraction: float | None = None
+    workspace: Workspace = _FITTED_WORKSPACE
+    correction_bytes: float = 0
+    """How much larger the cache that the engine logged is than our estimate."""
+
+    window_share: ClassVar[float] = 0
+    """The least share of the context for which a sliding-window layer keeps room."""
+    state_share: ClassVar[float | None] = None
+    """The share of the cache that is set aside for recurrent states. None if they share one pool."""
+    pads_layer_groups: ClassVar[bool] = False
+    """In a model with several kinds of layer, each kind is padded to a whole number of equal groups."""
+    slots_per_draft: ClassVar[int] = 1
+    """Cache entries that a sequence holds for each drafted token."""
+
+    @property
+    def holds_embedding(self) -> bool:
+        """Whether the input embedding is in this memory."""
+        return True
+
+    @property
+    def default_fraction(self) -> float:
+        return 1.0
+
+    @property
+    def fraction(self) -> float:
+        """The value of the engine's memory setting."""
+        return self.given_fraction or self.default_fraction
+
+    @property
+    def fraction_meaning(self) -> str:
+        return f"The engine may take {self.fraction:.0%} of the memory"
+
+    @property
+    def available_bytes(self) -> float:
+        return self.fraction * self.total_bytes
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one step, by default. A longer prompt is prefilled in chunks of this size."""
+        return 512
+
+    @property
+    def max_requests(self) -> int:
+        """The most requests that the engine's defaults make room for."""
+        return 16
+
+    def states(self, block: Recurrent) -> tuple[int, int]:
+        """The recurrent states that a sequence holds, and how many more it holds for each drafted token."""
+        return 1, 1
+
+    def cache_bytes(self, use: Footprint) -> Numbers:
+        """What is left for the KV cache on one GPU. It is negative if the weights do not fit."""
+        context = 0 if self.on_cpu else CONTEXT_BYTES
+        return (
+            self.available_bytes - context - use.weight_bytes - self.pass_bytes(use) - self.sampler_bytes(use)
+        )
+
+    def pass_bytes(self, use: Footprint) -> float:
+        return self.step_tokens * use.activation_bytes
+
+    def sampler_bytes(self, use: Footprint) -> float:
+        return self.max_requests * use.vocab_size * self.workspace.logit_bytes
+
+    def collective_bytes(self, use: Footprint) -> float:
+        if use.tp == 1:
+            return 0
+        return self.workspace.collective_bytes if self.has_nvlink else _PCIE_COLLECTIVE_BYTES
+
+    def graph_bytes(self, use: Footprint) -> float:
+        return use.layers * self.workspace.graph_bytes_per_layer
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProfiledBudget(Budget):
+    """The engine tries its largest step, and gives the cache the rest of its share of the memory.
+
+    The defaults are those that vLLM long had. They also stand for an engine that is not named.
+    """
+
+    @property
+    def default_fraction(self) -> float:
+        return 0.9
+
+    @property
+    def _is_large(self) -> bool:
+        """The A100 and the GB10 have the memory for large steps, but not the speed."""
+        return self.total_bytes >= 70 * GIB and self.compute_capability not in ((8, 0), (12, 1))
+
+    @property
+    def step_tokens(self) -> int:
+        if not self._is_large:
+            return 2048
+        return 16_384 if self.total_bytes >= 160 * GIB else 8192
+
+    @property
+    def max_requests(self) -> int:
+        return 1024 if self._is_large else 256
+
+    def rejection_bytes(self, use: Footprint) -> float:
+        """The logits of drafted tokens, which are verified in chunks of this size."""
+        return GIB
+
+    def peak_bytes(self, use: Footprint) -> float:
+        """The forward pass frees its activations before the sampler runs, so only the larger counts."""
+        rejection = self.rejection_bytes(use) if use.speculates else 0
+        return max(self.pass_bytes(use), self.sampler_bytes(use) + rejection)
+
+    def held_bytes(self, use: Footprint) -> float:
+        return use.weight_bytes + self.workspace.library_bytes + self.collective_bytes(use)
+
+    def cache_bytes(self, use: Footprint) -> float:
+        """CUDA graphs are captured afterwards, in the memory that the engine's share leaves over."""
+        available = min(self.available_bytes, self.total_bytes - CONTEXT_BYTES - self.graph_bytes(use))
+        return available - self.held_bytes(use) - self.peak_bytes(use)

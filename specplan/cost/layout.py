@@ -1,0 +1,47 @@
+"""How a model is divided among GPUs, and between them and the host."""
+
+from dataclasses import dataclass
+
+from specplan.models.architecture import Architecture, Attention
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    tp: int = 1
+    ep: int = 1
+    attention_dp: int = 1
+    """Groups among the `tp` GPUs. Each has its own sequences and its own copy of all but the experts."""
+    layer_split: int = 1
+    """Cards that each hold some of the layers."""
+    cpu_layers: int = 0
+    """The first layers, which stay in host memory. One more than the model has means its head too."""
+    cpu_moe_layers: int = 0
+    """The first layers whose experts stay in host memory."""
+    disaggregated: bool = False
+    """Prompts are prefilled on other GPUs, which are divided in the same way."""
+
+    @property
+    def gpus(self) -> int:
+        """Those of one server. The GPUs that only prefill depend on the load, and servers share them."""
+        return self.tp * self.layer_split
+
+    @property
+    def attention_tp(self) -> int:
+        """The GPUs of one data-parallel group, which share its heads and its dense matrices."""
+        return self.tp // self.attention_dp
+
+    @property
+    def uses_host(self) -> bool:
+        return bool(self.cpu_layers or self.cpu_moe_layers)
+
+    def without_host(self) -> "Layout":
+        return Layout(self.tp, self.ep, self.attention_dp, self.layer_split, 0, 0, self.disaggregated)
+
+
+def divides(model: Architecture, tp: int) -> bool:
+    """Whether engines can spread every attention layer's heads over `tp` GPUs."""
+    return all(
+        block.query_heads % tp == 0 and (block.kv_heads % tp == 0 or tp % block.kv_heads == 0)
+        for block in model.blocks
+        if isinstance(block, Attention)
+    )

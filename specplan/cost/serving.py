@@ -1,0 +1,51 @@
+"""The figures that describe how an engine serves a model. docs/cost-model.md gives their sources."""
+
+from dataclasses import dataclass
+
+from pydantic import NonNegativeFloat
+
+from specplan.core.names import Origin
+from specplan.core.records import Record
+
+
+class Overheads(Record):
+    """Time that an engine adds to the model's kernels. None of it shrinks with tensor parallelism."""
+
+    step_s: NonNegativeFloat = 0
+    """Scheduling and bookkeeping in every step, plain or speculative."""
+    sequence_s: NonNegativeFloat = 0
+    """Added to every step for each running sequence."""
+    round_s: NonNegativeFloat = 0
+    """Added to each speculative round: accepting, rolling back, waiting for the device."""
+    draft_pass_s: NonNegativeFloat = 0
+    """Preparing each pass of the drafter."""
+    draft_layer_s: NonNegativeFloat = 0
+    """Launching each layer of a draft pass. The GPU works meanwhile, so only a fast pass waits for it."""
+    state_token_s: NonNegativeFloat = 0
+    """Added in each recurrent layer for each drafted position, since a state advances one token at a time."""
+    token_s: NonNegativeFloat = 0
+    """Added for each drafted token that is verified."""
+    layer_s: NonNegativeFloat = 0
+    """Gaps between kernels, in each layer of any pass."""
+    tree_pass_s: NonNegativeFloat = 0
+    """Added to each draft pass of a tree: choosing children, building masks."""
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    overheads: Overheads
+    origin: Origin
+    """Where the overheads came from."""
+    routing_novelty: float = 1.0
+    """How independently a drafted token chooses its experts: 1 like an unrelated token, 0 adding none."""
+    launch_share: float = 1.0
+    """The share of a standalone kernel's launch time that remains inside the engine's CUDA graph."""
+    graph_step: int = 1
+    """Token counts above this are padded to a multiple of it, to fit a captured CUDA graph."""
+    tensor_parallel: bool = True
+    redrafts_verified: bool = True
+    """A draft model's first pass rereads all the tokens just verified, not only the two it has not seen."""
+    pads_drafts: bool = False
+    """A sequence with a short draft, or none, is padded to the longest draft in the batch."""
+    mixes_prefill: bool = True
+    """A step that carries a chunk of a prompt also decodes."""

@@ -1,0 +1,118 @@
+"""What llama.cpp's passes cost on a device, for its backend and its build."""
+
+from dataclasses import replace
+
+from specplan.core.errors import SpecplanError
+from specplan.core.names import ComputeBackend, Origin
+from specplan.core.notes import Notes
+from specplan.core.settings import Scenario
+from specplan.cost.layout import Layout
+from specplan.cost.serving import Overheads
+from specplan.engines.llama_cpp.costs import CPU_COSTS, Costs, KernelCosts
+from specplan.engines.llama_cpp.device import LlamaCppDevice, tensor_type
+from specplan.engines.llama_cpp.fitted import COST_ERROR, COSTS
+from specplan.engines.llama_cpp.kernels import Build, build_of, dispatch, usual_backend
+from specplan.engines.llama_cpp.offload import Offload
+from specplan.engines.serving import local_serving
+from specplan.engines.spec import Costing, ServerSpec
+from specplan.hardware.profile import APPLE, Profile, usual_cpu
+from specplan.hardware.rates import link
+from specplan.models.architecture import Architecture, Moe, Role
+from specplan.speculation.server import Errors
+
+SERVING = local_serving(Overheads())
+"""Its overheads depend on the vocabulary, so `costing` sets them."""
+_CPU_COST_ERROR = 0.7
+"""Assumed: nothing was fitted for a CPU, so what a round adds is taken to be good to a factor of two."""
+_HOST_THREADS = 8
+_BUILD_WORDS = {
+    Build.BEFORE_9000: "builds before b9000",
+    Build.EARLY: "builds from b9000 until v0.5.0",
+    Build.V0_5: "v0.5.0 and v0.6.0",
+    Build.V0_7: "current builds, from v0.7.0",
+}
+
+
+def costing(spec: ServerSpec, layout: Layout, notes: Notes, costs: Costs = COSTS) -> Costing:
+    scenario, target, profile = spec.scenario, spec.target, spec.profile
+    backend, build = _backend(scenario, profile), build_of(scenario.engine_version)
+    if backend is ComputeBackend.CPU and profile.kind == "gpu":
+        backend = usual_backend(profile)  # the card is left with nothing to do
+    if not profile.pass_curves:
+        _note_costs(layout, backend, build, profile, notes)
+
+    kernels, sample_s = dispatch(backend, profile, build), costs.logit_s * target.vocab_size
+    overheads = costs.overheads.model_copy(update={"sequence_s": sample_s, "token_s": sample_s})
+    error = _CPU_COST_ERROR if backend is ComputeBackend.CPU else COST_ERROR
+    return Costing(
+        LlamaCppDevice(profile, kernels, _kernel_costs(costs, backend, build)),
+        replace(SERVING, overheads=overheads, origin=Origin.FITTED, routing_novelty=costs.routing_novelty),
+        Errors(error, error),
+        _offload(profile, costs) if layout.layer_split > 1 or layout.uses_host else None,
+        None if layout.cpu_layers > len(target.layers) else kernels.edge(_main_type(target)),
+    )
+
+
+def _kernel_costs(costs: Costs, backend: ComputeBackend, build: Build) -> KernelCosts:
+    kernels = costs.kernels.get(backend, CPU_COSTS)
+    if build is Build.BEFORE_9000:
+        return replace(kernels, launch_cycles=kernels.launch_cycles * costs.old_launch_factor)
+    return kernels
+
+
+def _backend(scenario: Scenario, profile: Profile) -> ComputeBackend:
+    usual = usual_backend(profile)
+    timed = next((curve.backend for curve in profile.pass_curves or () if curve.backend), None)
+    possible = {usual, ComputeBackend.CPU}
+    if profile.kind == "gpu" and profile.architecture != APPLE:
+        possible |= {
+            ComputeBackend.VULKAN,
+            ComputeBackend.CUDA if profile.compute_capability else ComputeBackend.ROCM,
+        }
+    if scenario.backend is None:
+        return timed if timed in possible else usual
+    if scenario.backend not in possible:
+        raise SpecplanError(
+            f"llama.cpp's {scenario.backend} backend does not run on the {profile.name}. "
+            f"Set --backend to {' or '.join(sorted(possible))}, or choose another --gpu."
+        )
+    return scenario.backend
+
+
+def _main_type(target: Architecture) -> str:
+    """The tensor type of the feed-forward matrices, which hold most of the weights."""
+    routed = any(isinstance(block, Moe) for block in target.blocks)
+    return tensor_type(target.precision.format_of(Role.EXPERT if routed else Role.MLP))
+
+
+def _offload(profile: Profile, costs: Costs) -> Offload:
+    cpu = usual_cpu(_HOST_THREADS)
+    kernels = replace(CPU_COSTS, bandwidth_share=costs.host_bytes_per_s / cpu.bandwidth_bytes_per_s.value)
+    host = LlamaCppDevice(cpu, dispatch(ComputeBackend.CPU, cpu, Build.V0_7), kernels)
+    pcie_bytes_per_s = link(profile.model_copy(update={"nvlink_bytes_per_s": None}), 2)[1]
+    over_link = costs.host_bytes_per_s / pcie_bytes_per_s
+    return Offload(host, over_link, profile.architecture == APPLE, costs.handover_s)
+
+
+def _note_costs(
+    layout: Layout, backend: ComputeBackend, build: Build, profile: Profile, notes: Notes
+) -> None:
+    if backend is ComputeBackend.CPU:
+        notes.assume("kernel-origin", "Kernel times are llama.cpp's on a CPU with AVX2 or NEON.")
+        notes.warn(
+            "cpu-kernels",
+            "llama.cpp's speed on a CPU is assumed from its threads and bandwidth, and may be far off. "
+            "Time it with llama-bench, and give the output to `specplan calibrate --timings`.",
+        )
+        return
+    notes.assume(
+        "kernel-origin",
+        f"Kernel times are llama.cpp's on {backend} (--backend) in {_BUILD_WORDS[build]} (--engine-version), "
+        f"with flash attention, from the {profile.name}'s datasheet and public runs.",
+    )
+    if layout.uses_host:
+        notes.assume(
+            "host",
+            f"Offloaded weights run on {_HOST_THREADS} CPU cores that read "
+            f"{COSTS.host_bytes_per_s / 1e9:.0f} GB/s. Your own llama-bench timings replace that.",
+        )

@@ -1,0 +1,60 @@
+"""What an engine is asked to serve, before a layout is chosen, and how it costs the passes of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from specplan.core.names import EngineName
+from specplan.core.settings import Scenario
+from specplan.cost.device import Device
+from specplan.cost.placement import Offload
+from specplan.cost.serving import Serving
+from specplan.hardware.profile import Profile
+from specplan.models.architecture import Architecture
+from specplan.speculation.drafter import Drafter
+from specplan.speculation.server import Errors
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerSpec:
+    scenario: Scenario
+    """As the user gave it. The fields below hold what was settled from it."""
+    engine: EngineName | None
+    profile: Profile
+    target: Architecture
+    draft: Architecture | None = None
+    """Both models are in the types that they are served in."""
+    drafter: Drafter | None = None
+    tp: int | None = None
+    """Given or logged. None leaves it open."""
+    instance_gpus: int | None = None
+    """Those of the cloud instance type that `gpu` names."""
+    context: int
+    """It stands in where a timing in the profile states no context."""
+    host_memory_bytes: float | None = None
+    cache_correction_bytes: float = 0
+    """How much larger the cache that the engine logged is than our estimate."""
+
+    @property
+    def instance(self) -> str:
+        """In words, where `gpu` names an instance type."""
+        return f"{self.scenario.gpu} has {self.instance_gpus} × {self.profile.name}"
+
+
+class Costing(NamedTuple):
+    """An engine's kernels and overheads on one device."""
+
+    device: Device
+    serving: Serving
+    errors: Errors | None = None
+    """None for the errors of the data-centre engines' fit."""
+    offload: Offload | None = None
+    kernel_edge: int | None = None
+
+
+class Remedy(NamedTuple):
+    """Values of one setting that free ever more memory. `text` takes the first of them that is enough."""
+
+    setting: str
+    values: Sequence[object]
+    text: str

@@ -1,0 +1,19 @@
+"""The ways of naming an engine's build that give no release."""
+
+import re
+
+from specplan.core.errors import SpecplanError
+
+_CHECKOUT = re.compile(r"(?i)\b(?=[a-f]*\d)[0-9a-f]{7,40}\b|\bPR\W*\d+|\bbranch\b|\.dev")
+
+
+def is_current(version: str) -> bool:
+    return version.strip().lower() in ("latest", "master", "main", "nightly")
+
+
+def require_checkout(version: str, wanted: str) -> None:
+    """Refuse a `version` that is not even a commit, a pull request or a branch."""
+    if not _CHECKOUT.search(version):
+        raise SpecplanError(
+            f"engine_version {version!r} names no build. Give {wanted}, or leave it out for the current one."
+        )

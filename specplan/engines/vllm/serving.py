@@ -1,5 +1,0 @@
-"""vLLM's overheads."""
-
-from specplan.engines.serving import fitted_serving
-
-SERVING = fitted_serving()

@@ -1,0 +1,208 @@
+"""What a plan's reader should know beside its answer: why it does not fit, and what it rests on."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import partial
+
+from specplan.core import units
+from specplan.core.names import Origin
+from specplan.core.notes import Notes
+from specplan.cost.passes import Part
+from specplan.engines.backends import packing_backend
+from specplan.engines.table import get_engine
+from specplan.models.architecture import Attention
+from specplan.planning.ceiling import group_size
+from specplan.planning.recommendation import (
+    Candidate,
+    Memory,
+    Tile,
+)
+from specplan.setup.resolve import deploy
+from specplan.setup.setup import Setup
+from specplan.speculation.round import at
+
+_LONG_CONTEXT = 32_768
+
+
+def note_plan(setup: Setup, length: int, notes: Notes) -> None:
+    """What every plan whose longest draft is `length` says."""
+    _note_backend(setup, length, notes)
+    _note_depth(setup, length, notes)
+    _note_thin_evidence(setup, length, notes)
+
+
+def note_slower_requests(chosen: Candidate, notes: Notes) -> None:
+    if chosen.speedup and chosen.decode_speedup and chosen.speedup < 1 < chosen.decode_speedup:
+        notes.warn(
+            "slower-requests",
+            f"Decoding alone gains {units.times(chosen.decode_speedup)}, but whole requests get slower "
+            f"({units.times(chosen.speedup)}): prefill uses the compute that speculation needs, and "
+            "the drafter must read each prompt too.",
+        )
+
+
+def _note_thin_evidence(setup: Setup, length: int, notes: Notes) -> None:
+    """Say so where public runs are few and were slower than predicted (reports/accuracy.md)."""
+    if (
+        length
+        and setup.drafter
+        and setup.context >= _LONG_CONTEXT
+        and setup.server.placement.serving.origin is Origin.FITTED
+    ):
+        notes.assume(
+            "thin-evidence",
+            f"Few public runs speculate at {_LONG_CONTEXT:,} tokens of context or more, and most "
+            "gained far less than predicted. Confirm this plan with `specplan validate --launch`.",
+        )
+
+
+def leading_first(notes: Notes) -> Notes:
+    """The same notes, with the defaults that move an answer the most in front."""
+    return Notes(
+        sorted(notes, key=lambda note: _LEADING.index(note.key) if note.key in _LEADING else len(_LEADING))
+    )
+
+
+_LEADING = (
+    "thin-evidence",
+    "gpu",
+    "traffic",
+    "request-rate",
+    "method",
+    "typical-acceptance",
+    "workload",
+    "context",
+    "tp",
+    "engine",
+)
+_WORTH_A_BACKEND = 1.05
+
+
+def note_tile(setup: Setup, tile: Tile, notes: Notes) -> None:
+    main, placement = setup.target.main_attention, setup.server.placement
+    if main is None:
+        return
+    if tile.origin is Origin.ASSUMED:
+        notes.assume(
+            "tile", f"The attention tile is assumed to be {tile.rows} rows (--engine, --tile or profile-gpu)."
+        )
+    if (on_gpu := group_size(setup)) != main.group_size:
+        notes.assume(
+            "group-size",
+            f"G is {main.group_size} in the model and {on_gpu} on each of the "
+            f"{placement.layout.attention_tp} GPUs that share its heads.",
+        )
+    attention = [block for block in setup.target.blocks if isinstance(block, Attention)]
+    if others := sorted({placement.group_size(block) for block in attention} - {on_gpu}):
+        notes.assume(
+            "group-size",
+            f"The tile is shown for the commonest layer. Others have G = {', '.join(map(str, others))}.",
+        )
+
+
+def _note_backend(setup: Setup, length: int, notes: Notes) -> None:
+    """Say so when the engine's kernel does not pack a verify step, and another of its backends would."""
+    placement, main = setup.server.placement, setup.target.main_attention
+    if placement.kernel.packs or main is None:
+        return
+    other = packing_backend(setup.engine, setup.profile.compute_capability, latent=main.value_in_key)
+    if other is None:
+        return
+    flag, kernel = other
+    lengths = [max(length, 1)]
+    packed = replace(
+        setup.server,
+        placement=replace(placement, kernel=kernel),
+        draft_placement=replace(setup.server.draft_placement, kernel=kernel),
+    )
+    now, then = setup.predict(lengths), replace(setup, server=packed).predict(lengths)
+    plain_s, verify_s = (at(now.round.verify.part_s(Part.ATTENTION), index) for index in (0, 1))
+    text = (
+        f"{placement.kernel.name} stops packing a group's heads once a draft is verified, so attention "
+        f"takes {verify_s / plain_s:.1f} times as long as in a plain step. --attention-backend {flag} "
+        "avoids that"
+    )
+    if (ratio := now.round_s[1] / then.round_s[1]) > _WORTH_A_BACKEND:
+        notes.warn("attention-backend", f"{text}, and makes a round {units.times(ratio)} as fast.")
+    else:
+        notes.assume("attention-backend", f"{text}, which matters at longer contexts.")
+
+
+def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int = 1) -> None:
+    host = setup.server.host_memory_bytes
+    if memory.host_bytes and host is None:
+        notes.warn(
+            "host-memory",
+            f"What is offloaded takes {units.size(memory.host_bytes)} of the host's RAM, and this plan holds "
+            "only if that much is free. Give yours as --host-memory-gib.",
+        )
+    if memory.fits:
+        return
+    where, remedy = f"{setup.layout.gpus} × {setup.profile.name}", _what_would_fit(setup, verified_tokens)
+    context = setup.context
+    room, plain_room = memory.kv_tokens // context, memory.baseline_kv_tokens // context
+    if not memory.kv_tokens:
+        weights = memory.weight_bytes + memory.drafter_bytes
+        taken = f"{units.size(weights)} of the {units.size(memory.available_bytes)} on each"
+        if memory.host_bytes and host and setup.profile.unified_memory:
+            whole = units.size(weights + memory.host_bytes)
+            taken = f"{whole} of the {units.size(host)} that it shares with the CPU"
+        elif memory.host_bytes and host:
+            taken += f" and {units.size(memory.host_bytes)} of the host's {units.size(host)}"
+        notes.warn(
+            "weights-too-large",
+            f"The model does not fit on {where}: its "
+            f"weights{' and the drafter' if memory.drafter_bytes else ''} "
+            f"take {taken}, and the engine needs workspace. No speed holds for this setup. "
+            f"{remedy or 'Raise --tp, quantise (--weight-dtype) or choose a larger GPU.'}",
+        )
+        return
+    beside = f" beside the drafter ({plain_room:,} without it)" if room != plain_room else ""
+    waits = "No speed holds for this setup"
+    if room:
+        waits = (
+            "The rest queue: a time per token is that of a request that runs, and a speedup counts the wait"
+        )
+    notes.warn(
+        "cache-full",
+        f"The KV cache does not fit on {where}: there is room for {room:,} of {setup.sequences:,} sequences "
+        f"of {context:,} tokens{beside}. {waits}. "
+        f"{remedy or 'Lower --batch or --context, or try --kv-dtype fp8 or a larger --tp.'}",
+    )
+
+
+def _what_would_fit(setup: Setup, verified_tokens: int) -> str | None:
+    """A sentence of changes, each of which alone makes the batch fit, for an engine that lists them."""
+    remedies = get_engine(setup.engine).remedies
+    if remedies is None:
+        return None
+    # A GGUF file is costed by its own tensors, whatever type is asked for.
+    inputs, target = setup.inputs.changed(method=setup.drafter and setup.drafter.method), setup.inputs.target
+    retyped = replace(
+        inputs, target=replace(target, precision=replace(target.precision, from_gguf_file=False))
+    )
+
+    def fits(setting: str, value: object) -> bool:
+        other = deploy((retyped if setting == "weight_dtype" else inputs).changed(**{setting: value}))
+        return bool(other.server.memory.sequences(other.context, verified_tokens - 1) >= setup.sequences)
+
+    changes = []
+    for setting, values, text in remedies(setup.spec, setup.layout):
+        if (index := bisect_left(values, True, key=partial(fits, setting))) < len(values):
+            changes.append(text.format(values[index]))
+    if not changes:
+        return "No one change makes it fit: choose a smaller type and more memory together."
+    return f"Any one of these would fit: {'; '.join(changes)}."
+
+
+def _note_depth(setup: Setup, length: int, notes: Notes) -> None:
+    """Say so when acceptance was measured at another depth than the plan's."""
+    expectation = setup.expectation
+    if expectation is None or expectation.depth is None or not length:
+        return
+    if length > len(expectation.curve.measured) and length != round(expectation.depth):
+        shape = "a constant alpha" if expectation.curve.fade == 1 else "the method's published curve"
+        notes.assume(
+            "acceptance-depth",
+            f"Acceptance was measured at length {expectation.depth:.3g}; other lengths follow {shape}.",
+        )

@@ -1,0 +1,210 @@
+"""What a server does under a load, at each draft length. Every command selects its answer from this."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specplan.cost.device import Array
+from specplan.cost.passes import Part
+from specplan.speculation.acceptance import Expectation
+from specplan.speculation.drafter import Draft
+from specplan.speculation.lengths import drafts, longest_useful
+from specplan.speculation.load import Load
+from specplan.speculation.round import Round, speculative_round
+from specplan.speculation.server import Server
+from specplan.speculation.steady_state import LoadedServer, Served
+from specplan.speculation.uncertainty import Doubt, acceptance_doubt, round_doubt
+
+TIE = 0.01
+"""Speedups this close are equal: the shorter draft wins, since it loses less if acceptance falls."""
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Arrays over [load, length]. `lengths` starts at 0, which is plain decoding with no drafter loaded."""
+
+    server: Server
+    acceptance: Expectation | None
+    lengths: list[int]
+    verified: Array
+    accept_length: Array
+    room: Array
+    """The requests that the cache holds. Where it is 0, the figures are as if all fitted."""
+    room_with_drafter: Array
+    """The same, but with the drafter loaded at length 0 too."""
+    round: Round
+    """Of the requests that run, with no prefill."""
+    queue_s: Array
+    """A round's share of waiting, for the requests whose cache the drafter has displaced."""
+    round_s: Array
+    served: Served
+    """What users and the operator see: only the requests that fit run, and their prompts take time too."""
+
+    @property
+    def step_s(self) -> Array:
+        return self.round_s[..., :1]
+
+    @cached_property
+    def fits(self) -> Mask:
+        return self.served.cached <= self.room
+
+    @cached_property
+    def fits_with_drafter(self) -> Mask:
+        """What a plan reports: a drafter that does not fit may be why the answer is 0."""
+        return self.served.cached <= self.room_with_drafter
+
+    @cached_property
+    def taken(self) -> Mask:
+        """Where the server starts, and its engine takes the batch at the length."""
+        server, batch = self.server, self.served.concurrent
+        most = np.where(self.lengths, server.max_speculative_batch or np.inf, np.inf)
+        return np.asarray((batch <= np.minimum(most, server.max_batch or np.inf)) & (server.obstacle is None))
+
+    @property
+    def runs(self) -> Mask:
+        return self.fits & self.taken
+
+    @cached_property
+    def decode_speedup(self) -> Array:
+        """A round gives `accept_length` tokens, for which plain decoding would need as many steps."""
+        return self.accept_length * self.step_s / self.round_s
+
+    @cached_property
+    def speedup(self) -> Array:
+        """How much sooner the load's requests end than with plain decoding, their waits included."""
+        if self.served.requests is None:
+            return self.decode_speedup
+        request_s = self.served.request_s
+        return request_s[..., :1] / request_s
+
+    @cached_property
+    def speedup_range(self) -> tuple[Array, Array]:
+        """80% of runs fall inside it. Prefill takes as long with speculation, so it narrows the range."""
+        return self._doubt.around(self.speedup, self.served.decoding_share)
+
+    @cached_property
+    def decode_speedup_range(self) -> tuple[Array, Array]:
+        return self._doubt.around(self.decode_speedup, 1.0)
+
+    @property
+    def tokens_per_s_per_gpu(self) -> Array:
+        return self.served.tokens_per_s / (self.server.layout.gpus + self.served.prefill_gpus)
+
+    @cached_property
+    def merit(self) -> Array:
+        """It ranks the lengths as `speedup` does, but 1% of it is 1% of the time spent decoding.
+
+        A long prompt makes every length's `speedup` nearly equal, though users still see the difference.
+        """
+        served = self.served
+        if served.requests is None:
+            return self.decode_speedup
+        prefill_s = served.time_to_first_token_s * served.running / served.cached
+        rest_s: Array = served.request_s - prefill_s.min(axis=-1, keepdims=True)
+        return rest_s[..., :1] / rest_s
+
+    def best(self) -> NDArray[np.intp]:
+        """For each load, the index of the shortest length that ties with the fastest of those that run.
+
+        Where the drafter does not run even at length 0, it is the best length with requests queueing.
+        """
+        loads = (self.fits_with_drafter & self.taken)[..., :1] & self.taken[..., -1:]
+        # Past the last useful length only the next one counts, so that predicting more changes no answer.
+        useful = np.array([0, *self.lengths[:-1]]) < longest_useful(self.server, self.acceptance)
+        merit = self.merit * useful * (self.runs | ~loads)
+        return np.asarray((merit >= (1 - TIE) * merit.max(axis=-1, keepdims=True)).argmax(axis=-1))
+
+    @property
+    def best_length(self) -> int:
+        """At a single load."""
+        return self.lengths[int(self.best())]
+
+    @cached_property
+    def _doubt(self) -> Doubt:
+        errors, lengths = self.server.errors, self.lengths
+        attention_share = self.round.verify.part_s(Part.ATTENTION) / self.round_s
+        return Doubt(
+            *round_doubt(errors, np.maximum(1 - self.step_s / self.round_s, 0), attention_share),
+            *acceptance_doubt(self.server, self.acceptance, lengths, self.accept_length),
+            errors.step,
+            np.greater(lengths, 0),
+        )
+
+
+def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expectation | None) -> Prediction:
+    """With no `acceptance` nothing is accepted, and only the costs mean anything."""
+    lengths = sorted({0, *lengths})
+    draft, accept_length = drafts(server, lengths, acceptance.curve if acceptance else None)
+    concurrent, context = (np.asarray(value, float)[..., None] for value in (load.batch, load.context))
+
+    drafted = draft.verified - 1 if server.drafter else np.zeros(len(lengths))
+    room = beside = server.memory.sequences(context, drafted, concurrent) // load.streams + 0 * accept_length
+    if server.drafter:
+        room = np.where(
+            draft.depth, beside, server.plain.memory.sequences(context, 0, concurrent) // load.streams
+        )
+    # A model that does not fit at all is planned as if it did, and a drafter as if it took no memory.
+    places = np.where(room < 1, room[..., :1], room)
+    places = np.where((places < 1) | load.all_run, np.inf, places)
+    running = np.minimum(concurrent, places)
+
+    round_at = _rounds(server, draft, acceptance, load.streams, context)
+    busy_s, one = round_at(running)
+    token_s = busy_s / accept_length
+    concurrent = concurrent + np.zeros_like(token_s)
+    served = Served(None, concurrent, concurrent, running, token_s, 0 * token_s, running / token_s)
+    if requests := load.requests(context):
+        served = LoadedServer(server, load.streams, accept_length, round_at).serve(requests, served, places)
+
+    # Plain decoding may have to wait for the cache too: only the excess is the drafter's cost.
+    queue_s = busy_s * (running[..., :1] / running - 1)
+    verified = np.asarray(draft.verified)
+    return Prediction(
+        server,
+        acceptance,
+        lengths,
+        verified,
+        accept_length,
+        room,
+        beside,
+        one,
+        queue_s,
+        busy_s + queue_s,
+        served,
+    )
+
+
+def _rounds(
+    server: Server, draft: Draft, acceptance: Expectation | None, streams: int, context: Array
+) -> Callable[[Array], tuple[Array, Round]]:
+    """From the requests that decode: the mean seconds of a round, and a round in which some has a draft."""
+    share = max(acceptance.curve.drafting_share, 1e-6) if acceptance else 1.0
+    rollback_s = server.drafter.rollback_s if server.drafter else None
+    last: list[tuple[Array, tuple[Array, Round]]] = []
+
+    def round_at(requests: Array) -> tuple[Array, Round]:
+        if last and (last[0][0] == requests).all():
+            return last[0][1]
+        same_batch = requests == requests[..., :1]
+        sequences = streams * (requests[..., :1] if same_batch.all() else requests)
+        any_drafts, drafted = 1 - (1 - share) ** sequences, draft
+        if share < 1 and not server.placement.serving.pads_drafts:
+            drafted = replace(draft, verified=1 + (draft.verified - 1) * share / any_drafts)
+        one = speculative_round(server, drafted, sequences, context)
+        overhead_s = one.overhead_s
+        if acceptance and rollback_s:
+            overhead_s = overhead_s + rollback_s(
+                server.placement, acceptance.curve, draft.depth, sequences, context
+            )
+        # A fitted or measured curve can dip, but verifying does all the work of a plain step and more.
+        one = Round(one.draft_s, one.verify.at_least_first(same_batch), overhead_s, one.size)
+        total_s = np.asarray(one.total_s)
+        last[:] = [(requests, (any_drafts * total_s + (1 - any_drafts) * total_s[..., :1], one))]
+        return last[0][1]
+
+    return round_at
