@@ -11,17 +11,19 @@ from specplan.cost.placement import Placement
 from specplan.cost.roofline import ACTIVATION_BYTES
 from specplan.models.architecture import Architecture
 
+_MULTIPLYING = (Part.LINEAR, Part.EXPERTS, Part.ATTENTION, Part.HEAD)
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
     """One GPU's share. Padding and second reads are waste, and are left out."""
 
-    flops: float
-    moved_bytes: float
+    flops: Numbers
+    moved_bytes: Numbers
 
 
 def count_work(placement: Placement, model: Architecture, load: PassSize) -> dict[Part, Work]:
-    """The work of each part that multiplies matrices, at one load."""
+    """The work of each part that multiplies matrices."""
     counting = replace(
         placement,
         device=_UnitDevice(),
@@ -30,9 +32,9 @@ def count_work(placement: Placement, model: Architecture, load: PassSize) -> dic
         correction=None,
     )
     return {
-        part: Work(float(op.compute_s), float(op.memory_s))
+        part: Work(op.compute_s, op.memory_s)
         for part, op in forward(counting, model, load).parts.items()
-        if op.compute_s
+        if part in _MULTIPLYING
     }
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from specplan.core.dtypes import Dtype
 from specplan.core.names import EngineName, Origin
@@ -39,16 +40,21 @@ def usual_costing(spec: ServerSpec, _layout: Layout, notes: Notes) -> Costing:
         notes.assume(
             "engine", "Engine: a well-tuned one, with a kernel that packs a group of heads (--engine)."
         )
-    serving, fits = get_engine(engine).serving, resolve_fits(profile)
+    serving = get_engine(engine).serving
     if profile.kind == "cpu":
         serving = replace(serving, graph_step=1, pads_drafts=False)
     if profile.measurements is not None and get_engine(engine).runs_profiled_kernels:
         measured = replace(serving, overheads=runner_overheads(profile), origin=Origin.MEASURED)
-        return Costing(MeasuredDevice(profile, fits), measured)
+        return Costing(MeasuredDevice(profile, resolve_fits(profile)), measured)
     if profile.measurements is not None and profile.kind == "cpu":
-        return Costing(MeasuredDevice(profile, fits), serving)
+        return Costing(MeasuredDevice(profile, resolve_fits(profile)), serving)
     # Measured curves time the runner's kernels. Another engine on a GPU takes only the rates.
-    return Costing(ServedDevice(profile, fits, serving.launch_share, fitted.SUSTAINED_SHARE), serving)
+    return Costing(_served_device(profile, serving.launch_share), serving)
+
+
+@lru_cache(maxsize=32)
+def _served_device(profile: Profile, launch_share: float) -> ServedDevice:
+    return ServedDevice(profile, resolve_fits(profile), launch_share, fitted.SUSTAINED_SHARE)
 
 
 def errors_of(profile: Profile, serving: Serving) -> Errors:

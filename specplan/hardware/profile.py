@@ -98,6 +98,9 @@ class Profile(Result):
     def _drop_nulls(cls, data: Any) -> Any:
         return without_nulls(cls, data)
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # its other fields hold dicts
+
     @property
     def is_radeon(self) -> bool:
         """AMD's graphics targets start at gfx1000. Its data-centre GPUs are gfx9."""

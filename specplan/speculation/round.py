@@ -30,8 +30,8 @@ class Round:
 
 def at(values: Numbers, index: int) -> float:
     """One length's figure, from an array over lengths or from a number that holds for all of them."""
-    flat = np.ravel(values)
-    return float(flat[index if flat.size > 1 else 0])
+    flat = np.asarray(values)
+    return float(flat.item(index if flat.size > 1 else 0))
 
 
 def verify_only(
