@@ -48,10 +48,8 @@ def sizes_for(device: torch.device) -> Sizes:
 
 def measure(device: torch.device, sizes: Sizes, reached: Callable[[float], None]) -> Profile:
     """Measure `device`, calling `reached` with the share of the timing that is done."""
-    needed_bytes = (
-        sizes.needed_bytes(on_gpu=device.type == "cuda")
+    needed_bytes = sizes.needed_bytes(on_gpu=device.type == "cuda")
     needed_bytes += probe_bytes(device) + expert_bytes(sizes)
-    )
     require_memory(device, needed_bytes, "Profiling", "Stop other work on the device, and try again.")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         profile = _measure(device, identify(device), sizes, reached)
