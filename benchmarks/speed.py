@@ -4,8 +4,10 @@ python -m benchmarks.speed
 """
 
 import compileall
+import cProfile
 import os
 import platform
+import pstats
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import timeit
 
 import specplan
 from benchmarks.design_check import failing_check_s
+from benchmarks.design_speed import speed_table
 from benchmarks.public_data import ROOT
 from benchmarks.readers import reading_s
 
@@ -42,6 +45,17 @@ _WARM = {
         "method": "eagle3",
         "engine": "vllm",
     },
+    "The same at batch 32, on the `chat` workload": {
+        "model": ROOT / _QWEN[1],
+        "method": "eagle3",
+        "engine": "vllm",
+        "batch": 32,
+        "workload": "chat",
+    },
+    "A model alone at batch 32, which also plans each method for `chat`": {
+        "model": ROOT / _LLAMA[1],
+        "batch": 32,
+    },
 }
 
 
@@ -53,6 +67,13 @@ def cold_s(arguments: list[str]) -> float:
 
 def warm_s(settings: dict) -> float:
     return statistics.median(timeit.repeat(lambda: specplan.recommend(**settings), number=1, repeat=50))
+
+
+def warm_calls(settings: dict) -> int:
+    """Built-in functions included, as cProfile counts them."""
+    profile = cProfile.Profile()
+    profile.runcall(specplan.recommend, **settings)
+    return pstats.Stats(profile).total_calls
 
 
 def report() -> str:
@@ -77,14 +98,19 @@ def report() -> str:
             "",
             "Most of the excess over the imports is in defining classes and building pydantic's validators.",
             "",
-            "| From Python, once loaded (median of 50) | Time |",
-            "| --- | --- |",
-            *(f"| {name} | {1e3 * warm_s(settings):.1f} ms |" for name, settings in _WARM.items()),
+            "| From Python, once loaded (median of 50) | Time | Python calls |",
+            "| --- | --- | --- |",
+            *(
+                f"| {name} | {1e3 * warm_s(one):.1f} ms | {warm_calls(one):,} |"
+                for name, one in _WARM.items()
+            ),
             "",
             "| Large inputs (one run) | Time |",
             "| --- | --- |",
             f"| `check`, 200 scenarios that each fail several rules | {failing_check_s():.1f} s |",
             *(f"| {name}, a million lines | {time_s:.1f} s |" for name, time_s in reading_s(10**6)),
+            "",
+            *speed_table(),
             "",
         ]
     )

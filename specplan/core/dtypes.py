@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from specplan.core.gguf_types import TENSOR_TYPES, GgufType, parse_gguf_type
 
@@ -66,7 +67,7 @@ def parse_weight_type(text: str, *, fp4: Dtype | None = None) -> WeightType | No
     return parse_gguf_type(text) or parse_dtype(text, fp4=fp4)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class WeightFormat:
     """How a matrix is stored and multiplied."""
 
@@ -78,7 +79,7 @@ class WeightFormat:
     tensor_type: str | None = None
     """The GGUF type of most of its bytes, such as Q4_K, if it is one. llama.cpp's kernels depend on it."""
 
-    @property
+    @cached_property
     def bytes_per_weight(self) -> float:
         return self.bits / 8
 

@@ -108,6 +108,10 @@ _TRAITS = {
 }
 
 
+METHOD_SETTINGS = {traits.setting: method for method, traits in _TRAITS.items() if traits.setting}
+"""The settings that only one method reads."""
+
+
 def common_methods() -> list[Method]:
     """The common methods, from the one most closely tied to its target to the least."""
     order = ("head", "model", None)

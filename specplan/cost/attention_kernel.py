@@ -16,7 +16,11 @@ class AttentionKernel:
     """For a kernel that does not pack: a thread block takes one token's heads, not one head's tokens."""
 
     def with_largest_tile(self, rows: int) -> "AttentionKernel":
-        return replace(self, tiles=(*(tile for tile in self.tiles if tile < rows), rows))
+        return (
+            self
+            if rows == self.tiles[-1]
+            else replace(self, tiles=(*(tile for tile in self.tiles if tile < rows), rows))
+        )
 
 
 PREFILL = AttentionKernel("a prefill kernel", (128,))

@@ -29,7 +29,7 @@ def forward(placement: Placement, model: Architecture, load: PassSize) -> PassTi
 
     def add(ops: _Ops, count: int) -> None:
         for part, op in ops:
-            times = op if count == 1 else [count * time_s for time_s in op]
+            times = op if count == 1 else (count * op.total_s, count * op.memory_s, count * op.compute_s)
             parts[part] = list(map(operator.add, parts[part], times) if part in parts else times)
 
     group = load.busiest_group(placement.layout.attention_dp)
@@ -64,7 +64,7 @@ def _block(placement: Placement, model: Architecture, block: Block, load: PassSi
     kv_heads = block.kv_heads if isinstance(block, Attention) else 1
     produced = 0.0
     for matrix in block.matrices:
-        inputs, outputs = placement.shard(matrix, kv_heads)
+        inputs, outputs = placement.layout.shard(matrix, kv_heads)
         produced += outputs
         yield Part.LINEAR, device.linear(rows, inputs, outputs, model.precision.format_of(matrix.role))
 

@@ -1,11 +1,12 @@
 """How a model is divided among GPUs, and between them and the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from specplan.models.architecture import Architecture, Attention
+from specplan.models.architecture import Architecture, Attention, Matrix
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
     tp: int = 1
     ep: int = 1
@@ -25,7 +26,7 @@ class Layout:
         """Those of one server. The GPUs that only prefill depend on the load, and servers share them."""
         return self.tp * self.layer_split
 
-    @property
+    @cached_property
     def attention_tp(self) -> int:
         """The GPUs of one data-parallel group, which share its heads and its dense matrices."""
         return self.tp // self.attention_dp
@@ -35,7 +36,17 @@ class Layout:
         return bool(self.cpu_layers or self.cpu_moe_layers)
 
     def without_host(self) -> "Layout":
-        return Layout(self.tp, self.ep, self.attention_dp, self.layer_split, 0, 0, self.disaggregated)
+        return replace(self, cpu_layers=0, cpu_moe_layers=0)
+
+    def shard(self, matrix: Matrix, kv_heads: int = 1) -> tuple[float, float]:
+        """One GPU's inputs and outputs."""
+        gpus = self.attention_tp
+        if matrix.split == "inputs":
+            return matrix.inputs / gpus, matrix.outputs
+        if matrix.split == "outputs":
+            others = matrix.outputs - matrix.kv_outputs
+            return matrix.inputs, others / gpus + matrix.kv_outputs / min(gpus, kv_heads)
+        return matrix.inputs, matrix.outputs
 
 
 def divides(model: Architecture, tp: int) -> bool:

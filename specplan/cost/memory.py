@@ -1,15 +1,18 @@
 """What one GPU holds: weights, a step's activations, and each sequence's cache."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from specplan.core.dtypes import bytes_per_value
 from specplan.cost.device import Numbers
+from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Attention, Block, Moe, Recurrent, Role
 
 _STATE_BYTES = 4  # recurrent states accumulate, so engines keep them in 32 bits
+_remembered = lru_cache(maxsize=64)  # a search for a layout asks again for each drafter
 
 
 class CachedLayers(NamedTuple):
@@ -21,58 +24,61 @@ class CachedLayers(NamedTuple):
     bytes_each: Numbers
 
 
-def layer_bytes(placement: Placement, model: Architecture) -> float:
+@_remembered
+def layer_bytes(layout: Layout, model: Architecture) -> float:
     """The weights of the layers, an encoder's included."""
-    encoder = sum(_block_bytes(placement, model, b) for layer in model.encoder_layers for b in layer)
-    return encoder + sum(count * _block_bytes(placement, model, b) for b, count in model.blocks.items())
+    encoder = sum(_block_bytes(layout, model, b) for layer in model.encoder_layers for b in layer)
+    return encoder + sum(count * _block_bytes(layout, model, b) for b, count in model.blocks.items())
 
 
-def vocabulary_bytes(placement: Placement, model: Architecture, role: Role) -> float:
+def vocabulary_bytes(layout: Layout, model: Architecture, role: Role) -> float:
     """The embedding table or the output head."""
-    weights = model.vocab_size * model.hidden_size / placement.layout.attention_tp
+    weights = model.vocab_size * model.hidden_size / layout.attention_tp
     return weights * model.precision.format_of(role).bytes_per_weight
 
 
-def weight_bytes(placement: Placement, model: Architecture) -> float:
+@_remembered
+def weight_bytes(layout: Layout, model: Architecture, with_embedding: bool = True) -> float:
     """The target's weights on one GPU, less those that stay in host memory."""
     offloaded_experts = sum(
-        _expert_bytes(placement, model, block)
-        for layer in model.layers[placement.layout.cpu_layers : placement.layout.cpu_moe_layers]
+        _expert_bytes(layout, model, block)
+        for layer in model.layers[layout.cpu_layers : layout.cpu_moe_layers]
         for block in layer
         if isinstance(block, Moe)
     )
-    total = share_on_gpu(placement, model) * layer_bytes(placement, model) - offloaded_experts
-    if placement.layout.cpu_layers <= len(model.layers):
-        total += vocabulary_bytes(placement, model, Role.HEAD)
+    total = share_on_gpu(layout, model) * layer_bytes(layout, model) - offloaded_experts
+    if layout.cpu_layers <= len(model.layers):
+        total += vocabulary_bytes(layout, model, Role.HEAD)
         total += model.other_parameters * bytes_per_value(model.precision.dtype)
-    if placement.budget.holds_embedding and not model.tied_embeddings:
-        total += vocabulary_bytes(placement, model, Role.EMBEDDING)
-    return max(total, 0) / placement.layout.layer_split
+    if with_embedding and not model.tied_embeddings:
+        total += vocabulary_bytes(layout, model, Role.EMBEDDING)
+    return max(total, 0) / layout.layer_split
 
 
-def share_on_gpu(placement: Placement, model: Architecture) -> float:
+def share_on_gpu(layout: Layout, model: Architecture) -> float:
     """The share of the target's layers that are not in host memory, taking all layers to be of one size."""
-    return max(1 - placement.layout.cpu_layers / max(len(model.layers), 1), 0)
+    return max(1 - layout.cpu_layers / max(len(model.layers), 1), 0)
 
 
-def _block_bytes(placement: Placement, model: Architecture, block: Block) -> float:
+def _block_bytes(layout: Layout, model: Architecture, block: Block) -> float:
     precision = model.precision
     kv_heads = block.kv_heads if isinstance(block, Attention) else 1
     total = block.other_parameters * bytes_per_value(precision.dtype)
     for matrix in block.matrices:
-        inputs, outputs = placement.shard(matrix, kv_heads)
+        inputs, outputs = layout.shard(matrix, kv_heads)
         total += inputs * outputs * precision.format_of(matrix.role).bytes_per_weight
-    return total + _expert_bytes(placement, model, block) if isinstance(block, Moe) else total
+    return total + _expert_bytes(layout, model, block) if isinstance(block, Moe) else total
 
 
-def _expert_bytes(placement: Placement, model: Architecture, block: Moe) -> float:
-    weights = block.experts * block.expert_parameters / placement.layout.tp
+def _expert_bytes(layout: Layout, model: Architecture, block: Moe) -> float:
+    weights = block.experts * block.expert_parameters / layout.tp
     return weights * model.precision.format_of(Role.EXPERT).bytes_per_weight
 
 
-def activation_bytes(placement: Placement, model: Architecture) -> float:
+@_remembered
+def activation_bytes(layout: Layout, model: Architecture) -> float:
     """For each token of a step: the residual stream's copies, and the outputs of the widest layer."""
-    widths = [placement.shard(matrix)[1] for block in model.blocks for matrix in block.matrices]
+    widths = [layout.shard(matrix)[1] for block in model.blocks for matrix in block.matrices]
     return (4 * model.hidden_size + 1.5 * max(widths, default=0)) * bytes_per_value(model.precision.dtype)
 
 

@@ -13,7 +13,7 @@ from specplan.cost.device import Device, Heads
 from specplan.cost.layout import Layout
 from specplan.cost.passes import PassSize, PassTime
 from specplan.cost.serving import Serving
-from specplan.models.architecture import Architecture, Attention, Matrix
+from specplan.models.architecture import Architecture, Attention
 
 Offload: TypeAlias = Callable[["Placement", Architecture, PassSize, PassTime], PassTime]
 """From the time of a pass on one device, its time with the layers on several cards or on the host."""
@@ -44,13 +44,3 @@ class Placement:
         """G on one GPU."""
         heads = self.heads(block)
         return ceil(heads.query_heads / heads.kv_heads)
-
-    def shard(self, matrix: Matrix, kv_heads: int = 1) -> tuple[float, float]:
-        """One GPU's inputs and outputs."""
-        gpus = self.layout.attention_tp
-        if matrix.split == "inputs":
-            return matrix.inputs / gpus, matrix.outputs
-        if matrix.split == "outputs":
-            others = matrix.outputs - matrix.kv_outputs
-            return matrix.inputs, others / gpus + matrix.kv_outputs / min(gpus, kv_heads)
-        return matrix.inputs, matrix.outputs

@@ -1,5 +1,6 @@
 """Build the server that an engine would run, from what it is asked to serve and a layout."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -67,10 +68,15 @@ def costing_of(spec: ServerSpec, layout: Layout, notes: Notes) -> Costing:
     return (get_engine(spec.engine).costing or usual_costing)(spec, layout, notes)
 
 
-def memory_use(spec: ServerSpec, layout: Layout, costing: Costing) -> MemoryUse:
-    """What the server would hold, for a search that needs no more of it."""
-    placement, draft_placement = _placements(spec, layout, costing, Notes())
-    return MemoryUse(spec.target, placement, spec.drafter, draft_placement, spec.host_memory_bytes)
+def memory_use(spec: ServerSpec, costing: Costing) -> Callable[[Layout], MemoryUse]:
+    """What the server would hold in each layout that stays off the host, for a search that needs no more."""
+    one = _placements(spec, Layout(), costing, Notes())[0]
+
+    def held(layout: Layout) -> MemoryUse:
+        placement = Placement(one.device, one.kernel, one.serving, layout, one.kv_dtype, one.budget)
+        return MemoryUse(spec.target, placement, spec.drafter, placement)
+
+    return held
 
 
 def _placements(

@@ -86,11 +86,11 @@ def _along_curves(
     spec: ServerSpec, placement: Placement, draft_placement: Placement, curves: list[PassCurve], notes: Notes
 ) -> tuple[Placement, Placement, Errors | None]:
     scenario, target, draft = spec.scenario, spec.target, spec.draft
-    own = _curve_of(target, curves, placement) or next((c for c in curves if c.parameters is None), None)
+    own = _curve_of(target, curves) or next((c for c in curves if c.parameters is None), None)
     curve = own or max(curves, key=lambda one: one.parameters or 0)
     timings = curve.timings
     if own is None:
-        scale = _file_bytes(placement, target) / (curve.weight_bytes or _file_bytes(placement, target))
+        scale = _file_bytes(target) / (curve.weight_bytes or _file_bytes(target))
         timings = [timing.model_copy(update={"time_s": scale * timing.time_s}) for timing in timings]
         notes.warn(
             "pass-curve",
@@ -105,7 +105,7 @@ def _along_curves(
     )
 
     correction = fit_correction(placement, target, timings, spec.context)
-    if draft and (drafts := _curve_of(draft, curves, placement)):
+    if draft and (drafts := _curve_of(draft, curves)):
         draft_correction = fit_correction(draft_placement, draft, drafts.timings, spec.context)
     else:
         # With the target partly on the CPU, its speed says nothing of the card on which the drafter runs.
@@ -123,13 +123,13 @@ def _along_curves(
     )
 
 
-def _file_bytes(placement: Placement, model: Architecture) -> float:
-    whole = replace(placement, layout=Layout())
+def _file_bytes(model: Architecture) -> float:
+    whole = Layout()
     roles = (Role.HEAD,) if model.tied_embeddings else (Role.HEAD, Role.EMBEDDING)
     return layer_bytes(whole, model) + sum(vocabulary_bytes(whole, model, role) for role in roles)
 
 
-def _curve_of(model: Architecture, curves: list[PassCurve], placement: Placement) -> PassCurve | None:
+def _curve_of(model: Architecture, curves: list[PassCurve]) -> PassCurve | None:
     """The curve with the model's parameter count and, of several types, the nearest size."""
     counts = [model.parameters]
     if model.tied_embeddings:
@@ -139,14 +139,14 @@ def _curve_of(model: Architecture, curves: list[PassCurve], placement: Placement
         for curve in curves
         if curve.parameters and any(abs(curve.parameters / count - 1) < _SAME_MODEL for count in counts)
     ]
-    size = _file_bytes(placement, model)
+    size = _file_bytes(model)
     return min(same, key=lambda curve: abs((curve.weight_bytes or size) - size), default=None)
 
 
 def _note_differences(
     curve: PassCurve, scenario: Scenario, target: Architecture, placement: Placement, notes: Notes
 ) -> None:
-    size, layers = _file_bytes(placement, target), len(target.layers)
+    size, layers = _file_bytes(target), len(target.layers)
     timed = []
     if curve.weight_bytes and abs(curve.weight_bytes / size - 1) > _SAME_TYPE:
         timed.append(f"{units.size(curve.weight_bytes)} of weights, not {units.size(size)} (--weight-dtype)")

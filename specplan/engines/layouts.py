@@ -46,12 +46,12 @@ def smallest_layout(spec: ServerSpec, sequences: int, context: int, notes: Notes
         )
     if len(sizes) == 1:
         return replace(one, tp=valid[0])
-    costing = usual_costing(spec, one, Notes())
+    held = memory_use(spec, usual_costing(spec, one, Notes()))
 
     def cache_tokens(tp: int) -> float:
-        return context * float(
-            memory_use(spec, replace(one, tp=tp), costing).sequences(context, 0, sequences)
-        )
+        memory = held(Layout(tp, one.ep, one.attention_dp))
+        too_large = memory.weight_bytes > memory.placement.budget.total_bytes
+        return 0.0 if too_large else context * float(memory.sequences(context, 0, sequences))
 
     needed = sequences * context
     tp, why = _least_tp(valid, cache_tokens, needed, max(needed, _usable_tokens(target, spec.profile)))

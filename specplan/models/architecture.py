@@ -141,7 +141,10 @@ class Precision:
     """For block-quantised fp8, the rows of a matrix that share a scale."""
 
     def format_of(self, role: Role) -> WeightFormat:
-        return dict(self.quantized).get(role, WEIGHT_FORMATS[self.dtype])
+        for quantized_role, weight in reversed(self.quantized):
+            if quantized_role is role:
+                return weight
+        return WEIGHT_FORMATS[self.dtype]
 
     @property
     def is_gguf(self) -> bool:
@@ -204,6 +207,9 @@ class Architecture:
     defaults: tuple[str, ...] = ()
     """Values that the config left out, each as `key = value`."""
     warnings: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        return self.parameters  # hashing every layer would take longer than most of what is cached by it
 
     @property
     def kind(self) -> Literal["decoder", "encoder-decoder", "drafter"]:

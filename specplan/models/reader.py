@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from specplan.core.errors import SpecplanError
@@ -26,9 +27,24 @@ __all__ = ["key_path", "load_config", "read_config", "read_model", "read_target"
 def read_model(location: str) -> Architecture:
     """The model or drafter in a config file, a GGUF file, a model folder or a hub repository."""
     config = load_config(location)
-    model = read_config(config, location)
-    model = replace(model, name=model_name(config, location))
-    return replace(model, warnings=(*model.warnings, *_gguf_doubts(config, model, location)))
+    model = _named_model(_Read(repr(config), str(location), model_name(config, location), config))
+    doubts = tuple(_gguf_doubts(config, model, location))
+    return replace(model, warnings=model.warnings + doubts) if doubts else model
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A config as a cache's key. A sweep reads its file again for each plan, and parses it once."""
+
+    text: str
+    location: str
+    name: str
+    config: Mapping[str, Any] = field(compare=False)
+
+
+@lru_cache(maxsize=16)
+def _named_model(read: _Read) -> Architecture:
+    return replace(read_config(read.config, read.location), name=read.name)
 
 
 def _gguf_doubts(config: Mapping[str, Any], model: Architecture, location: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from specplan.core import units
 from specplan.core.errors import SpecplanError
 from specplan.core.keywords import takes
-from specplan.core.methods import Method
+from specplan.core.methods import METHOD_SETTINGS, Method
 from specplan.core.notes import Notes, Severity
 from specplan.core.records import Record, Result
 from specplan.core.rows import Row
@@ -168,8 +168,8 @@ def compare(**settings: Any) -> Comparison:
 
 def _with_own_settings(scenarios: list[CompareSettings]) -> list[CompareSettings]:
     """A setting of one method is kept from the other entries, which would warn that it does nothing."""
-    for owner in Method:
-        if (key := owner.traits.setting) and any(one.method is owner for one in scenarios):
+    for key, owner in METHOD_SETTINGS.items():
+        if any(one.method is owner for one in scenarios):
             scenarios = [
                 one if one.method is owner else one.model_copy(update={key: None}) for one in scenarios
             ]

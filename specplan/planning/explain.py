@@ -98,10 +98,13 @@ def memory(setup: Setup, prediction: Prediction, length: int) -> Memory:
     """With the drafter in memory even where the answer is 0, since that may be why."""
     index, use, context = prediction.lengths.index(length), setup.server.memory, setup.context
     drafted = prediction.verified[index] - 1 if setup.drafter else 0
+    kv_tokens = plain_tokens = int(context * use.sequences(context, drafted, setup.batch))
+    if setup.drafter:
+        plain_tokens = int(context * setup.server.plain.memory.sequences(context, 0, setup.batch))
     return Memory(
         fits=prediction.fits_with_drafter[index],
-        kv_tokens=int(context * use.sequences(context, drafted, setup.batch)),
-        baseline_kv_tokens=int(context * setup.server.plain.memory.sequences(context, 0, setup.batch)),
+        kv_tokens=kv_tokens,
+        baseline_kv_tokens=plain_tokens,
         weight_bytes=round(use.weight_bytes),
         drafter_bytes=round(use.drafter_bytes),
         available_bytes=round(setup.server.placement.budget.available_bytes),

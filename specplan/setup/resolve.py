@@ -5,7 +5,7 @@ from typing import Literal, overload
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
-from specplan.core.methods import Method
+from specplan.core.methods import METHOD_SETTINGS, Method
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.cost.budget import GIB
@@ -205,7 +205,7 @@ def _note_limits(setup: Setup, notes: Notes) -> None:
 
 
 def _note_unused(scenario: Scenario, method: Method | None, measured: bool, notes: Notes) -> None:
-    needs = {key: (f"--method {owner}", method is owner) for owner in Method if (key := owner.traits.setting)}
+    needs = {key: (f"--method {owner}", method is owner) for key, owner in METHOD_SETTINGS.items()}
     needs["accept_length_at"] = (
         "--accept-length or --acceptance-from",
         measured or any(key != "alpha" for key in scenario.acceptance_keys),

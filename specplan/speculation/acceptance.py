@@ -38,7 +38,7 @@ class SurvivalCurve:
 
     def accept_lengths(self, depth: int) -> Array:
         """Tokens per round, bonus included, for chains of 0 to `depth` (Leviathan et al. 2023, eq. 1)."""
-        return np.cumsum(np.append(1.0, self.drafting_share * self.survival(depth)))
+        return np.concatenate([[1.0], self.drafting_share * self.survival(depth)]).cumsum()
 
     def conditional(self, depth: int) -> Array:
         """The chance of each position, given that those before it were accepted."""

@@ -26,24 +26,24 @@ class MemoryUse:
     draft_placement: Placement
     host_memory_bytes: float | None = None
 
-    @cached_property
+    @property
     def weight_bytes(self) -> float:
-        return memory.weight_bytes(self.placement, self.target)
+        return memory.weight_bytes(self.placement.layout, self.target, self.placement.budget.holds_embedding)
 
     @cached_property
     def drafter_bytes(self) -> float:
-        placement = self.draft_placement
+        layout = self.draft_placement.layout
         total = sum(
-            memory.layer_bytes(placement, held.network)
-            + sum(memory.vocabulary_bytes(placement, held.network, role) for role in held.vocabulary)
+            memory.layer_bytes(layout, held.network)
+            + sum(memory.vocabulary_bytes(layout, held.network, role) for role in held.vocabulary)
             for held in self._held
         )
-        return total / placement.layout.layer_split
+        return total / layout.layer_split
 
     def free_bytes(self, batch: Numbers = 1) -> Numbers:
         """What is left for caches. Negative when the weights do not fit."""
         budget = self.placement.budget
-        return budget.cache_bytes(self._footprint._replace(batch=batch)) + budget.correction_bytes
+        return budget.cache_bytes(self._footprint(batch)) + budget.correction_bytes
 
     def sequences(self, context: Numbers, drafted: Numbers = 0, batch: Numbers = 1) -> Numbers:
         """Those that fit, over all attention groups. Times the context, it is the capacity in tokens."""
@@ -83,13 +83,12 @@ class MemoryUse:
     def _without_host(self) -> "MemoryUse":
         return replace(self, placement=replace(self.placement, layout=self.placement.layout.without_host()))
 
-    @cached_property
-    def _footprint(self) -> Footprint:
+    def _footprint(self, batch: Numbers) -> Footprint:
         target, layout, main = self.target, self.placement.layout, self.target.main_attention
         indexed = main is not None and main.indexer and not main.compression
         return Footprint(
             weight_bytes=self.weight_bytes + self.drafter_bytes,
-            activation_bytes=memory.activation_bytes(self.placement, target),
+            activation_bytes=memory.activation_bytes(layout, target),
             vocab_size=target.vocab_size,
             layers=len(target.layers),
             tp=layout.tp,
@@ -98,6 +97,7 @@ class MemoryUse:
             latent_attention=main is not None and main.value_in_key,
             indexed_positions=(target.max_positions or 0) if indexed else 0,
             speculates=self.drafter is not None,
+            batch=batch,
         )
 
     def _sequence_bytes(self, context: Numbers, drafted: Numbers) -> Numbers:
@@ -113,7 +113,7 @@ class MemoryUse:
         entries: Numbers = 0.0
         states: Numbers = 0.0
         for (placement, network), network_layers in zip(networks, layers, strict=True):
-            share = memory.share_on_gpu(placement, network) / placement.layout.layer_split
+            share = memory.share_on_gpu(placement.layout, network) / placement.layout.layer_split
             for kind, count, size in network_layers:
                 taken = share * count * padding.get(kind, 1) * size
                 entries, states = (entries, states + taken) if kind == "state" else (entries + taken, states)

@@ -177,7 +177,7 @@ def test_a_hybrid_keeps_and_writes_a_state_for_each_drafted_position():
 def test_weights_in_memory_are_the_parameters_at_their_width():
     for config in (LLAMA, MIXTRAL, LLAMA | {"tie_word_embeddings": True}):
         model = read_config(config, "test")
-        assert memory.weight_bytes(placement(), model) == 2 * model.parameters
+        assert memory.weight_bytes(Layout(), model) == 2 * model.parameters
 
 
 def test_rows_are_padded_to_a_captured_graph():

@@ -1,7 +1,5 @@
 """Each engine's KV capacity, against sums worked from its source and figures that it logged."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -110,7 +108,7 @@ def test_llama_cpp_holds_only_its_share_of_the_layers(config):
     head, experts = 128_256 * 4096 * 2, 4 * 3 * 4096 * 14336 * 2
 
     def held(**placement):
-        return weight_bytes(replace(setup.server.placement, layout=Layout(**placement)), setup.target)
+        return weight_bytes(Layout(**placement), setup.target, with_embedding=False)
 
     assert held(layer_split=2) == held() / 2
     assert held(cpu_moe_layers=8) == held() - 8 * experts

@@ -10,7 +10,6 @@ from specplan import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.cost.memory import weight_bytes
 from specplan.models.architecture import Attention, Moe, Role
 from specplan.models.reader import read_config, read_model
 from specplan.setup.precision import with_types
@@ -95,7 +94,7 @@ def test_kimi_k3_has_its_real_size(data):
     one = resolve(Scenario.parse({"model": path, "gpu": "b300", "tp": 8}))
     assert one.target.parameters == pytest.approx(2.8e12, rel=0.01)
     # Its recipe for eight GPUs reports about 182 GiB of weights on each.
-    assert weight_bytes(one.server.placement, one.target) / 2**30 == pytest.approx(182, rel=0.05)
+    assert one.server.memory.weight_bytes / 2**30 == pytest.approx(182, rel=0.05)
 
 
 @pytest.mark.parametrize(("name", "experts"), [("target-v4-bundled-dspark", 256), ("target-v41", 128)])
