@@ -110,7 +110,9 @@ def report() -> str:
             f"| `check`, 200 scenarios that each fail several rules | {failing_check_s():.1f} s |",
             *(f"| {name}, a million lines | {time_s:.1f} s |" for name, time_s in reading_s(10**6)),
             "",
-            *speed_table(),
+            "Scoring 1,000 variants with `design`, in a new process:",
+            "",
+            speed_table(),
             "",
         ]
     )

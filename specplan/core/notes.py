@@ -29,10 +29,12 @@ class Notes:
         return iter(self._notes)
 
     def assume(self, key: str, *texts: str) -> None:
-        self.extend(Note(key, Severity.ASSUMPTION, text) for text in texts)
+        for text in texts:
+            self._notes[Note(key, Severity.ASSUMPTION, text)] = None
 
     def warn(self, key: str, *texts: str) -> None:
-        self.extend(Note(key, Severity.WARNING, text) for text in texts)
+        for text in texts:
+            self._notes[Note(key, Severity.WARNING, text)] = None
 
     def extend(self, notes: Iterable[Note]) -> None:
         self._notes.update(dict.fromkeys(notes))
