@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from specplan.cli.app import main
+from specplan.core.secrets import forget_secrets
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +22,7 @@ def specplan_home(tmp_path_factory, monkeypatch):
     """An empty data folder, so that no test reads or replaces the user's saved profiles."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("SPECPLAN_HOME", str(home))
+    forget_secrets()
     return home
 
 

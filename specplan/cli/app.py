@@ -11,6 +11,8 @@ from typer.core import TyperCommand, TyperOption
 
 from specplan.cli.streams import OutputError, guarded_stderr, guarded_stdout
 from specplan.core.errors import SpecplanError
+from specplan.core.progress import Listener, listening
+from specplan.core.secrets import remember_secrets
 from specplan.core.version import __version__
 
 # Each names a module of this package, with _ for -, that has a function `command`.
@@ -99,8 +101,13 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"Error: {printable(message)}", file=sys.stderr)
         sys.exit(2)
 
+    class Notices(Listener):
+        def note(self, text: str) -> None:
+            print(printable(text), file=sys.stderr)
+
     arguments = sys.argv[1:] if arguments is None else arguments
-    with guarded_stderr():
+    remember_secrets(arguments)
+    with guarded_stderr(), listening(Notices()):
         try:
             with guarded_stdout():
                 build_app(arguments)(arguments, prog_name="specplan")

@@ -1,4 +1,7 @@
-"""Standard output and error that may be closed or full, without that passing for a verdict or a bug."""
+"""Standard output and error that may be closed or full, without that passing for a verdict or a bug.
+
+No secret is written to either.
+"""
 
 import io
 import os
@@ -6,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
+
+from specplan.core.secrets import without_secrets
 
 
 class OutputError(Exception):
@@ -29,7 +34,7 @@ class _Guarded:
 
     def write(self, text: str) -> int:
         with self._catching():
-            self._stream.write(text)
+            self._stream.write(without_secrets(text))
         return len(text)
 
     def flush(self) -> None:

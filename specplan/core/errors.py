@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+from specplan.core.secrets import without_secrets
+
 _EXTRA_MODULES = {"run": ("torch", "transformers")}
 
 
 class SpecplanError(Exception):
     """specplan cannot give an answer. The message names the cause and the remedy; the CLI exits with 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

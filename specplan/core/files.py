@@ -13,6 +13,7 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from specplan.core.errors import SpecplanError
+from specplan.core.secrets import without_secrets
 from specplan.core.syntax import parse_value
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -167,7 +168,7 @@ def write_text(path: Path, text: str) -> None:
     A link is followed, a replaced file keeps its permissions, and a pipe or device is written in place.
     """
     check_writable(path)
-    data = text.encode(errors="replace")
+    data = without_secrets(text).encode(errors="replace")
     target = at_home(path)
     try:
         if target.exists() and (not target.is_file() or target.parent in _DEVICE_FOLDERS):

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from specplan.core.secrets import shell_text
+
 _LINE_WIDTH = 78
 
 Flags = dict[str, str | int | float | bool | None]
@@ -49,8 +51,8 @@ class Command:
     def __str__(self) -> str:
         """For a POSIX shell, continued over several lines where it is long."""
         lines = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        lines.append(shlex.join([*self.program, *self.operands]))
-        for flag in map(shlex.join, _words(self.flags)):
+        lines.append(shell_text([*self.program, *self.operands]))
+        for flag in map(shell_text, _words(self.flags)):
             if len(lines[-1]) + len(flag) + len("  \\") > _LINE_WIDTH:
                 lines.append(" ")
             lines[-1] += f" {flag}"

@@ -14,6 +14,7 @@ from urllib.parse import SplitResult, urlsplit
 import httpx
 
 from specplan.core.errors import SpecplanError
+from specplan.core.secrets import remember_secrets, without_secrets
 
 API_KEY_VARIABLE = "SPECPLAN_API_KEY"
 _MAX_LINE_BYTES = 16 * 2**20
@@ -60,29 +61,26 @@ def endpoint(url: str, path: str) -> str:
     return parts._replace(path=root + path).geturl()
 
 
-def without_key(text: str) -> str:
-    """`text` with the API key masked. Some servers quote a key when they refuse it."""
-    key = _api_key()
-    return text.replace(key, "[key]") if key else text
-
-
 def error_text(body: Any) -> str:
     """A short, safe quotation of a server's error, given as text or as parsed JSON."""
     while isinstance(body, dict) and (
         inner := body.get("error") or body.get("message") or body.get("detail")
     ):
         body = inner
-    return " ".join(without_key(str(body)).split())[:_QUOTED_CHARACTERS].rstrip(".")
+    return " ".join(without_secrets(str(body)).split())[:_QUOTED_CHARACTERS].rstrip(".")
 
 
-def fetch_lines(url: str, timeout_s: float, body: Mapping[str, Any] | None = None) -> Iterator[str]:
+def fetch_lines(
+    url: str, timeout_s: float, body: Mapping[str, Any] | None = None, *, is_engine: bool
+) -> Iterator[str]:
     """Each line of the reply as it arrives. With a `body` this is a POST of JSON, else a GET.
 
     It fails if the server sends no content for `timeout_s`. Blank lines and an event stream's comments,
     which servers and proxies send to keep a connection open, do not count as content.
+    The API key is sent only if the user named this server as their engine.
     """
     headers = {"User-Agent": "specplan", "Accept-Encoding": "identity", "Content-Type": "application/json"}
-    if key := _api_key():
+    if is_engine and (key := _api_key()):
         headers["Authorization"] = f"Bearer {key}"
     limits = {"timeout": httpx.Timeout(timeout_s).as_dict()}
     method, content = ("POST", json.dumps(body)) if body else ("GET", None)
@@ -96,7 +94,7 @@ def fetch_lines(url: str, timeout_s: float, body: Mapping[str, Any] | None = Non
             closing(transport.handle_request(request)) as response,
         ):
             if response.status_code != httpx.codes.OK:
-                raise _status_error(url, response)
+                raise _status_error(url, response, is_engine)
             content_s = time.monotonic()
             for line in _lines(response):
                 if line.strip() and not line.startswith(":"):
@@ -144,14 +142,17 @@ def _transport_fault(url: str, error: httpx.RequestError, timeout_s: float) -> s
     return f"{shown(url)} dropped the connection before its reply was complete. Check the server's log."
 
 
-def _status_error(url: str, response: httpx.Response) -> StatusError:
+def _status_error(url: str, response: httpx.Response, is_engine: bool) -> StatusError:
+    remember_secrets([url])  # some servers quote a key when they refuse it
     text = next(response.iter_bytes(_MAX_ERROR_BYTES), b"").decode(errors="replace")
     try:
         said = error_text(json.loads(text))
     except (ValueError, RecursionError):
         said = "" if text.lstrip().startswith("<") else error_text(text)
     status = response.status_code
-    if status in (401, 403):
+    if status in (401, 403) and not is_engine:
+        remedy = "No key is sent to a file's address: download the file, and give its path."
+    elif status in (401, 403):
         remedy = f"{'Check' if _api_key() else 'Put'} its API key in ${API_KEY_VARIABLE}."
     elif status == 429:
         remedy = "It limits the rate of requests: raise its limit, or send fewer at once."

@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from specplan.core.records import Record
+from specplan.core.secrets import without_secrets
 
 _MIN_WIDTH = 40
 _MAX_WIDTH = 100
@@ -25,8 +26,8 @@ codecs.register_error("specplan.ascii", _to_ascii)
 
 
 def printable(text: str) -> str:
-    """`text` without the control characters that could rewrite a terminal."""
-    return _CONTROL.sub("?", text)
+    """`text` without the control characters that could rewrite a terminal, or a secret to wrap in two."""
+    return _CONTROL.sub("?", without_secrets(text))
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
+from specplan.core.secrets import remember_secrets
 from specplan.core.settings import (
     MAX_BATCH,
     MAX_DRAFT_LENGTH,
@@ -30,9 +32,15 @@ Lengths = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_DRAFT_LENGTH)]], _S
 def _words(value: Any) -> list[str]:
     """Text is split as a shell would split it, but nothing in it is expanded or run."""
     try:
-        return shlex.split(value) if isinstance(value, str) else [str(word) for word in as_list(value)]
+        words = shlex.split(value) if isinstance(value, str) else [str(word) for word in as_list(value)]
     except ValueError as error:
-        raise ValueError(f"it cannot be split into arguments ({str(error).lower()})") from None
+        # A ValueError would have the text quoted, with any secret in it.
+        raise SpecplanError(
+            f"--server-command or --server-args cannot be split into arguments ({str(error).lower()}). "
+            "Check its quotes."
+        ) from None
+    remember_secrets(words)
+    return words
 
 
 Words = Annotated[list[str], BeforeValidator(_words)]

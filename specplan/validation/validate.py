@@ -9,6 +9,7 @@ from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import at_home, check_writable, keep_inputs, read_mapping, write_text
 from specplan.core.keywords import takes
 from specplan.core.records import without_nulls
+from specplan.core.secrets import remember_secrets
 from specplan.core.settings import ACCEPTANCE_KEYS
 from specplan.planning.recommendation import Recommendation
 from specplan.setup.input_files import input_files
@@ -46,6 +47,7 @@ def validate(*, output: str | Path | None = None, **settings: Any) -> Validation
 def run_validation(settings: dict[str, Any], output: Path | None) -> Validation:
     """The report, not yet saved. An `output` that cannot be written or is an input is refused first."""
     given = without_nulls(ValidationSettings, settings)
+    remember_secrets(value for value in given.values() if isinstance(value, str))
     on_servers = any(given.get(key) for key in _SERVER_KEYS)
     if not on_servers and not any(map(given.get, LAUNCH_KEYS)):  # those are refused for a missing --launch
         require_extra("run", "Validating on this machine")

@@ -8,6 +8,7 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import MAX_FILE_BYTES, read_lines
+from specplan.core.secrets import remember_secrets
 from specplan.core.syntax import parse_value
 
 _TIMEOUT_S = 30
@@ -19,25 +20,42 @@ def open_source(location: str) -> tuple[Iterator[str], str]:
         return read_lines(Path(location)), location
     from specplan.engines import http
 
-    if http.split_url(location).path.rstrip("/") in ("", "/v1"):
-        return metrics_lines(location, _TIMEOUT_S), http.shown(http.endpoint(location, "/metrics"))
-    return http.fetch_lines(location, _TIMEOUT_S), http.shown(location)
+    remember_secrets([location])
+    path = http.split_url(location).path.rstrip("/")
+    if path not in ("", "/v1", "/metrics", "/prometheus/metrics"):
+        return http.fetch_lines(location, _TIMEOUT_S, is_engine=False), http.shown(location)
+
+    def read(is_engine: bool) -> Iterator[str]:
+        if path.endswith("/metrics"):
+            return iter(list(http.fetch_lines(location, _TIMEOUT_S, is_engine=is_engine)))
+        return metrics_lines(location, _TIMEOUT_S, is_engine=is_engine)
+
+    place = http.shown(location if path.endswith("/metrics") else http.endpoint(location, "/metrics"))
+    try:
+        return read(is_engine=False), place  # few engines ask for their key here
+    except http.StatusError as error:
+        if error.status not in (401, 403):
+            raise
+    return read(is_engine=True), place
 
 
-def metrics_lines(url: str, timeout_s: float) -> Iterator[str]:
+def metrics_lines(url: str, timeout_s: float, *, is_engine: bool) -> Iterator[str]:
     """A server's Prometheus text. TensorRT-LLM has it at /prometheus/metrics, and JSON at /metrics."""
     from specplan.engines import http
 
+    def fetch(path: str) -> list[str]:
+        return list(http.fetch_lines(http.endpoint(url, path), timeout_s, is_engine=is_engine))
+
     lines, missing = [], None
     try:
-        lines = list(http.fetch_lines(http.endpoint(url, "/metrics"), timeout_s))
+        lines = fetch("/metrics")
     except http.StatusError as error:
         if error.status != 404:
             raise
         missing = error
     if missing or (lines and lines[0].lstrip().startswith(("[", "{"))):
         try:
-            lines = list(http.fetch_lines(http.endpoint(url, "/prometheus/metrics"), timeout_s))
+            lines = fetch("/prometheus/metrics")
         except http.StatusError:
             if missing:
                 raise missing from None

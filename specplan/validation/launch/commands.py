@@ -10,9 +10,9 @@ from pathlib import Path
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home
 from specplan.core.names import EngineName
+from specplan.core.secrets import shell_text
 from specplan.engines.export import export, write_settings
 from specplan.engines.flags import Command
-from specplan.engines.http import without_key
 from specplan.engines.launcher import Launcher
 from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile
 from specplan.planning.engine_settings import engine_plan
@@ -22,7 +22,6 @@ from specplan.validation.settings import ValidationSettings
 
 LOOPBACK = "127.0.0.1"
 _ADDRESS_FLAGS = ("--host", "--port", "--uds")
-_SECRET = re.compile(r"((?:--api-key|--hf-token|-hft)[ =]|\b\w*(?:TOKEN|API_KEY)=)('[^']*'|\S+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +36,7 @@ class ServerCommand:
 
     def __str__(self) -> str:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        return _without_secrets(" ".join([*variables, shlex.join(self.arguments)]))
+        return " ".join([*variables, shell_text(self.arguments)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +87,11 @@ class Commands:
         assert isinstance(command, Command)
         text = str(replace(command, program=self._program(command)))
         if self.settings.server_args:
-            text += f" \\\n  {shlex.join(self.settings.server_args)}"
-        return export(self.engine, plan).model_copy(update={"command": _without_secrets(text)})
+            text += f" \\\n  {shell_text(self.settings.server_args)}"
+        settings = export(self.engine, plan)
+        variables = ", ".join(dict.fromkeys(re.findall(r'"\$\{(\w+):\?\}"', text)))
+        notes = [f"It takes your secrets from the environment: set {variables}."] if variables else []
+        return settings.model_copy(update={"command": text, "notes": [*settings.notes, *notes]})
 
     def forced_accept_length(self, length: int) -> float:
         return round(
@@ -130,8 +132,3 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
-
-
-def _without_secrets(command: str) -> str:
-    """Reports get shared, so a key among the user's flags is masked."""
-    return _SECRET.sub(r"\1[key]", without_key(command))

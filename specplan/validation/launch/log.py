@@ -1,11 +1,14 @@
 """A server's log: the stage that its start has reached, its KV capacity, and why it failed."""
 
+import io
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+from specplan.core.secrets import without_secrets
 from specplan.core.syntax import without_colour
-from specplan.engines.http import without_key
 
 # vLLM's "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] ", and llama.cpp's time stamp.
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?(\d+(\.\d+){3} )?")
@@ -32,6 +35,14 @@ _REMEDIES = {
     r"failed to open GGUF|invalid magic": "Give --model and --draft as GGUF files.",
     r"synthetic.*(not supported|CPU)|CPU.*synthetic": "This build cannot force acceptance.",
 }
+
+
+def copy_output(output: IO[bytes], log: IO[bytes]) -> None:
+    """Copy a server's output to its log, line by line and without secrets: servers print their arguments."""
+    with io.TextIOWrapper(output, "utf-8", "replace", newline="") as lines, log:
+        for line in lines:
+            with suppress(OSError):  # a full disk must not block the server
+                log.write(without_secrets(line).encode())
 
 
 class ServerLog:
@@ -67,6 +78,6 @@ class ServerLog:
         quoted = list(dict.fromkeys(faults[:_FIRST_FAULTS] + faults[-_LAST_FAULTS:])) or lines[-_LAST_LINES:]
         if not quoted:
             return f"Its log, {self.path}, is empty."
-        text = "\n".join(f"    {without_key(line)[:_LONGEST_LINE]}" for line in quoted)
+        text = "\n".join(f"    {line[:_LONGEST_LINE]}" for line in quoted)
         remedies = (f"{remedy} " for cause, remedy in _REMEDIES.items() if re.search(cause, text, re.I))
         return f"Its log {'says' if faults else 'ends with'}:\n{text}\n{next(remedies, '')}See {self.path}."

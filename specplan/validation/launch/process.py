@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from specplan.core.errors import SpecplanError
@@ -15,7 +17,7 @@ from specplan.core.files import write_text
 from specplan.core.progress import listener
 from specplan.engines.http import StatusError, fetch_lines
 from specplan.validation.launch.commands import LOOPBACK, ServerCommand
-from specplan.validation.launch.log import ServerLog
+from specplan.validation.launch.log import ServerLog, copy_output
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.02, 1.0
@@ -29,6 +31,7 @@ class ServerProcess:
     supervisor: subprocess.Popen[bytes]
     url: str
     log: ServerLog
+    logging: threading.Thread
 
     def wait_until_ready(self, title: str, stages: Mapping[str, str], timeout_s: float) -> float:
         """Show each stage of the start under `title`. Returns the seconds that it took."""
@@ -56,6 +59,7 @@ class ServerProcess:
         """`error`, with how the server ended if it did, and what its log says."""
         with suppress(subprocess.TimeoutExpired):
             self.supervisor.wait(_DYING_S)
+            self.logging.join(_DYING_S)
         status = self.supervisor.returncode
         if status is None:
             ending = ""
@@ -68,7 +72,7 @@ class ServerProcess:
     def _is_ready(self) -> bool:
         for path in ("/health", "/v1/models"):  # a wrapper may pass on only the OpenAI API
             try:
-                list(fetch_lines(self.url + path, _HEALTH_TIMEOUT_S))
+                list(fetch_lines(self.url + path, _HEALTH_TIMEOUT_S, is_engine=True))
             except StatusError as error:
                 if error.status == 404:
                     continue
@@ -85,18 +89,23 @@ def running(command: ServerCommand, log: Path) -> Iterator[ServerProcess]:
     if command.file:
         write_text(Path(command.file.name), command.file.content)
     try:
-        with log.open("wb") as output:
-            supervisor = subprocess.Popen(
-                [sys.executable, "-P", _SUPERVISOR, *command.arguments],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **command.environment},
-                start_new_session=True,  # so that the terminal's Ctrl-C comes to us alone
-            )
+        output = open(log, "xb", buffering=0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", _SUPERVISOR, *command.arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **command.environment},
+            start_new_session=True,  # so that the terminal's Ctrl-C comes to us alone
+        )
     except OSError as error:
         raise SpecplanError(f"Cannot start a server that logs to {log}: {error.strerror}.") from None
+    logging = threading.Thread(target=copy_output, args=(supervisor.stdout, output), daemon=True)
+    logging.start()
     try:
-        yield ServerProcess(supervisor, f"http://{LOOPBACK}:{command.port}", ServerLog(log))
+        yield ServerProcess(supervisor, f"http://{LOOPBACK}:{command.port}", ServerLog(log), logging)
     finally:
-        supervisor.communicate()  # this closes its input, which tells it to stop the server
+        assert supervisor.stdin
+        supervisor.stdin.close()  # this tells it to stop the server
+        supervisor.wait()
+        logging.join(_DYING_S)

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from itertools import count
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import check_writable
@@ -109,7 +110,9 @@ def _next(plan: LaunchPlan, entries: list[Entry]) -> int | None:
 def _launch(plan: LaunchPlan, journal: Journal, index: int, length: int) -> None:
     """Start one server, and time each batch size that entry `index` of the journal still lacks."""
     command, name = plan.commands.to_launch(length), launch_name(length)
-    log = plan.folder / f"{index + 1}-{name.replace(' ', '-')}.log"
+    taken = {path.name.partition("-")[0] for path in plan.folder.glob("*.log")}  # no log is ever replaced
+    number = next(one for one in count(1) if str(one) not in taken)
+    log = plan.folder / f"{number}-{name.replace(' ', '-')}.log"
     launch = Launch(command=str(command), draft_length=length, log=str(log))
     entry = Entry(launch=launch, timings=journal.entries[index].timings if journal.entries[index:] else [])
     title = f"Launch {index + 1}, {name}"

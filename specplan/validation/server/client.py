@@ -7,7 +7,8 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.names import EngineName
-from specplan.engines.http import StatusError, endpoint, fetch_lines, shown, without_key
+from specplan.core.secrets import without_secrets
+from specplan.engines.http import StatusError, endpoint, fetch_lines, shown
 from specplan.engines.readers.prometheus import Scrape
 from specplan.engines.readers.sources import metrics_lines
 from specplan.engines.table import all_engines, get_engine
@@ -47,7 +48,8 @@ class Server:
             **{key: value for key, value in sampling.items() if settings.temperature and value is not None},
         }
         sent_s = time.perf_counter()
-        return sent_s, read_events(fetch_lines(self._completions, settings.timeout_s, body), self.name)
+        lines = fetch_lines(self._completions, settings.timeout_s, body, is_engine=True)
+        return sent_s, read_events(lines, self.name)
 
     def choices(self, prompt: Prompt) -> list[tuple[str, dict[str, float]]]:
         """Each token of the reply with the top log-probabilities there. Empty if the server gives none."""
@@ -69,7 +71,7 @@ class Server:
     def scrape(self) -> Scrape:
         """The server's /metrics, or an empty scrape if it has none."""
         try:
-            return Scrape(metrics_lines(self.url, self.settings.timeout_s))
+            return Scrape(metrics_lines(self.url, self.settings.timeout_s, is_engine=True))
         except SpecplanError:
             return Scrape()
 
@@ -112,7 +114,7 @@ def connect(url: str, settings: ValidationSettings) -> Server:
 
 def _json(url: str, timeout_s: float, body: dict[str, Any] | None = None) -> Any:
     try:
-        return json.loads("\n".join(fetch_lines(url, timeout_s, body)))
+        return json.loads("\n".join(fetch_lines(url, timeout_s, body, is_engine=True)))
     except (ValueError, RecursionError):
         return None
 
@@ -121,7 +123,7 @@ def _listed_models(url: str, timeout_s: float) -> dict[str, str]:
     """Each model's name, and its owner, which identifies the engine. Empty if the server has no list."""
     try:
         listing = _json(endpoint(url, "/v1/models"), timeout_s)
-        return {without_key(str(item["id"])): str(item.get("owned_by")) for item in listing["data"]}
+        return {without_secrets(str(item["id"])): str(item.get("owned_by")) for item in listing["data"]}
     except StatusError as error:
         if error.status in (429, *_NOT_THERE):
             return {}

@@ -134,6 +134,9 @@ def main():
     forced = {name: value for name, value in os.environ.items() if name.startswith("SGLANG_")}
     record = {"arguments": sys.argv[1:], "pids": [os.getpid(), worker], "environment": forced}
     (RECORDS / f"{NUMBER}.start").write_text(json.dumps(record))
+    if BEHAVIOUR.get("prints_secrets"):
+        print("ValueError: bad arguments:", sys.argv[3:], *sys.argv[3:], json.dumps(sys.argv))
+        print("ValueError: bad environment:", [one for one in os.environ.values() if "PLANTED" in one])
     print("(EngineCore pid=7) INFO 01-01 00:00:00 [runner.py:1] Starting to load model served...")
     if FAULT == "dies loading":
         print("(EngineCore pid=7) ERROR 01-01 00:00:01 [core.py:9] Traceback (most recent call last):")

@@ -243,7 +243,7 @@ def test_a_dry_run_starts_and_writes_nothing(stand_in, cli, specplan_home):
     run = cli("validate", *stand_in.flags(dry_run=True, server_command="vllm", server_args=arguments))
     assert run.code == 0
     assert run.out.count("vllm serve ") == 2
-    assert "--api-key [key] --note 'a b; $(c)' --host 127.0.0.1 --port" in run.out
+    assert """--api-key "${API_KEY:?}" --note 'a b; $(c)' --host 127.0.0.1 --port""" in run.out
     assert not list(specplan_home.iterdir())
 
 

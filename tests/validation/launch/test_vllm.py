@@ -105,7 +105,7 @@ def test_a_draft_model_follows_a_schedule_and_our_readers_agree(settings, keep, 
         server = connect(process.url, plan.settings)
         alone, together = run_wave(server, prompts[:1]), run_wave(server, prompts[1:5])
         run_wave(server, prompts[5:6])  # enough rounds at the longer length for the readers to take
-        metrics.write_text("\n".join(fetch_lines(f"{process.url}/metrics", 60)) + "\n")
+        metrics.write_text("\n".join(fetch_lines(f"{process.url}/metrics", 60, is_engine=True)) + "\n")
         time.sleep(12)  # it logs its counts every 10 s
     keep("schedule.log", log.read_text())
     keep("schedule-metrics.txt", metrics.read_text())

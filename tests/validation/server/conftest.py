@@ -35,6 +35,7 @@ class Engine:
     """By the number of the completion request, from 0: an HTTP status, "drop", "hang", "error",
     "abort", or "ping", which hangs while it sends keep-alive comments."""
     requests: list = field(default_factory=list)
+    keys_seen: set = field(default_factory=set)
     counts: Counter = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
     closing: threading.Event = field(default_factory=threading.Event)
@@ -92,6 +93,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def refused(self):
         given = self.headers.get("Authorization")
+        self.server.engine.keys_seen.add(given)
         if self.server.engine.key and given != f"Bearer {self.server.engine.key}":
             self.answer(401, {"error": {"message": f"Incorrect API key: {given}"}})
             return True

@@ -171,7 +171,7 @@ def test_the_key_reaches_the_server_and_nothing_else(start, validate, monkeypatc
     with pytest.raises(SpecplanError, match=r"Put its API key in \$SPECPLAN_API_KEY"):
         validate(plain)
     monkeypatch.setenv("SPECPLAN_API_KEY", "sk-wrong")
-    with pytest.raises(SpecplanError, match=r"Incorrect API key: Bearer \[key\]"):
+    with pytest.raises(SpecplanError, match=r"Incorrect API key: Bearer \[secret\]"):
         validate(plain)
     monkeypatch.setenv("SPECPLAN_API_KEY", "sk-right\n")
     assert "sk-right" not in validate(plain).model_dump_json()
@@ -282,3 +282,24 @@ def test_proxy_variables_are_ignored_and_the_address_is_not_logged(start, monkey
     caplog.set_level("DEBUG")
     assert read_acceptance(f"{speculative.url}/metrics?token=secret").per_position == RATES
     assert "secret" not in caplog.text
+
+
+def test_the_key_never_goes_to_a_files_address(start, monkeypatch):
+    files, engine = start(key="another"), start(key="sk-engine", **DRAFTING)
+    unguarded = start(**DRAFTING)
+    monkeypatch.setenv("SPECPLAN_API_KEY", "sk-engine")
+    with pytest.raises(SpecplanError, match="download the file"):
+        read_acceptance(f"{files.url}/logs/server.log")
+    for server in (engine, unguarded):
+        server.counts.update({0: 25, 1: 25, 2: 25, 3: 25})
+        assert read_acceptance(server.url).per_position == RATES
+    assert files.keys_seen == unguarded.keys_seen == {None}
+
+
+@pytest.mark.parametrize("command", ["init", "recommend", "schedule"])
+@pytest.mark.parametrize("flag", ["--traffic", "--acceptance-from", "--model", "--gpu"])
+def test_a_token_in_an_address_is_never_printed(command, flag, start, cli, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"--model": examples / "llama-3.1-8b.json", flag: f"{start().url}/log.csv?token=PLANTED-1"}
+    run = cli(command, "--method", "eagle3", *(word for pair in given.items() for word in pair))
+    assert (run.code, "PLANTED" in run.out + run.err) == (2, False)

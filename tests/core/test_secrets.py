@@ -1,0 +1,77 @@
+"""Finding secrets however they are spelled, and removing them without harming other text."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specplan.core.secrets import forget_secrets, remember_secrets, shell_text, without_secrets
+
+SPELLINGS = [
+    "--api-key {0} {0}2 --seed 1",
+    "--api-key {0},{0}2",
+    "--api_key={0}",
+    "--hf_token {0}",
+    "-hft {0}",
+    "--admin-api-key {0}",
+    "--ssl-keyfile-password {0}",
+    "--otlp-traces-endpoint http://user:{0}@host:4317",
+    "--model-url 'https://host/m.gguf?a=1&token={0}'",
+    """--loader-config '{{"s3": {{"secretAccessKey": "{0}"}}, "threads": 4}}'""",
+    """--config '{{"api_keys": ["{0}", "{0}2"]}}'""",
+    "--loader-config.auth_token={0}",
+    "--header 'Authorization: Bearer {0}'",
+    "env AWS_SECRET_ACCESS_KEY={0} vllm",
+    "docker run -e HF_TOKEN={0} --env=PGPASSWORD={0}2 image",
+    "sh -c 'vllm serve --api-key {0}'",
+]
+
+
+@pytest.mark.parametrize("secret", ["Zq", "Zq7-long/secret+value"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_secret_is_removed_however_it_is_given(spelling, secret):
+    words = shlex.split(spelling.format(secret.replace("/", "%2F") if "@" in spelling else secret))
+    remember_secrets(words)
+    for text in (" ".join(words), repr(words), json.dumps(words), shlex.join(words)):
+        assert "Zq" not in without_secrets(text)
+    assert "Zq" not in shell_text(words)
+
+
+@given(
+    st.text(st.characters(min_codepoint=33, max_codepoint=300, exclude_characters=",\x85\xa0"), min_size=8)
+)
+def test_any_long_key_is_removed_in_any_escaping(tail):
+    forget_secrets()
+    remember_secrets(["--api-key", key := f"Zq{tail}"])
+    for text in (key, repr(key), json.dumps(key), shlex.quote(key)):
+        assert "Zq" not in without_secrets(f"refused {text}.")
+
+
+def test_a_shell_rebuilds_the_command_from_variables_and_stops_without_them(monkeypatch):
+    monkeypatch.setenv("MY_HUB_TOKEN", "hf_0123456789")
+    words = ["printf", "%s\\n", "--api-key", "it's a $key", "--json", '{"token": "hf_0123456789"}', ""]
+    remember_secrets(words)
+    command = shell_text(words)
+    assert re.findall(r"\$\{(\w+)", command) == ["API_KEY", "MY_HUB_TOKEN"]
+
+    def run(**variables):
+        return subprocess.run(command, shell=True, env=os.environ | variables, capture_output=True, text=True)
+
+    assert run(API_KEY="it's a $key").stdout.splitlines() == words[2:]
+    assert run().returncode
+
+
+def test_other_text_is_left_alone(monkeypatch):
+    variables = {"VLLM_API_KEY": "vllm", "DB_PASSWORD": "postgres", "HF_TOKEN_PATH": "/home/me/token"}
+    for name, value in (variables | {"CACHE_KEY": "llama-3.1-8b", "MAX_TOKENS": "12345678"}).items():
+        monkeypatch.setenv(name, value)
+    words = shlex.split("--tokenizer org/tokenizer --max-num-batched-tokens 8192 --eos-token '<|end|>'")
+    remember_secrets([*words, "--api-key", "1", "vllm"])
+    text = '{"engine": "vllm", "batch": 1, "model": "/home/postgres/llama-3.1-8b", "step_s": 0.12345678}'
+    assert without_secrets(text) == text
+    assert shell_text(words) == shlex.join(words)
