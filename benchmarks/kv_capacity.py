@@ -140,7 +140,7 @@ def report(starts: list[Start]) -> str:
 _TEMPLATE = """\
 # KV capacity against engines' logs
 
-Written by `python -m benchmarks.kv_capacity`. [docs/engines.md](../docs/engines.md#memory) gives the
+Written by `python -m benchmarks.kv_capacity`. [The cost model](../docs/dev/cost-model.md#memory) gives the
 formulas.
 
 | Models | Starts | Configs | Median error | 90th percentile | Worst |

@@ -1,7 +1,7 @@
 """Check the reader against every causal LM that transformers builds: python -m scripts.model_sweep
 
 Each type's default config is built on the meta device, and the same config is read by specplan. The result is
-written to docs/model-sweep.md, and tests/models/test_sweep.py asserts on it.
+written to docs/dev/model-sweep.md, and tests/models/test_sweep.py asserts on it.
 """
 
 import json
@@ -21,7 +21,7 @@ from specplan.core.files import write_text
 from specplan.models.architecture import Architecture, Attention
 from specplan.models.reader import read_config
 
-PAGE = Path(__file__).parent.parent / "docs/model-sweep.md"
+PAGE = Path(__file__).parent.parent / "docs/dev/model-sweep.md"
 TOLERANCE = 0.02
 
 
@@ -95,7 +95,7 @@ def page(outcomes: list[Outcome]) -> str:
         f"Written by `python -m scripts.model_sweep` with transformers {transformers.__version__},",
         f"which builds {len(outcomes)} causal-LM types from their default configs. Each was built on",
         "PyTorch's meta device, and its text decoder's parameters were counted and compared with specplan's",
-        "reading of the same config. [Models](models.md) describes the reader.",
+        "reading of the same config. [Models](../models.md) describes the reader.",
         "",
         "| Outcome | Types |",
         "|---|---:|",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from pydantic.fields import FieldInfo
 
 from specplan.core.settings import Settings
 
@@ -49,6 +50,13 @@ Output = Annotated[
 ]
 
 
+def flag_help(field: FieldInfo) -> str:
+    """A setting's description, with its default where that is a value."""
+    unstated = field.annotation is bool or field.is_required() or field.default_factory
+    default = "" if unstated or field.default in (None, [], ()) else f" Default: {field.default}."
+    return f"{field.description}{default}"
+
+
 def with_settings(
     model: type[Settings], *, without: Collection[str] = (), repeatable: Collection[str] = ()
 ) -> Callable[[Command], Command]:
@@ -66,12 +74,9 @@ def with_settings(
                 continue
             kind: Any = list[str] | None if name in repeatable else str | None
             metavar: str | None = name.rsplit("_", 1)[-1].upper()
-            text = field.description or ""
             if field.annotation is bool:
                 kind, metavar = bool | None, None
-            elif not (field.is_required() or field.default_factory) and field.default not in (None, [], ()):
-                text += f" Default: {field.default}."
-            option = typer.Option(f"--{name.replace('_', '-')}", help=text, metavar=metavar)
+            option = typer.Option(f"--{name.replace('_', '-')}", help=flag_help(field), metavar=metavar)
             annotation = Annotated[kind, option]
             flags.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,7 +1,7 @@
 """How an engine divides a GPU's memory between weights, workspace and the KV cache.
 
 `Budget` is the simplest rule. The package of an engine that has its own rule holds a subclass.
-docs/engines.md gives the formulas, and reports/kv-capacity.md checks them against engines' logs.
+docs/dev/cost-model.md gives the formulas, and reports/kv-capacity.md checks them against engines' logs.
 """
 
 from dataclasses import dataclass

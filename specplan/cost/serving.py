@@ -1,4 +1,4 @@
-"""The figures that describe how an engine serves a model. docs/cost-model.md gives their sources."""
+"""The figures that describe how an engine serves a model. docs/dev/cost-model.md gives their sources."""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,7 @@
 """How near real kernels come to a device's peak rates: the named parameters of the op formulas.
 
 Each parameter is a share of a peak, a time, or a rate for one SM, whichever stays the same from GPU to GPU.
-A default is where a fit starts. docs/gpus.md has the formulas.
+A default is where a fit starts. docs/dev/kernels.md has the formulas.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 A fixed number of requests is in flight, and a new one arrives when one ends. Time is first counted in steps:
 how many a request spends in prefill and in decoding, and how many of them carry a chunk. A step with a chunk
-and a step without one are then each costed once. docs/cost-model.md works through the formulas.
+and a step without one are then each costed once. docs/dev/cost-model.md works through the formulas.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What llama.cpp's kernels reach on a device. docs/llama-cpp.md gives the formulas that use these values."""
+"""What llama.cpp's kernels reach on a device. docs/dev/kernels.md gives the formulas that use these."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The function that builds each method's passes. docs/methods.md says how to add a method."""
+"""The function that builds each method's passes. docs/dev/extending.md says how to add a method."""
 
 from collections.abc import Callable
 
