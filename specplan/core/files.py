@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -48,6 +49,17 @@ _NOT_TEXT = (
 def at_home(path: os.PathLike[str] | str) -> Path:
     """`path` with a leading ~ expanded. `Path.expanduser` would raise for a name such as ~notes.txt."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def data_folder() -> Path:
+    """SPECPLAN_HOME if it is set, or else the platform's folder for an application's data."""
+    if home := os.environ.get("SPECPLAN_HOME"):
+        return at_home(home)
+    from platformdirs import user_data_path
+
+    if sys.platform == "darwin":  # saved profiles stay here even where XDG_DATA_HOME is set
+        return at_home("~/Library/Application Support/specplan")
+    return user_data_path("specplan", appauthor=False)
 
 
 def as_path(value: object, name: str) -> Path:
@@ -166,6 +178,7 @@ def write_text(path: Path, text: str) -> None:
     """Replace `path` in one step, so that an interruption leaves the old file or the new one.
 
     A link is followed, a replaced file keeps its permissions, and a pipe or device is written in place.
+    In the data folder, only its owner may read it.
     """
     check_writable(path)
     data = without_secrets(text).encode(errors="replace")
@@ -179,13 +192,25 @@ def write_text(path: Path, text: str) -> None:
         raise _unwritable(path, error.strerror) from None
 
 
+def make_folder(folder: Path) -> None:
+    """Those in the data folder are for their owner alone, as it is itself if we make it."""
+    home, folder = data_folder().resolve(), folder.resolve()
+    if folder.is_relative_to(home):
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        for inner in reversed((folder, *folder.parents)[: len(folder.relative_to(home).parts)]):
+            inner.mkdir(0o700, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 def _replace(target: Path, data: bytes) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     scratch = target.with_name(f".specplan-{os.urandom(6).hex()}.tmp")
+    private = target.is_relative_to(data_folder().resolve())
     try:
-        scratch.write_bytes(data)
-        if target.exists():
+        scratch.touch(0o600 if private else 0o666)
+        if target.exists() and not private:
             scratch.chmod(target.stat().st_mode)
+        scratch.write_bytes(data)
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)

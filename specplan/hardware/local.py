@@ -2,12 +2,11 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 from typing import cast
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home
+from specplan.core.files import data_folder
 from specplan.core.settings import InlineProfile
 from specplan.hardware.catalogue import find_datasheet, load_profile, match_nvml_name
 from specplan.hardware.measurements import NvmlGpu
@@ -42,17 +41,6 @@ def _other_sizes(typed: str, profile: Profile) -> list[str]:
         return []
     other = next(size for size in reversed(sheet.sizes) if size != sheet)
     return [f"The {profile.name} is taken to have {sheet.memory_gib} GB. For another, name it: {other.name}."]
-
-
-def data_folder() -> Path:
-    """SPECPLAN_HOME if it is set, or else the platform's folder for an application's data."""
-    if home := os.environ.get("SPECPLAN_HOME"):
-        return at_home(home)
-    from platformdirs import user_data_path
-
-    if sys.platform == "darwin":  # saved profiles stay here even where XDG_DATA_HOME is set
-        return at_home("~/Library/Application Support/specplan")
-    return user_data_path("specplan", appauthor=False)
 
 
 def profile_key(gpu: NvmlGpu) -> str:

@@ -4,10 +4,10 @@ from contextlib import suppress
 from typing import Any
 
 from specplan.core.errors import SpecplanError, require_extra
-from specplan.core.files import check_writable
+from specplan.core.files import check_writable, data_folder
 from specplan.core.progress import listener
 from specplan.hardware.catalogue import save_profile
-from specplan.hardware.local import data_folder, saved_path, saved_profile
+from specplan.hardware.local import saved_path, saved_profile
 from specplan.hardware.nvml import first_visible_gpu
 from specplan.hardware.profile import Profile
 

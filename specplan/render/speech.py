@@ -36,6 +36,10 @@ def show_speech(page: Page, speech: Speech) -> None:
         for one in speech.whole_clip
     ]
     page.table(("Batch", "Length", "Encoders", "Total", "Speedup"), rows, ">>>>>")
+
+
+def show_transcripts(page: Page, speech: Speech) -> None:
+    """For the terminal alone: a page gets saved and shared."""
     page.bullets(
         "Transcripts",
         [

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from specplan.core.units import seconds, times
 from specplan.render.launch import best_lengths_sentence, show_latencies, show_launches, show_next_steps
-from specplan.render.speech import show_speech, with_encoders
+from specplan.render.speech import show_speech, show_transcripts, with_encoders
 from specplan.render.terminal import Page
-from specplan.validation.report import Baseline, Run, TileStep, Validation, Verdict
+from specplan.validation.report import REQUESTS, Baseline, Run, TileStep, Validation, Verdict
 
 _STYLES = {
     Verdict.CONFIRMED: "bold green",
@@ -25,6 +25,8 @@ def print_validation(report: Validation) -> None:
             page.text(sentence)
     for baseline in report.baselines:
         show_batch(page, baseline, [run for run in report.runs if run.batch == baseline.batch])
+    if report.speech:
+        show_transcripts(page, report.speech)
     show_details(page, report)
 
 
@@ -154,7 +156,7 @@ def _divergences(report: Validation) -> list[str]:
     lines = []
     found = [(run, divergence) for run in report.runs for divergence in run.divergences]
     for run, divergence in sorted(found, key=lambda pair: bool(pair[1].near_tie)):
-        unit = "character" if run.texts and not run.outputs else "new token"
+        unit = "character" if REQUESTS in report.conditions else "new token"
         line = (
             f"Batch {run.batch}, length {length_name(run)}, prompt {divergence.prompt + 1}, "
             f"{unit} {divergence.position + 1}"

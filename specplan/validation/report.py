@@ -1,7 +1,9 @@
 """The report of a validation, from our runner or from a serving engine."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import SerializerFunctionWrapHandler, field_serializer
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.methods import Method
@@ -11,6 +13,8 @@ from specplan.core.settings import Scenario
 from specplan.engines.plan import EngineSettings
 
 AcceptanceOrigin = Literal["measured", "given", "typical", "forced", "in-sample"]
+REQUESTS = "Requests"
+"""The condition that a report on servers has, and that two must share for their timings to be compared."""
 
 
 class Verdict(StrEnum):
@@ -24,7 +28,9 @@ class Divergence(Record):
 
     prompt: int
     position: int
-    """Counted from 0 among the new tokens, or among the characters of a server's text."""
+    """Counted from 0 among the new tokens, or among the characters of a server's text.
+
+    Against a stored baseline, it is rounded down to a multiple of 32."""
     logit_gap: float | None = None
     """Between the two tokens, under the target. None where the logits cannot be seen."""
     near_tie: bool | None = None
@@ -66,6 +72,8 @@ class Baseline(Record):
     outputs: list[list[int]] = []
     texts: list[str] = []
     """In place of `outputs`, from a server."""
+    reply_hashes: list[str] = []
+    """Of a server's texts, for a later run to compare with."""
     shape: RequestShape | None = None
     latency: Latency | None = None
 
@@ -157,7 +165,7 @@ class Transcript(Record):
     file: str
     start_s: float
     duration_s: float
-    text: str
+    text: str = ""
 
 
 class WholeClip(Record):
@@ -199,6 +207,9 @@ class Speedup(Record):
 
 
 class Validation(Result):
+    """Replies (`outputs`, `texts` and a transcript's `text`) are in memory only. Version 1 saved them."""
+
+    schema_version: int = 2
     verdict: Verdict
     reason: str
     """One sentence on what set the verdict."""
@@ -250,6 +261,15 @@ class Validation(Result):
     warnings: list[str] = []
 
     main_table = ("runs", "baselines")
+
+    @field_serializer("baselines", "runs", "speech", mode="wrap")
+    def _without_replies(self, value: Any, serialize: SerializerFunctionWrapHandler) -> Any:
+        data = serialize(value)
+        if data and self.schema_version > 1:
+            for row in data.get("transcripts", ()) if isinstance(data, dict) else data:
+                for key in ("outputs", "texts", "text"):
+                    row.pop(key, None)
+        return data
 
     def baseline_of(self, run: Run) -> Baseline:
         return next(baseline for baseline in self.baselines if baseline.batch == run.batch)

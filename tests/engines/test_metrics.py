@@ -175,7 +175,7 @@ def test_our_own_reports(read):
     report = {"schema_version": 1, "runs": [{"accept_length": 9}], "acceptance": stored}
     assert read(json.dumps(report, indent=2)).per_position == RATES
     with pytest.raises(SpecplanError, match="Upgrade specplan"):
-        read(json.dumps(report | {"schema_version": 2}))
+        read(json.dumps(report | {"schema_version": 3}))
 
 
 @pytest.mark.parametrize(

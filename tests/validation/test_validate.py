@@ -70,7 +70,7 @@ def test_every_run_gives_transformers_output_for_each_templated_prompt(cli, sett
     assert [(run["batch"], run["draft_length"]) for run in report["runs"]] == [
         (b, d) for b in (1, 2, 4) for d in (1, 3)
     ]
-    assert all(run["outputs"] == own_outputs(pair) for run in (*report["runs"], *report["baselines"]))
+    assert not any("outputs" in run for run in (*report["runs"], *report["baselines"]))
     assert "of the built-in set" in report["conditions"]["Acceptance"]
     assert "Timing batch 4" in shown.err
 
@@ -322,9 +322,6 @@ def test_a_signal_keeps_what_was_measured(cli, settings, pair, tmp_path, monkeyp
     assert "Batch 2" in shown.out
     assert [run.batch for run in report.runs] == batches
     assert (report.runs[-1].verdict, report.lossless) == (Verdict.INCONCLUSIVE, True)
-    cut = report.runs[-1].outputs[0]
-    assert 0 < len(cut) < TOKENS
-    assert cut == own_outputs(pair)[0][: len(cut)]
     assert signal.getsignal(signal.SIGTERM) is before
 
 

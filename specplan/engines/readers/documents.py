@@ -70,6 +70,11 @@ ObjectReader = Callable[[JsonObject, "Documents"], bool]
 """Adds a JSON object's acceptance to the documents' pool, and returns whether it knew the object."""
 
 
+class _OwnReport(Result):
+    schema_version: int = 2
+    """The newest of any report that holds an acceptance."""
+
+
 class Documents:
     """Collects the acceptance of every object in some JSON values, however deeply it is nested."""
 
@@ -117,7 +122,7 @@ class Documents:
         return any(read(item, self) for read in self._readers)
 
     def _from_report(self, report: Mapping[str, Any]) -> MeasuredAcceptance:
-        Result.parse({"schema_version": report["schema_version"]}, self._place)
+        _OwnReport.parse({"schema_version": report["schema_version"]}, self._place)
         stored = report.get("acceptance")
         if not isinstance(stored, dict) or "source" not in stored:
             raise SpecplanError(

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home
+from specplan.core.files import at_home, data_folder
 from specplan.engines.launcher import get_launcher
 from specplan.hardware.detect import local_datasheet
-from specplan.hardware.local import data_folder
 from specplan.hardware.nvml import first_visible_gpu
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup

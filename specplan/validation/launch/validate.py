@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import check_writable
+from specplan.core.files import check_writable, make_folder
 from specplan.core.progress import listener
 from specplan.engines.readers.table import ENGINE_FORMATS
 from specplan.validation.launch.checkpoints import stage
@@ -63,7 +63,9 @@ def _prepare(plan: LaunchPlan) -> None:
             "--server-command."
         )
     check_writable(plan.folder / "1-plain.log")
-    plan.folder.mkdir(parents=True, exist_ok=True)
+    make_folder(plan.folder)
+    if not plan.settings.launch_dir:
+        plan.folder.parent.chmod(0o700)  # it may hold replies that an earlier release left open to all
     stage(plan.configs, plan.folder)
 
 
@@ -126,7 +128,7 @@ def _launch(plan: LaunchPlan, journal: Journal, index: int, length: int) -> None
             for batch in (batch for batch in plan.batches if not entry.at(batch)):
                 listener().stage(f"{title}: timing batch {batch}")
                 plain = journal.entries[0].at(batch) if length and plan.compares_texts else None
-                timing = plan.requests.measure(server, batch, plain.texts if plain else ())
+                timing = plan.requests.measure(server, batch, plain)
                 entry = Entry(launch=entry.launch, timings=[*entry.timings, timing])
                 journal.put(index, entry)
         except SpecplanError as error:

@@ -9,10 +9,9 @@ from scipy.optimize import isotonic_regression
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
-from specplan.core.files import write_text
+from specplan.core.files import data_folder, write_text
 from specplan.core.progress import listener
 from specplan.core.records import Result
-from specplan.hardware.local import data_folder
 from specplan.runner.decoder import Decoder
 from specplan.runner.faults import watching_device
 from specplan.runner.graphs import padded_context

@@ -33,7 +33,7 @@ class Analysis:
         in_turns: bool = False,
     ) -> None:
         """`in_turns` says that the servers took each wave in turn, so that no drift lies between them."""
-        self.experiment, self._speculative, self._in_turns = experiment, speculative, in_turns
+        self.experiment, self.speculative, self._in_turns = experiment, speculative, in_turns
         self._plain = {
             batch: timings
             for batch in experiment.batches
@@ -85,7 +85,7 @@ class Analysis:
         if self.experiment.settings.random_weights:
             return None
         tallies: dict[int | None, Tally] = {}
-        for timing in self._speculative:
+        for timing in self.speculative:
             tallies[timing.draft_length] = tallies.get(timing.draft_length, Tally()) + timing.tally
         each = (acceptance_of(tally, self.experiment.setup, length) for length, tally in tallies.items())
         found = [acceptance for acceptance in each if acceptance]
@@ -104,6 +104,7 @@ class Analysis:
             step_samples_s=samples_s,
             prefill_s=first.prefill_s,
             texts=first.texts,
+            reply_hashes=first.reply_hashes,
             shape=first.shape,
         )
         prediction = as_timed(self.experiment.setup, baseline).predict([0])

@@ -64,7 +64,7 @@ class Load:
     def longest_tokens(self) -> int:
         return self.prefix_tokens + max(map(sum, self.lengths))
 
-    def measure(self, server: Server, batch: int, plain_texts: Sequence[str]) -> Timing:
+    def measure(self, server: Server, batch: int, plain: Timing | None) -> Timing:
         """Texts are not compared: each server mixes the requests differently, and so rounds differently."""
         turns = max(_FEWEST_TURNS, math.ceil(_SAMPLES / batch)) * self.requests.repeats
         lengths = self._drawn(batch * turns)

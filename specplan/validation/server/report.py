@@ -6,13 +6,10 @@ from collections.abc import Collection, Mapping
 from specplan.core.notes import Notes
 from specplan.core.version import __version__
 from specplan.validation.deployment_fit import as_timed
-from specplan.validation.report import Baseline, Run, Validation, Verdict
+from specplan.validation.report import REQUESTS, Validation, Verdict
 from specplan.validation.server.analysis import Analysis
-from specplan.validation.server.lossless import is_lossless
 from specplan.validation.verdict import conclude
 
-REQUESTS = "Requests"
-"""The label of the condition that two reports must share for their timings to be compared."""
 _NO_ACCEPTANCE = (
     "No acceptance is known for this method, so the prediction counts only its cost. Give --alpha, "
     "--accept-length or --acceptance-from."
@@ -31,7 +28,7 @@ def report_on(
     experiment, baselines, runs = analysis.experiment, analysis.baselines, analysis.runs
     setup, tolerance = experiment.setup, experiment.settings.tolerance
     notes = Notes([*experiment.notes(), *analysis.notes, *own_notes])
-    lossless = _lossless(baselines, runs, notes) if runs and experiment.compares_texts else None
+    lossless = _lossless(analysis, notes) if runs and experiment.compares_texts else None
     timed = [as_timed(setup, baseline) for baseline in baselines]
     first = timed[0] if timed else setup.with_load(batch=experiment.batches[0])
     recommended = {one.batch: experiment.recommended(one) for one in timed or [first]}
@@ -73,9 +70,8 @@ def report_on(
     )
 
 
-def _lossless(baselines: list[Baseline], runs: list[Run], notes: Notes) -> bool | None:
-    plain = {baseline.batch: baseline.texts for baseline in baselines}
-    answers = {is_lossless(run.divergences, plain[run.batch], run.texts) for run in runs}
+def _lossless(analysis: Analysis, notes: Notes) -> bool | None:
+    answers = {timing.lossless for timing in analysis.speculative}
     if False in answers:
         return False
     if None in answers:

@@ -12,7 +12,7 @@ from specplan.engines.readers.tally import Tally
 from specplan.validation.prompts import Prompt
 from specplan.validation.report import Divergence, RequestShape
 from specplan.validation.server.client import Server
-from specplan.validation.server.lossless import find_divergences
+from specplan.validation.server.lossless import compare_replies, reply_hash
 from specplan.validation.server.measure import Wave, pooled, run_wave
 from specplan.validation.server.requests import RequestSet
 from specplan.validation.server.synthetic import USUAL_CHARACTERS_PER_TOKEN, PromptSizer
@@ -36,8 +36,11 @@ class Timing(Record):
     """What was drafted on prompts that were not timed."""
     running: int | None = None
     """In waves, the most requests that were decoding at once."""
-    texts: list[str] = []
+    texts: list[str] = Field([], exclude=True)
+    """Never saved."""
+    reply_hashes: list[str] = []
     divergences: list[Divergence] = []
+    lossless: bool | None = None
     shape: RequestShape | None = None
     """Under load, where a sample is the time of whole requests over their output tokens."""
     time_per_token_s: float | None = None
@@ -57,10 +60,13 @@ class WarmServer:
     prompts: list[list[Prompt]]
     waves: list[Wave] = field(default_factory=list)
 
-    def timing(self, plain_texts: Sequence[str] = (), judge: Server | None = None) -> Timing:
-        """Where a text differs from `plain_texts`, `judge` is asked for its logits."""
+    def timing(self, plain: Timing | None = None, judge: Server | None = None) -> Timing:
+        """Where a text differs from that of `plain`, `judge` is asked for its logits."""
         replies = [reply for wave in self.waves for reply in wave.replies]
         texts, sent = [reply.text for reply in replies], [one for wave in self.prompts for one in wave]
+        divergences, lossless = (
+            compare_replies(sent, texts, plain.reply_hashes, plain.texts, judge) if plain else ([], None)
+        )
         return Timing(
             batch=len(self.prompts[0]),
             draft_length=self.server.settings.draft_length,
@@ -72,7 +78,9 @@ class WarmServer:
             warm_up=pooled(self.warm_up),
             running=max(wave.running for wave in self.waves),
             texts=texts,
-            divergences=find_divergences(sent, plain_texts, texts, judge),
+            reply_hashes=list(map(reply_hash, texts)),
+            divergences=divergences,
+            lossless=lossless,
         )
 
 
@@ -113,10 +121,10 @@ class Waves:
         own = characters / USUAL_CHARACTERS_PER_TOKEN + (_TEMPLATE_TOKENS + self.new_tokens) / 2
         return max(round(own), self.context or 0)
 
-    def measure(self, server: Server, batch: int, plain_texts: Sequence[str]) -> Timing:
+    def measure(self, server: Server, batch: int, plain: Timing | None) -> Timing:
         warm = self.warm_up(server, batch)
         take_turns([warm])
-        return warm.timing(plain_texts, server)
+        return warm.timing(plain, server)
 
     def warm_up(self, server: Server, batch: int) -> WarmServer:
         untimed = self.requests.warm_up(batch)

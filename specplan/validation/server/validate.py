@@ -11,11 +11,12 @@ from specplan.engines.readers.tally import Tally
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup, Setup
 from specplan.speculation.lengths import require_length, taken_lengths
-from specplan.validation.report import Validation
+from specplan.validation.report import REQUESTS, Validation
 from specplan.validation.server.analysis import Analysis, acceptance_of, drafted_length
 from specplan.validation.server.client import Server, connect
 from specplan.validation.server.experiment import Experiment
-from specplan.validation.server.report import REQUESTS, report_on
+from specplan.validation.server.lossless import reply_hash
+from specplan.validation.server.report import report_on
 from specplan.validation.server.requests import RequestSet
 from specplan.validation.server.timing import Timing, WarmServer, Waves, take_turns
 from specplan.validation.settings import ValidationSettings
@@ -43,7 +44,7 @@ def validate_servers(settings: ValidationSettings) -> Validation:
         plain.append(stored.get(batch) or sides[_PLAIN].timing())
         if drafting := sides.get(_SPECULATIVE):
             judge = None if interrupted else servers.get(_PLAIN)
-            speculative.append(drafting.timing(() if settings.temperature else plain[-1].texts, judge))
+            speculative.append(drafting.timing(None if settings.temperature else plain[-1], judge))
     setup = _as_measured(setup, plain, speculative if waves.requests.held_out else [])
     lengths = taken_lengths(setup.server) if isinstance(setup, DraftingSetup) else []
     experiment = Experiment(settings, setup, settings.batches, waves, lengths)
@@ -125,7 +126,10 @@ def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[s
         )
     timings = {
         one.batch: Timing(
-            **one.model_dump(include={"batch", "context", "texts"}),
+            batch=one.batch,
+            context=one.context,
+            texts=one.texts,
+            reply_hashes=one.reply_hashes or list(map(reply_hash, one.texts)),
             draft_length=0,
             samples_s=one.step_samples_s,
             prefill_s=one.prefill_s or 0,

@@ -302,8 +302,8 @@ def test_a_context_pads_the_prompts_and_tools_are_sent(stand_in, tmp_path):
 def test_batch_sizes_that_want_other_lengths_get_a_schedule(stand_in, monkeypatch):
     measure = Waves.measure
 
-    def slower_when_busy(waves, server, batch, plain_texts):
-        timing = measure(waves, server, batch, plain_texts)
+    def slower_when_busy(waves, server, batch, plain):
+        timing = measure(waves, server, batch, plain)
         factor = 3 if batch > 1 and timing.tally.drafted else 1
         return timing.model_copy(update={"samples_s": [factor * one for one in timing.samples_s]})
 

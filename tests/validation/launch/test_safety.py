@@ -42,3 +42,17 @@ def test_python_gets_no_secret_in_an_error(stand_in):
         with pytest.raises(SpecplanError, match=message) as error:
             specplan.validate(**stand_in.settings | {"server_args": given})
         assert "PLANTED" not in repr(error.value)
+
+
+def test_no_conversation_is_stored_and_only_the_owner_reads_the_data_folder(
+    stand_in, tmp_path, specplan_home, monkeypatch
+):
+    stand_in.behave(words={"0": "private ", "4": "private "})
+    monkeypatch.setattr("specplan.validation.launch.journal.Journal.finish", lambda _: None)
+    output = tmp_path / "out/report.json"
+    report = specplan.validate(**stand_in.settings, draft_length=4, max_launches=2, output=output)
+    assert report.lossless
+    for text in written(specplan_home, output.parent).values():
+        assert "private" not in text
+        assert "Explain topic" not in text
+    assert {path.stat().st_mode & 0o077 for path in specplan_home.rglob("*")} == {0}

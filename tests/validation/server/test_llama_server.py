@@ -73,7 +73,7 @@ def test_from_exported_flags_to_a_calibrated_plan(models, serve, cli, tmp_path, 
     assert (report["scenario"]["engine"], report["lossless"]) == ("llama.cpp", True)
     assert [(one["batch"], one["draft_length"]) for one in report["runs"]] == [(2, 3)]
     assert all(1.2 < one["accept_length"] < 4 for one in report["runs"])
-    assert report["runs"][0]["texts"][0].startswith("Tides")
+    assert "Tides" not in str(report)
 
     logged = read_acceptance(str(tmp_path / "3.log"))
     assert logged.accepted_per_drafted == pytest.approx(report["acceptance"]["accepted_per_drafted"], abs=0.2)

@@ -4,7 +4,7 @@ import pytest
 
 from specplan import SpecplanError
 from specplan.validation.report import Divergence
-from specplan.validation.server.lossless import is_lossless, logit_gap
+from specplan.validation.server.lossless import compare_replies, logit_gap, reply_hash
 from specplan.validation.server.measure import decode_time_s
 from specplan.validation.server.reply import Mark, read_events, reply_of
 
@@ -80,7 +80,8 @@ def test_logit_gap_is_taken_at_the_token_where_the_texts_part():
 
 def test_a_rare_difference_without_logits_is_left_open():
     plain = [f"{number} and so on" for number in range(8)]
-    assert is_lossless([Divergence(prompt=0, position=2)], plain, ["0 or", *plain[1:]]) is None
+    compared = compare_replies([], ["0 or", *plain[1:]], list(map(reply_hash, plain)), plain, None)
+    assert compared == ([Divergence(prompt=0, position=2)], None)
 
 
 def test_the_tokens_of_a_tool_call_are_timed_like_any_others():

@@ -303,3 +303,15 @@ def test_a_token_in_an_address_is_never_printed(command, flag, start, cli, examp
     given = {"--model": examples / "llama-3.1-8b.json", flag: f"{start().url}/log.csv?token=PLANTED-1"}
     run = cli(command, "--method", "eagle3", *(word for pair in given.items() for word in pair))
     assert (run.code, "PLANTED" in run.out + run.err) == (2, False)
+
+
+@pytest.mark.parametrize(("differs_at", "position"), [(0, 0), (31, 0), (32, 32), (99, 96)])
+def test_a_stored_baseline_holds_no_reply_and_still_shows_where_one_differs(
+    differs_at, position, start, validate, tmp_path
+):
+    word, saved = "private " * 13, tmp_path / "baseline.json"
+    saved.write_text(validate(start(word=word), max_new_tokens=9).model_dump_json())
+    assert "private" not in saved.read_text()
+    other = start(word=f"{word[:differs_at]}#{word[differs_at + 1 :]}", **DRAFTING)
+    report = validate(None, other, baseline_from=saved, max_new_tokens=9)
+    assert (report.lossless, report.runs[0].divergences[0].position) == (False, position)
