@@ -35,7 +35,7 @@ _FAMILY_PRIOR = 0.5  # in a family's fit, the method's own curve counts as this 
 _OUTLIER = 0.15  # a log error above this counts linearly, so that one broken run cannot move a family far
 _SPREAD_PRIOR = 3  # in a method's spread, that of all methods counts as this many sources
 
-_METHODS = {"parallel_eagle": Method.PEAGLE, "draft_model": Method.DRAFT_MODEL} | {m.value: m for m in Method}
+METHODS = {"parallel_eagle": Method.PEAGLE, "draft_model": Method.DRAFT_MODEL} | {m.value: m for m in Method}
 _TASKS = {
     "code": Task.CODE,
     "math": Task.MATH,
@@ -101,12 +101,12 @@ def _published_points(data: Path) -> Iterator[tuple[tuple, int, float]]:
     for row in read_rows(data / "published" / "acceptance.csv"):
         past_limit = "max_position_embeddings" in row["notes"]
         untypical = row["tree_tokens"] or row["task"] in _UNTYPICAL_TASKS or past_limit
-        if untypical or row["method"] not in _METHODS or not (row["alpha"] or row["draft_length"]):
+        if untypical or row["method"] not in METHODS or not (row["alpha"] or row["draft_length"]):
             continue
         kind = next((kind for name, kind in _MODEL_TYPES.items() if re.search(name, row["target"])), None)
         key = (
-            _source(row["source_url"]),
-            _METHODS[row["method"]],
+            source_of(row["source_url"]),
+            METHODS[row["method"]],
             family_of(kind),
             (row["target"], row["drafter"]),
             _TASKS.get(row["task"], Task.CHAT),
@@ -130,8 +130,8 @@ def _case_points(data: Path) -> Iterator[tuple[tuple, int, float]]:
             continue
         dataset = "".join(re.findall(r"dataset=(\w+)", row.get("notes", "")))
         key = (
-            _source(row["source_url"]),
-            _METHODS[row["method"]],
+            source_of(row["source_url"]),
+            METHODS[row["method"]],
             family(row["model"]) if row["model"] else "",
             (row.get("target") or row["model"], row["sweep"] if "notes" in row else row["draft"]),
             _TASKS.get(dataset),
@@ -140,7 +140,7 @@ def _case_points(data: Path) -> Iterator[tuple[tuple, int, float]]:
         yield key, int(row["draft_length"]), float(row["accept_length"])
 
 
-def _source(url: str) -> str:
+def source_of(url: str) -> str:
     """A paper, or a repository's owner. In an engine's project, each thread or post has its own authors."""
     owner, name, *rest = [*url.split("#")[0].split("/")[3:], ""]
     if owner == "abs":

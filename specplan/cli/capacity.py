@@ -1,8 +1,9 @@
 """`specplan capacity`."""
 
+from functools import partial
 from typing import Annotated, Any
 
-from specplan.cli.options import FORMAT, Output, PlanFormat, with_settings
+from specplan.cli.options import FORMAT, Explain, Output, PlanFormat, with_settings
 from specplan.cli.output import check_output
 from specplan.cli.plans import emit
 from specplan.planning.capacity import LISTED, SEARCHED, CapacitySettings, capacity
@@ -14,6 +15,7 @@ def command(
     *,
     output_format: Annotated[PlanFormat, FORMAT] = PlanFormat.TERMINAL,
     output: Output = None,
+    explain: Explain = False,
     **settings: Any,
 ) -> None:
     """Count the GPUs that a load needs, with speculation and without.
@@ -29,4 +31,4 @@ def command(
       specplan capacity --model examples/qwen3-32b.json --traffic requests.csv
     """
     check_output(output, settings)
-    emit(capacity(**settings), output_format, output, print_capacity)
+    emit(capacity(**settings), output_format, output, partial(print_capacity, explain=explain))

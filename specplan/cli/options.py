@@ -42,6 +42,10 @@ class PlanFormat(StrEnum):
 
 
 FORMAT = typer.Option("--format", help="How to print the result.")
+Explain = Annotated[
+    bool,
+    typer.Option("--explain", help="Print the whole page: the sums, the parts of a round and every source."),
+]
 Output = Annotated[
     Path | None,
     typer.Option(

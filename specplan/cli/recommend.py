@@ -1,8 +1,9 @@
 """`specplan recommend`."""
 
+from functools import partial
 from typing import Annotated, Any
 
-from specplan.cli.options import FORMAT, Output, PlanFormat, with_settings
+from specplan.cli.options import FORMAT, Explain, Output, PlanFormat, with_settings
 from specplan.cli.output import check_output
 from specplan.cli.plans import emit
 from specplan.core.settings import Scenario
@@ -15,6 +16,7 @@ def command(
     *,
     output_format: Annotated[PlanFormat, FORMAT] = PlanFormat.TERMINAL,
     output: Output = None,
+    explain: Explain = False,
     **settings: Any,
 ) -> None:
     """Recommend a draft length for a model, a GPU and a load.
@@ -30,4 +32,4 @@ def command(
           --accept-length 2.3 --accept-length-at 4 --gpu h200 --engine vllm
     """
     check_output(output, settings)
-    emit(recommend(**settings), output_format, output, print_recommendation)
+    emit(recommend(**settings), output_format, output, partial(print_recommendation, explain=explain))

@@ -20,7 +20,8 @@ from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.planning import caveats, explain
 from specplan.planning.engine_settings import engine_settings
 from specplan.planning.fleets import Fleet, OperatingPoints, operating_points
-from specplan.planning.recommendation import Acceptance
+from specplan.planning.influence import influence
+from specplan.planning.recommendation import Acceptance, Working
 from specplan.setup.inputs import Inputs, read_inputs
 from specplan.setup.resolve import each_layout
 from specplan.setup.setup import DraftingSetup
@@ -78,6 +79,8 @@ class Capacity(Result):
     acceptance: Acceptance
     engine_settings: EngineSettings | None
     """For one replica of `best`."""
+    working: Working | None = None
+    """For one replica of `best`, or else of `nearest`, or else of the frontier's first point."""
     model: str
     scenario: CapacitySettings
     assumptions: list[str]
@@ -136,9 +139,10 @@ def capacity(**settings: Any) -> Capacity:
     else:  # the plan names the method that it passed over
         setup = replace(setup, server=replace(replica.server, drafter=setup.drafter), load=replica.load)
     notes.extend(setup.notes.without("tp"))
-    caveats.note_memory(
-        replica, explain.memory(replica, replica.predict([shown.draft_length]), shown.draft_length), notes
-    )
+    prediction = replica.predict([shown.draft_length])
+    working = explain.working(replica, prediction, shown.draft_length)
+    moves = influence(replica, prediction, shown.draft_length, on_speed=True)
+    caveats.note_memory(replica, working.memory, notes)
     caveats.note_plan(setup, shown.draft_length, notes)
     _note_method(given, notes)
     ranges = [DraftRange(shown.batch, shown.batch, shown.draft_length)]
@@ -160,11 +164,12 @@ def capacity(**settings: Any) -> Capacity:
         hypothetical=bool(setup.drafter.hypothetical),
         acceptance=explain.acceptance(drafting[shown.gpu].require_expectation(), shown.draft_length),
         engine_settings=engine_settings(setup, ranges, is_schedule=False) if best else None,
+        working=working,
         model=setup.target.name,
         scenario=next(
             one for one, read in zip(given, inputs, strict=True) if read.profile.name == shown.gpu
         ).model_copy(update=lengths),
-        assumptions=caveats.leading_first(notes).assumptions,
+        assumptions=caveats.leading_first(notes, moves).assumptions,
         warnings=notes.warnings,
     )
 

@@ -1,6 +1,7 @@
 """What a plan's reader should know beside its answer: why it does not fit, and what it rests on."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -56,11 +57,10 @@ def _note_thin_evidence(setup: Setup, length: int, notes: Notes) -> None:
         )
 
 
-def leading_first(notes: Notes) -> Notes:
-    """The same notes, with the defaults that move an answer the most in front."""
-    return Notes(
-        sorted(notes, key=lambda note: _LEADING.index(note.key) if note.key in _LEADING else len(_LEADING))
-    )
+def leading_first(notes: Notes, influence: Mapping[str, float] | None = None) -> Notes:
+    """The same notes, with those of most `influence` in front, and then those that usually matter most."""
+    moves, places = influence or {}, {key: place for place, key in enumerate(_LEADING)}
+    return Notes(sorted(notes, key=lambda note: (-moves.get(note.key, 0), places.get(note.key, len(places)))))
 
 
 _LEADING = (
@@ -137,6 +137,11 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
             "only if that much is free. Give yours as --host-memory-gib.",
         )
     if memory.fits:
+        if memory.host_bytes and host:
+            needed = units.size(memory.host_bytes)
+            notes.assume(
+                "host-memory", f"What is offloaded takes {needed} of the host's {units.size(host)} of RAM."
+            )
         return
     where, remedy = f"{setup.layout.gpus} × {setup.profile.name}", _what_would_fit(setup, verified_tokens)
     context = setup.context
@@ -160,9 +165,7 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
     beside = f" beside the drafter ({plain_room:,} without it)" if room != plain_room else ""
     waits = "No speed holds for this setup"
     if room:
-        waits = (
-            "The rest queue: a time per token is that of a request that runs, and a speedup counts the wait"
-        )
+        waits = "The rest queue, and in the JSON a speedup counts the wait"
     notes.warn(
         "cache-full",
         f"The KV cache does not fit on {where}: there is room for {room:,} of {setup.sequences:,} sequences "

@@ -9,23 +9,34 @@ from specplan.core import units
 from specplan.core.errors import SpecplanError
 from specplan.core.keywords import takes
 from specplan.core.methods import METHOD_SETTINGS, Method
+from specplan.core.names import EngineName
 from specplan.core.notes import Notes, Severity
 from specplan.core.records import Record, Result
 from specplan.core.rows import Row
 from specplan.core.settings import Count, Scenario, as_list
 from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
+from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.hardware.local import find_gpu
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_model, read_target
 from specplan.planning import caveats, explain, training
-from specplan.planning.recommendation import Interval, as_decode_speedup, is_version_1, without_speeds
+from specplan.planning.engine_settings import engine_settings
+from specplan.planning.influence import influence
+from specplan.planning.recommendation import (
+    Interval,
+    Working,
+    as_decode_speedup,
+    is_version_1,
+    without_speeds,
+)
 from specplan.planning.training import Training
 from specplan.setup.drafter import suits
 from specplan.setup.inputs import read_inputs
 from specplan.setup.resolve import deploy
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import taken_lengths
+from specplan.speculation.prediction import Prediction
 
 LISTED = ("draft", "method", "gpu")
 _USUAL_LENGTH = 3  # where acceptance is unknown or the plan is 0, the length whose break-even is shown
@@ -68,12 +79,20 @@ class Entry(Record):
     """The method needs layers that the model does not have."""
     training: Training | None
 
+    @property
+    def runs(self) -> bool:
+        return self.fits and self.matches
+
 
 class Comparison(Result):
     schema_version: int = 2
     entries: list[Entry]
     """Fastest first. Last come the hypothetical ones, those with no speedup, and those that do not fit."""
+    engine_settings: EngineSettings | None = None
+    working: Working | None = None
+    """Both are for the first entry."""
     model: str
+    engine: EngineName | None = None
     tp: int
     batch: int
     context: int
@@ -84,7 +103,7 @@ class Comparison(Result):
 
     @property
     def failure(self) -> str | None:
-        return None if any(one.fits and one.matches for one in self.entries) else "None of these setups runs."
+        return None if any(one.runs for one in self.entries) else "None of these setups runs."
 
     def _table(self, data: Row) -> list[Row]:
         return [one if one["fits"] and one["matches"] else without_speeds(one) for one in data["entries"]]
@@ -130,7 +149,7 @@ def compare(**settings: Any) -> Comparison:
     resolved = [deploy(one, needs_method=True) for one in inputs]
 
     notes, tp = Notes(), max(setup.layout.tp for setup in resolved)
-    if shared.tp is None:
+    if shared.tp is None and any(setup.layout.tp < tp for setup in resolved):
         notes.assume("tp", f"Tensor parallelism: {tp}, the least that serves every entry (--tp).")
         resolved = [
             one if one.layout.gpus >= tp else deploy(one.inputs.changed(tp=tp), needs_method=True)
@@ -138,30 +157,47 @@ def compare(**settings: Any) -> Comparison:
         ]
     if not drafts and not methods and (length := shared.draft_length):
         resolved = [one for one in resolved if length in taken_lengths(one.server, length)]
-    entries = [_entry(setup, shared.training_tokens, notes) for setup in resolved]
+    predictions, entries = [], []
+    for setup in resolved:
+        length, prediction = setup.choose(also=taken_lengths(setup.server, _USUAL_LENGTH))
+        predictions.append(prediction)
+        entries.append(_entry(setup, prediction, length, shared.training_tokens, notes))
     for key in ("draft", "gpu"):
         entries = _told_apart(entries, key, [getattr(setup.scenario, key) for setup in resolved])
     _note_shared(resolved, entries, shared, notes)
     # Ranked by the time of a whole request, so that one GPU's entries follow their speedups.
     on_gpu = {entry.gpu: setup for entry, setup in zip(entries, resolved, strict=True)}
     plain_s = {gpu: float(setup.predict([]).served.request_s[0]) for gpu, setup in on_gpu.items()}
-    return Comparison(
-        entries=sorted(
-            entries,
-            key=lambda one: (
-                not one.matches,
-                not one.fits,
-                one.speedup is None,
-                one.hypothetical,
-                -(one.speedup or 0) / plain_s[one.gpu],
-            ),
+    ranked = sorted(
+        entries,
+        key=lambda one: (
+            not one.matches,
+            not one.fits,
+            one.speedup is None,
+            one.hypothetical,
+            -(one.speedup or 0) / plain_s[one.gpu],
         ),
+    )
+    best, length = ranked[0], ranked[0].draft_length
+    first, prediction = resolved[entries.index(best)], predictions[entries.index(best)]
+    caveats.note_plan(first, length, notes)
+    # What is assumed of another entry cannot move this one.
+    others = {note for setup in resolved for note in setup.notes} - set(first.notes)
+    moves = influence(first, prediction, length, on_speed=False)
+    leading = caveats.leading_first(Notes(note for note in notes if note not in others), moves)
+    leading.extend(notes)
+    ranges = [DraftRange(first.batch, first.batch, length)]
+    return Comparison(
+        entries=ranked,
+        engine_settings=engine_settings(first, ranges, is_schedule=False) if best.runs else None,
+        working=explain.working(first, prediction, length) if best.runs else None,
         model=target.name,
+        engine=first.engine,
         tp=tp,
         batch=resolved[0].batch,
         context=resolved[0].context,
         with_prefill=resolved[0].load.has_shape,
-        assumptions=caveats.leading_first(notes).assumptions,
+        assumptions=leading.assumptions,
         warnings=notes.warnings,
     )
 
@@ -217,8 +253,9 @@ def _possible_methods(shared: Scenario, target: Architecture) -> list[Method]:
     return methods
 
 
-def _entry(setup: DraftingSetup, training_tokens: int | None, notes: Notes) -> Entry:
-    length, prediction = setup.choose(also=taken_lengths(setup.server, _USUAL_LENGTH))
+def _entry(
+    setup: DraftingSetup, prediction: Prediction, length: int, training_tokens: int | None, notes: Notes
+) -> Entry:
     even_at = length or min(prediction.lengths[1:], key=lambda one: abs(one - _USUAL_LENGTH), default=0)
     plan, even = explain.candidates(prediction, [length, even_at])
     index, token_s = prediction.lengths.index(length), prediction.served.time_per_token_s

@@ -15,7 +15,9 @@ from specplan.planning.recommendation import (
     EndToEnd,
     Memory,
     TimeShare,
+    Working,
 )
+from specplan.planning.sources import sources
 from specplan.setup.setup import Setup
 from specplan.setup.workloads import chat_load
 from specplan.speculation.acceptance import Expectation, through_accept_length
@@ -163,6 +165,19 @@ def end_to_end(setup: Setup, prediction: Prediction, chosen: Candidate) -> EndTo
         tokens_per_s_per_gpu=planned(prediction.tokens_per_s_per_gpu),
         baseline_tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu[0],
         prefill_gpus=at(served.prefill_gpus, index) if setup.layout.disaggregated else None,
+    )
+
+
+def working(setup: Setup, prediction: Prediction, length: int) -> Working:
+    (chosen,) = candidates(prediction, [length])
+    return Working(
+        chosen=chosen,
+        baseline_step_s=float(prediction.round_s[0]),
+        breakdown=breakdown(prediction, length),
+        baseline_breakdown=breakdown(prediction, 0),
+        end_to_end=end_to_end(setup, prediction, chosen),
+        memory=memory(setup, prediction, length),
+        sources=sources(setup),
     )
 
 

@@ -11,8 +11,10 @@ from specplan.engines.table import get_engine
 from specplan.planning import caveats, explain
 from specplan.planning.ceiling import ceiling, hardware_reason, ridge_for, tile_for
 from specplan.planning.engine_settings import engine_settings
+from specplan.planning.influence import influence
 from specplan.planning.recommendation import MethodGain, Recommendation
 from specplan.planning.roofline import roofline
+from specplan.planning.sources import sources
 from specplan.setup.drafter import usual_methods
 from specplan.setup.resolve import deploy, resolve
 from specplan.setup.setup import Setup
@@ -60,7 +62,9 @@ def recommend_for(setup: Setup) -> Recommendation:
     caveats.note_memory(setup, memory, notes, chosen.verified_tokens)
     caveats.note_plan(setup, length, notes)
     caveats.note_tile(setup, tile, notes)
-    caveats.note_slower_requests(chosen, notes)
+    if memory.fits:
+        caveats.note_slower_requests(chosen, notes)
+    moves = influence(setup, prediction, length, on_speed=not drafter)
 
     drafting = length or next(iter(prediction.lengths[1:]), 0)
     ranges = [DraftRange(setup.batch, setup.batch, length)]
@@ -83,6 +87,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         roofline=roofline(setup, round(prediction.verified[prediction.lengths.index(drafting)])),
         candidates=candidates,
         breakdown=explain.breakdown(prediction, length),
+        baseline_breakdown=explain.breakdown(prediction, 0),
         break_even_batch=explain.break_even_batch(setup, drafting)
         if setup.expectation and drafting
         else None,
@@ -103,7 +108,8 @@ def recommend_for(setup: Setup) -> Recommendation:
         gpus=setup.layout.gpus,
         tp=setup.layout.tp,
         scenario=setup.settings(),
-        assumptions=caveats.leading_first(notes).assumptions,
+        sources=sources(setup),
+        assumptions=caveats.leading_first(notes, moves).assumptions,
         warnings=notes.warnings,
     )
 

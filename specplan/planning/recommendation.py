@@ -160,6 +160,18 @@ class EndToEnd(Record):
     """The further GPUs that a disaggregated deployment needs."""
 
 
+class Working(Record):
+    """The figures from which one server's answer follows. Each means what it does in a `Recommendation`."""
+
+    chosen: Candidate
+    baseline_step_s: float
+    breakdown: list[TimeShare]
+    baseline_breakdown: list[TimeShare]
+    end_to_end: EndToEnd | None
+    memory: Memory
+    sources: dict[str, str]
+
+
 _SPEEDUP_KEYS = ("speedup", "speedup_range")
 
 
@@ -201,6 +213,7 @@ class Recommendation(Result):
     candidates: list[Candidate]
     breakdown: list[TimeShare]
     """A round at `draft_length`. At 0, a plain step."""
+    baseline_breakdown: list[TimeShare] = []
     break_even_batch: int | None
     """The batch from which this length (1, if the answer is 0) loses. None if no searched batch does."""
     memory: Memory
@@ -227,7 +240,10 @@ class Recommendation(Result):
     """Those of one server."""
     tp: int
     scenario: Scenario
+    sources: dict[str, str] = {}
+    """Where each input came from."""
     assumptions: list[str]
+    """First come those that could move the answer most."""
     warnings: list[str]
 
     @model_validator(mode="before")
@@ -258,6 +274,10 @@ class Recommendation(Result):
 
     def _table(self, data: Row) -> list[Row]:
         return [one if one["fits"] else without_speeds(one) for one in data["methods"]] or data["candidates"]
+
+    @property
+    def working(self) -> Working:
+        return Working(**{key: getattr(self, key) for key in Working.model_fields})
 
     @property
     def chosen(self) -> Candidate:

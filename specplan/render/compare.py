@@ -2,83 +2,157 @@
 
 from specplan.core import units
 from specplan.planning.compare import Comparison, Entry
+from specplan.render.detail import Detail, ending, print_page, show_assumptions, show_table, show_warnings
+from specplan.render.engine import ADD_ENGINE, show_engine_settings
+from specplan.render.phrases import gain_text, host_text, scope
 from specplan.render.terminal import Page, gpus, rounded
+from specplan.render.working import show_working
 
 _NAME_COLUMNS = 22
+_GPU_COLUMNS = 12
 
 
-def print_comparison(result: Comparison) -> None:
-    page = Page()
-    best = result.entries[0]
+def print_comparison(result: Comparison, explain: bool = True) -> None:
+    if any(one.decode_speedup and not one.speedup for one in result.entries):
+        result = _for_decoding_alone(result)
+    best, engine = result.entries[0], f", {result.engine}" if result.engine else ""
+    subject = f"{result.model}{host_text(result.working)}{engine}, batch {result.batch}"
+
+    def show(page: Page, detail: Detail) -> None:
+        page.text(_headline(result), "bold")
+        page.text(f"{subject}, context {result.context:,}")
+        show_warnings(page, result.warnings, detail)
+        if result.engine_settings:
+            show_engine_settings(page, result.engine_settings, detail)
+        elif best.runs and best.speedup and best.draft_length and not result.engine:
+            page.heading(ADD_ENGINE)
+        if detail.full:
+            for gpu in dict.fromkeys(entry.gpu for entry in result.entries):
+                _show_entries(page, result, [one for one in result.entries if one.gpu == gpu], detail)
+            _show_training(page, result)
+            if result.working:
+                show_working(page, result.working, f"The sums for {best.draft or best.method} on {best.gpu}")
+        elif detail.body:
+            _show_entries(page, result, _leading(result.entries, max(detail.rows, 2)), detail)
+        show_assumptions(page, result.assumptions, detail)
+
+    print_page(show, explain=explain, most_rows=14)
+
+
+def _for_decoding_alone(result: Comparison) -> Comparison:
+    """A comparison of version 1 has no other speedups."""
+    entries = [
+        one.model_copy(update={"speedup": one.decode_speedup, "speedup_range": one.decode_speedup_range})
+        for one in result.entries
+    ]
+    return result.model_copy(update={"entries": entries, "with_prefill": False})
+
+
+def _headline(result: Comparison) -> str:
+    best, alone = result.entries[0], "" if result.with_prefill else f" ({scope(False)})"
     if not best.matches:
-        page.text("None of these can work: see the warnings below", "bold")
-    elif not best.fits:
-        page.text("Nothing here fits in memory", "bold")
-    elif best.speedup is None:
-        page.text("Acceptance is unknown: here is what each needs to break even", "bold")
-    elif best.draft_length == 0:
-        page.text(f"Fastest: plain decoding on {gpus(result.tp, best.gpu)}", "bold")
-    else:
-        page.text(
-            f"Fastest: {best.draft or best.method} on {gpus(result.tp, best.gpu)}, "
-            f"{units.times(best.speedup)} at length "
-            f"{best.draft_length}{' (hypothetical)' if best.hypothetical else ''}",
-            "bold",
-        )
-    page.text(f"{result.model}, batch {result.batch}, context {result.context:,}")
-    for gpu in dict.fromkeys(entry.gpu for entry in result.entries):
-        _show_gpu(page, result, [entry for entry in result.entries if entry.gpu == gpu])
-    _show_training(page, result)
-    page.notes(result.warnings, result.assumptions)
+        return "None of these can work: see the warnings below"
+    if not best.fits:
+        return "Nothing here fits in memory"
+    if best.speedup is None:
+        return f"Acceptance is unknown: here is what each needs to break even{alone}"
+    if best.draft_length == 0:
+        return f"Fastest: plain decoding on {_cards(result, best)}{alone}"
+    return (
+        f"Fastest: {best.draft or best.method}{' (hypothetical)' if best.hypothetical else ''} on "
+        f"{_cards(result, best)} at length {best.draft_length}, "
+        f"{gain_text(best.speedup, best.speedup_range, result.with_prefill, best.chat_speedup)}"
+        f"{'. Plain decoding is faster' if best.speedup < 1 else ''}"
+    )
 
 
-def _name(entry: Entry) -> str:
-    name = entry.draft or entry.method
-    return name if len(name) <= _NAME_COLUMNS else f"...{name[3 - _NAME_COLUMNS :]}"
+def _cards(result: Comparison, entry: Entry) -> str:
+    return gpus(entry.gpus or result.tp, entry.gpu)
 
 
-def _show_gpu(page: Page, result: Comparison, entries: list[Entry]) -> None:
-    plain = entries[0].baseline_tokens_per_s_per_user
+def _leading(entries: list[Entry], count: int) -> list[Entry]:
+    """The first of each GPU, and then the fastest of the rest."""
+    firsts = list({entry.gpu: entry for entry in reversed(entries)}.values())
+    kept = sorted(entries, key=lambda entry: entry not in firsts)[:count]
+    return [entry for entry in entries if entry in kept]
+
+
+def _show_entries(page: Page, result: Comparison, entries: list[Entry], detail: Detail) -> None:
+    """A table of those that have a speedup, and a sentence for each other kind."""
+    plain = {
+        one.gpu: f"{rounded(one.baseline_tokens_per_s_per_user)} on {_cards(result, one)}"
+        for one in entries
+        if one.runs
+    }
+    several = len({one.gpu for one in entries}) > 1
     page.heading(
-        f"{gpus(result.tp, entries[0].gpu)}: {plain:,.1f} tokens/s for each user without speculation"
+        f"Tokens/s for each user without speculation: {', '.join(plain.values())}"
+        if plain
+        else f"On {' or '.join(dict.fromkeys(_cards(result, one) for one in entries))}"
     )
-    rows = []
-    for one in entries:
-        name = _name(one) + ("" if one.fits else "*") + ("" if one.matches else "!")
-        name += " (hypothetical)" if one.hypothetical else ""
-        needs = f"{one.break_even_accept_length:.2f} at {one.break_even_at}"
-        if one.speedup is None or one.speedup_range is None:
-            rows.append((name, "?", "?", "", "?", "?", needs))
-        else:
-            gain = (units.times(one.speedup), "{:.1f}-{:.1f}".format(*one.speedup_range))
-            rates = (f"{one.tokens_per_s_per_user:,.0f}", f"{one.accept_length:.2f}")
-            rows.append((name, str(one.draft_length), *gain, *rates, needs))
-    page.table(("drafter", "length", "speedup", "range", "tok/s", "accepts", "needs"), rows)
-    legend = (
-        "length is the best draft length, and range is the speedup's 80% range. accepts is the expected "
-        "number of tokens per round. needs is the number that only matches plain decoding, at the draft "
-        "length given."
-    )
-    page.text(legend, "dim", prefix="  ")
-    if any(one.speedup is None and one.matches for one in entries):
-        page.text("? No acceptance is published for this method.", "dim", prefix="  ")
-    if not all(one.fits for one in entries):
-        page.text("* The weights and this batch's KV cache do not fit in memory.", "dim", prefix="  ")
-    if not all(one.matches for one in entries):
-        page.text("! This setup cannot work: see the warnings.", "dim", prefix="  ")
+    _show_table(page, [one for one in entries if one.runs and one.speedup], several, detail)
+
+    def name(one: Entry) -> str:
+        return ending(one.draft or one.method, _NAME_COLUMNS) + (f" on {one.gpu}" if several else "")
+
+    others = {
+        "With no published acceptance, the tokens a round that break even": [
+            f"{name(one)} {_needs(one)}" for one in entries if one.runs and not one.speedup
+        ],
+        "No room for the weights and this batch's KV cache": [
+            name(one) for one in entries if one.matches and not one.fits
+        ],
+        "Cannot work, as the warnings say": [name(one) for one in entries if not one.matches],
+    }
+    for label, names in others.items():
+        if names:
+            page.text(f"{label}: {', '.join(names)}.", prefix="  ")
+    if not detail.full and (more := len(result.entries) - len(entries)):
+        page.text(f"... and {more} more, in --explain.", "dim", prefix="  ")
+
+
+def _needs(entry: Entry) -> str:
+    return f"{entry.break_even_accept_length:.2f} at {entry.break_even_at}"
+
+
+def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail) -> None:
+    if not entries:
+        return
+    rates = [one.tokens_per_s_per_user or 0 for one in entries]
+    name_columns = _NAME_COLUMNS - 6 * (several or detail.full)
+    columns = {
+        "drafter": [
+            ending((one.draft or one.method) + "*" * one.hypothetical, name_columns) for one in entries
+        ],
+        "GPU": [ending(one.gpu, _GPU_COLUMNS) * several for one in entries],
+        "length": [str(one.draft_length) for one in entries],
+        "speedup": [units.times(one.speedup or 1) for one in entries],
+        "80% range": ["{:.1f}-{:.1f}".format(*one.speedup_range or (1, 1)) for one in entries],
+        "chat": [units.times(one.chat_speedup) if one.chat_speedup else "" for one in entries],
+        "tok/s": [rounded(rate) for rate in rates],
+    }
+    if detail.full:
+        columns["accepts"] = [f"{one.accept_length:.2f}" for one in entries]
+        columns["needs"] = [_needs(one) for one in entries]
+    show_table(page, columns, () if detail.full else rates)
+    if any(one.hypothetical for one in entries):
+        page.text("* Hypothetical: the model has no such layers.", "dim", prefix="  ")
+    if detail.full:
+        legend = "accepts is the tokens a round. needs is the number that breaks even, at the length given."
+        page.text(legend, "dim", prefix="  ")
 
 
 def _show_training(page: Page, result: Comparison) -> None:
     rows = [
         (
-            _name(entry),
+            ending(entry.draft or entry.method, _NAME_COLUMNS),
             entry.gpu,
             units.count(entry.training.parameters),
             rounded(entry.training.gpu_hours),
             _payback(entry.training.payback_tokens, entry.speedup),
         )
         for entry in result.entries
-        if entry.training
+        if entry.training and entry.runs
     ]
     if rows:
         page.heading("If you train the drafter: its cost, and the tokens to serve before it pays back")

@@ -1,20 +1,35 @@
 """Printing an engine's settings, at the end of a page or on their own."""
 
+import re
+import shlex
 import sys
 from collections.abc import Iterable
 
 from specplan.core.methods import Method
 from specplan.core.settings import Scenario
 from specplan.engines.flags import Command, Flags
-from specplan.engines.plan import EngineSettings
+from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EngineSettings
 from specplan.engines.table import get_engine
+from specplan.render.detail import FULL, Detail
 from specplan.render.terminal import Page, printable
 
+ADD_ENGINE = "For a command to paste, add --engine, such as --engine vllm."
+_PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})\w*")
 
-def show_engine_settings(page: Page, settings: EngineSettings) -> None:
+
+def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = FULL) -> None:
     """One block to paste. It is not indented, since that would break a here-document or Python code."""
-    page.heading(f"For {settings.version}")
-    for note in settings.notes:
+    if not detail.body:
+        page.heading("Read the warnings first. --explain has the command.")
+        return
+    title, notes = f"For {settings.version}", settings.notes
+    if not detail.full and (blanks := _PLACEHOLDER.findall(" ".join(notes))):
+        title += f": fill in {' and '.join(dict.fromkeys(blanks))}"
+        notes = [note for note in notes if not _PLACEHOLDER.search(note)]
+    if notes and not detail.command_notes:
+        title, notes = f"{title} (first read its notes, in --explain)", []
+    page.heading(title)
+    for note in notes:
         page.text(note, prefix="  - ")
     page.verbatim()
     if settings.file:
@@ -34,6 +49,13 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None) -> N
     page.verbatim()
     page.text("To confirm and tune this on your own machine:")
     page.verbatim(str(Command(["specplan", "validate", "--launch"], flags)))
+
+
+def show_bench_step(page: Page, command: str, gpu: str) -> None:
+    page.heading("To plan with this machine's own timings")
+    page.verbatim(command)
+    page.verbatim(f"specplan calibrate --gpu {shlex.quote(gpu)} --timings bench.json --output mine.yaml")
+    page.text("Then plan again with --gpu mine.yaml.")
 
 
 def print_engine_settings(settings: EngineSettings) -> None:

@@ -2,87 +2,71 @@
 
 from specplan.core import units
 from specplan.core.names import Workload
-from specplan.core.traffic import Lengths, Traffic
 from specplan.planning.ceiling import limit_arithmetic
 from specplan.planning.explain import SEARCHED_BATCHES
-from specplan.planning.recommendation import Acceptance, Candidate, EndToEnd, Recommendation, Tile
-from specplan.render.engine import show_engine_settings, show_launch_step
+from specplan.planning.recommendation import Candidate, EndToEnd, MethodGain, Recommendation, Tile
+from specplan.render.detail import FULL, Detail, bar, print_page, show_assumptions, show_table, show_warnings
+from specplan.render.engine import ADD_ENGINE, show_bench_step, show_engine_settings, show_launch_step
+from specplan.render.phrases import acceptance_text, gain_text, host_text, marked, scope, span, traffic_field
 from specplan.render.terminal import Page, counted, gpus, rounded
+from specplan.render.working import decoding_sum, show_working
 
 _BAR_COLUMNS = 32
-_CHART_ROWS = 12
 _TILE_ORIGINS = {"given": "as given", "assumed": "assumed", "measured": "measured"}
 
 
-def print_recommendation(result: Recommendation) -> None:
-    page = Page()
-    page.text(headline(result), "bold")
-    page.text(subject(result))
-    page.verbatim()
-    if result.basis == "hardware":
-        show_ceiling(page, result)
-    elif not can_run(result):
-        page.fields([("Memory", memory_text(result))])
-    else:
-        show_speedup(page, result)
-        if result.speedup is not None and len(result.candidates) > 1:
-            _show_chart(page, result)
-        show_breakdown(page, result)
-    page.notes(result.warnings, result.assumptions)
-    if result.engine_settings:
-        show_engine_settings(page, result.engine_settings)
-        show_launch_step(page, result.scenario, result.method)
-    if result.bench_command and can_run(result):
-        from specplan.render.bench import show_bench_step
+def print_recommendation(result: Recommendation, explain: bool = True) -> None:
+    def show(page: Page, detail: Detail) -> None:
+        page.text(headline(result), "bold")
+        page.text(subject(result))
+        if result.speedup and not result.failure:
+            page.text(_meaning(result))
+        show_warnings(page, result.warnings, detail)
+        show_what_to_do(page, result, detail)
+        if result.basis == "speedup" and not result.failure and detail.rows:
+            (_show_chart if result.speedup else show_break_even)(page, result, detail)
+        if detail.full:
+            show_reasons(page, result)
+        show_assumptions(page, result.assumptions, detail)
 
-        show_bench_step(page, result.bench_command, result.scenario.gpu or result.gpu)
-
-
-def can_run(result: Recommendation) -> bool:
-    """Whether at least one sequence runs, so that the plan's speeds mean something."""
-    return result.obstacle is None and result.memory.kv_tokens >= (result.scenario.context or 1)
-
-
-def marked(headline: str, hypothetical: bool) -> str:
-    return f"Hypothetical: {headline[0].lower()}{headline[1:]}" if hypothetical else headline
+    print_page(show, explain=explain, most_rows=7)
 
 
 def headline(result: Recommendation) -> str:
-    length, tile = result.draft_length, result.tile
+    length, whole = result.draft_length, result.end_to_end is not None
+    alone = "" if whole else f" ({scope(whole)})"
     if result.basis == "hardware":
-        if result.scenario.draft_length is not None:
-            return f"Draft length {length}, as given (hardware basis)"
-        if tile.of == "attention" and tile.packs and tile.group_size == 1 and length == tile.draft_length:
-            return f"The attention tile does not limit this model: {tile_arithmetic(tile)}"
-        sums = (
-            tile_arithmetic(tile)
-            if length == tile.draft_length
-            else f"the ridge, past which batch {result.scenario.batch} is compute-bound"
-        )
-        return f"Draft at most {counted(length, 'token')}: {sums}"
+        return _ceiling(result) + alone
     if result.obstacle:
         return "This setup cannot work: see the warning below"
     if not result.memory.fits:
-        return does_not_fit(result)
-    if result.speedup is None or result.speedup_range is None:
-        return f"Acceptance is unknown for {result.method}: here is what it needs to break even"
+        return _does_not_fit(result)
+    if result.speedup is None:
+        return f"Acceptance is unknown for {result.method}: here is what it needs to break even{alone}"
     if length == 0:
-        return "Do not speculate: draft length 0"
+        return f"Do not speculate: draft length 0{alone}"
     what = f"Draft {counted(length, 'token')}"
     if result.scenario.tree_tokens:
         what = f"Draft a tree of {result.chosen.verified_tokens} tokens, {length} deep"
-    gain, interval, scope = result.speedup, result.speedup_range, ""
-    if (request := result.end_to_end) and request.speedup and request.speedup_range:
-        gain, interval, scope = request.speedup, request.speedup_range, " for whole requests"
+    gain = gain_text(result.speedup, result.speedup_range, whole, result.chat_speedup)
     if (accepted := result.acceptance) and not accepted.drafting_share_known:
-        scope += f" if {accepted.drafting_share:.0%} of steps have a draft"
-    verdict = ". Do not speculate at this length" if gain < 1 else ""
-    return marked(
-        f"{what}: {units.times(gain)}{scope} (80% range {span(interval)}){verdict}", result.hypothetical
-    )
+        gain += f", if {accepted.drafting_share:.0%} of steps have a draft"
+    verdict = ". Do not speculate at this length" if result.speedup < 1 else ""
+    return marked(f"{what}: {gain}{verdict}", result.hypothetical)
 
 
-def does_not_fit(result: Recommendation) -> str:
+def _ceiling(result: Recommendation) -> str:
+    length, tile = result.draft_length, result.tile
+    if result.scenario.draft_length is not None:
+        return f"Draft length {length}, as given, on the hardware basis"
+    if tile.of == "attention" and tile.packs and tile.group_size == 1 and length == tile.draft_length:
+        return f"The attention tile does not limit this model: {tile_arithmetic(tile)}"
+    ridge = f"the ridge, past which batch {result.scenario.batch} is compute-bound"
+    limit = tile_arithmetic(tile) if length == tile.draft_length else ridge
+    return f"Draft at most {counted(length, 'token')}: {limit}"
+
+
+def _does_not_fit(result: Recommendation) -> str:
     room = result.memory.kv_tokens // (result.scenario.context or 1)
     if room:
         return (
@@ -90,11 +74,7 @@ def does_not_fit(result: Recommendation) -> str:
             "of this length"
         )
     what = "one sequence of this length" if result.memory.kv_tokens else "the weights"
-    return f"Does not fit: there is no room for {what} on {_cards(result)}"
-
-
-def _cards(result: Recommendation) -> str:
-    return gpus(result.gpus, result.gpu)
+    return f"Does not fit: there is no room for {what} on {gpus(result.gpus, result.gpu)}"
 
 
 def subject(result: Recommendation) -> str:
@@ -102,13 +82,119 @@ def subject(result: Recommendation) -> str:
     drafter = f" with {result.drafter}" if result.drafter else ""
     engine = f", {scenario.engine}" if scenario.engine else ""
     return (
-        f"{result.model}{drafter} on {_cards(result)}{engine}, batch {scenario.batch}, context "
-        f"{scenario.context:,}"
+        f"{result.model}{drafter} on {gpus(result.gpus, result.gpu)}{host_text(result.working)}{engine}, "
+        f"batch {scenario.batch}, context {scenario.context:,}"
     )
 
 
-def span(interval: tuple[float, float]) -> str:
-    return f"{interval[0]:.2f} to {interval[1]:.2f}"
+def user_rates(result: Recommendation) -> tuple[float, float] | None:
+    """Tokens a second for each user, without speculation and with it. A stored plan may lack them."""
+    if (request := result.end_to_end) is None:
+        return 1 / result.baseline_step_s, (result.speedup or 1) / result.baseline_step_s
+    plain_s = request.baseline_time_per_token_s
+    return (1 / plain_s, 1 / (request.time_per_token_s or plain_s)) if plain_s else None
+
+
+def _meaning(result: Recommendation) -> str:
+    """The speedup as a user would feel it, and the reason for a length that is not the chart's peak."""
+    request, rates = result.end_to_end, user_rates(result)
+    if not result.draft_length:
+        return result.reason
+    text = ""
+    if request and request.request_s:
+        text = (
+            f"A request of {request.prompt_tokens:,} tokens in and {request.output_tokens:,} out takes "
+            f"{units.seconds(request.request_s)}, against {units.seconds(request.baseline_request_s)}."
+        )
+    elif rates:
+        text = f"Each user gets {rounded(rates[1])} tokens/s, against {rounded(rates[0])}."
+    if result.break_even_batch:
+        text += f" It loses from batch {result.break_even_batch:,}."
+    return text if result.scenario.draft_length is None else f"{text} {result.reason}"
+
+
+def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
+    if result.basis == "hardware":
+        _show_methods(page, result, detail)
+    elif result.engine_settings and not result.failure:
+        show_engine_settings(page, result.engine_settings, detail)
+        if detail.full:
+            show_launch_step(page, result.scenario, result.method)
+    elif result.speedup and result.draft_length and not (result.failure or result.scenario.engine):
+        page.heading(ADD_ENGINE)
+    if detail.full and result.bench_command and not result.failure:
+        show_bench_step(page, result.bench_command, result.scenario.gpu or result.gpu)
+
+
+def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
+    # A plan of version 1 has its methods' speedups only for decoding alone.
+    whole = result.end_to_end is not None and all(gain.speedup for gain in result.methods)
+    gains = [gain.model_copy(update={} if whole else _decoding(gain)) for gain in result.methods]
+    if detail.rows:
+        page.verbatim()
+        ceiling = "This is a ceiling, not a setting: it ignores how many drafted tokens are accepted."
+        at_tile = result.draft_length == result.tile.draft_length
+        page.text(f"{_tile_text(result.tile) if at_tile else result.reason} {ceiling}")
+    page.heading("What to do")
+    page.text(_advice(result, gains, whole), prefix="  ")
+    if not (detail.body and any(gain.fits is not False for gain in gains)):
+        return
+    held = [gain if gain.fits is not False else None for gain in gains]
+    columns = {
+        "method": [str(gain.method) for gain in gains],
+        "GPUs": [str(gain.gpus or gain.tp or result.gpus) for gain in gains],
+        "length": [str(gain.draft_length) if gain else "" for gain in held],
+        "speedup": [units.times(gain.speedup) if gain and gain.speedup else "" for gain in held],
+        "80% range": [
+            span(gain.speedup_range) if gain and gain.speedup_range else "does not fit" for gain in held
+        ],
+        "on chat": [units.times(gain.chat_speedup) if gain and gain.chat_speedup else "" for gain in held],
+    }
+    page.heading(f"At typical published acceptance, {scope(whole)}")
+    show_table(page, columns, [(gain and gain.speedup) or 0 for gain in held])
+    if result.scenario.draft_length is None and any(
+        gain and gain.draft_length > result.draft_length for gain in held
+    ):
+        page.text("Tokens past the ceiling cost more, but can still pay if enough are accepted.", prefix="  ")
+
+
+def _decoding(gain: MethodGain) -> dict[str, object]:
+    return {"speedup": gain.decode_speedup, "speedup_range": gain.decode_speedup_range}
+
+
+def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str:
+    """The fastest row that most users can get a drafter for, and any row that is faster still."""
+    if not gains:
+        return "No common method works with these settings. Name one with --method to see why."
+    if all(gain.fits is False for gain in gains):
+        if result.memory.fits:
+            return "The model fits, but not with a drafter: lower --batch or --context, or add memory."
+        return "Make the model and its batch fit first: the warning says how."
+    gaining = [gain for gain in gains if gain.fits is not False and gain.draft_length]
+    gaining.sort(key=lambda gain: -(gain.speedup or 0))
+    if not gaining:
+        return "At this load, no method that fits is likely to beat plain decoding. Do not speculate."
+    # Block drafters are published for few models. A method that may be bundled is listed only if it is.
+    easy = [gain for gain in gaining if gain.method.traits.may_be_bundled or not gain.method.traits.block]
+    gain, fastest = (easy or gaining)[0], gaining[0]
+    traits = gain.method.traits
+    if traits.may_be_bundled:
+        drafter = "the model's own layers"
+    elif traits.weights == "model":
+        drafter = "a small model with the same tokenizer"
+    else:
+        drafter = (
+            "a head, if one is published for this model" if traits.weights else "a lookup, with no drafter"
+        )
+    given = "" if result.scenario.draft_length is None else " in place of --draft-length"
+    more = f" on {gpus(gain.gpus, result.gpu)}" if gain.gpus and gain.gpus != result.gpus else ""
+    text = (
+        f"Add --method {gain.method}{given}: {counted(gain.draft_length, 'token')} from {drafter}. It gives "
+        f"about {gain_text(gain.speedup or 1, None, whole, gain.chat_speedup)}{more}."
+    )
+    if fastest is not gain:
+        text += f" {fastest.method} is faster still, but few models have such a drafter."
+    return text
 
 
 def tile_arithmetic(tile: Tile) -> str:
@@ -117,142 +203,45 @@ def tile_arithmetic(tile: Tile) -> str:
 
 def kernel_edge_text(tile: Tile) -> str:
     return (
-        f"llama.cpp multiplies a pass of up to {tile.rows} tokens with one kernel and a wider pass with "
-        "another, so the cost can fall or jump at that edge."
+        f"A pass of up to {tile.rows} tokens uses {tile.kernel} and a wider pass another, so the cost can "
+        "fall or jump at that edge."
     )
 
 
-def _tile_field(tile: Tile) -> list[tuple[str, str]]:
-    if tile.group_size is None:
-        return []
+def _tile_text(tile: Tile) -> str:
     if tile.of == "linear layers":
-        return [("Tile", f"{tile_arithmetic(tile)}. {kernel_edge_text(tile)}")]
+        return kernel_edge_text(tile)
     origin = _TILE_ORIGINS.get(tile.origin, tile.kernel)
-    group = (
-        f"each verified token takes G = {tile.group_size} of them: G is the number of query heads that "
-        "share a KV head"
-        if tile.packs
-        else "this kernel gives each query head a tile of its own, so each verified token takes one "
-        "row (G = 1)"
-    )
-    return [
-        ("Tile", f"{tile_arithmetic(tile)}. An attention tile has {tile.rows} rows ({origin}), and {group}.")
-    ]
+    group = "this kernel gives each query head a tile of its own, so each verified token takes one (G = 1)"
+    if tile.packs:
+        group = f"each verified token takes G = {tile.group_size}: the query heads that share a KV head"
+    return f"An attention tile has {tile.rows} rows ({origin}), and {group}."
 
 
-def show_ceiling(page: Page, result: Recommendation) -> None:
-    chosen = result.chosen
-    page.fields(
-        [
-            *_tile_field(result.tile),
-            (
-                "Ceiling",
-                "This is a ceiling, not a setting: it ignores how many drafted tokens are accepted. "
-                f"{result.reason}",
-            ),
-        ]
-    )
-    page.heading("What to do")
-    page.text(next_step(result), prefix="  ")
-    page.verbatim()
-    rows = [
-        (
-            gain.method,
-            str(gain.draft_length),
-            *(
-                (units.times(gain.speedup), span(gain.speedup_range))
-                if gain.fits and gain.speedup and gain.speedup_range
-                else ("", "does not fit")
-            ),
-            str(gain.tp),
+def show_reasons(page: Page, result: Recommendation) -> None:
+    """All that `--explain` adds, but for the assumptions."""
+    page.heading("Why")
+    tile, fields = result.tile, [("Memory", memory_text(result))]
+    if result.failure:
+        page.fields(
+            [*fields, *(("Source", text) for name, text in result.sources.items() if name == "Memory")]
         )
-        for gain in result.methods
-    ]
-    page.table(("method", "length", "speedup", "80% range", "GPUs"), rows)
-    page.text(
-        "Each is at its typical published acceptance, against plain decoding on the same GPUs.",
-        "dim",
-        prefix="  ",
-    )
-    page.heading("The model alone")
-    verify = (
-        f"{units.seconds(chosen.round_s)} for {counted(chosen.verified_tokens, 'token')}, "
-        f"{units.times(chosen.break_even_accept_length)} a plain step "
-        f"({units.seconds(result.baseline_step_s)})"
-    )
-    page.fields([("Verify", verify), ("Memory", memory_text(result)), *_request_fields(result)])
-
-
-def next_step(result: Recommendation) -> str:
-    """The likely best length, with the first drafter in the table that most users can get."""
-    fitting = [gain for gain in result.methods if gain.fits]
-    if not result.methods:
-        return "No common method works with these settings. Name one with --method to see why."
-    if not fitting:
-        return "Make the model and its batch fit first: the warning below says how."
-    # Block drafters are published for few models, so they are not the first advice.
-    gaining = [
-        gain
-        for gain in fitting
-        if gain.draft_length and (gain.method.traits.may_be_bundled or not gain.method.traits.block)
-    ]
-    if not gaining:
-        return "At this load, no easily found drafter is likely to beat plain decoding. Do not speculate."
-    gain = gaining[0]
-    traits = gain.method.traits
-    if traits.may_be_bundled:  # such a method is listed only for a model that has it
-        drafter = f"the model's own {gain.method} layers"
-    elif traits.weights == "head":
-        drafter = f"an {gain.method} head, if one is published for this model"
-    else:
-        drafter = (
-            "a small model with the same tokenizer" if traits.weights else "a lookup, which needs no drafter"
-        )
-    engine = "" if result.scenario.engine else " and your --engine"
-    more = f" on {gpus(gain.tp, result.gpu)}" if gain.tp and gain.tp != result.tp else ""
-    return (
-        f"Start with {counted(gain.draft_length, 'token')} from {drafter}: likely about "
-        f"{gain.speedup:.1f}×{more}. "
-        f"For a plan and the engine's settings, add --method {gain.method}{engine}."
-    )
-
-
-def show_speedup(page: Page, result: Recommendation) -> None:
-    fields = [("Basis", f"Predicted speedup. {result.reason}"), *_tile_field(result.tile)]
+        return
+    fields.append(("Length", result.reason))
+    if not result.draft_length and (drafts := [one for one in result.candidates if one.draft_length]):
+        sums = decoding_sum(drafts[0], result.baseline_step_s)
+        fields.append((f"At {drafts[0].draft_length}", f"For decoding alone, {sums}"))
+    if tile.group_size:
+        fields.append(("Tile", f"{tile_arithmetic(tile)}. {_tile_text(tile)}"))
     if result.acceptance:
         fields.append(("Acceptance", acceptance_text(result.acceptance)))
     if result.speedup is not None:
-        plain = 1 / result.baseline_step_s
-        rate = (
-            f"{plain * (result.decode_speedup or 1):,.1f} tokens/s for each user, against {plain:,.1f} "
-            f"without speculation. A round yields {result.chosen.accept_length:.2f} tokens"
-        )
-        label = "Decoding" if result.end_to_end else "Speed"
-        if result.end_to_end:
-            rate = f"{units.times(result.decode_speedup or 1)} with no prefill: {rate}"
-        fields += [(label, rate if result.draft_length else f"{plain:,.1f} tokens/s for each user")]
-        fields += [("Break-even", break_even_text(result))]
-    page.fields([*fields, ("Memory", memory_text(result)), *_request_fields(result)])
-
-    if result.speedup is None:
-        _show_break_even(page, result)
+        fields.append(("Break-even", _break_even_text(result)))
+    page.fields([*fields, *_request_fields(result)])
+    show_working(page, result.working)
 
 
-def acceptance_text(acceptance: Acceptance) -> str:
-    positions = " ".join(f"{share:.2f}" for share in acceptance.per_position[:16])
-    if len(acceptance.per_position) > 16:
-        positions += " ..."
-    if acceptance.drafting_share < 1:
-        positions += f". These are of the {acceptance.drafting_share:.0%} of steps that have a draft"
-    return (
-        f"{acceptance.source}. At draft length {acceptance.draft_length}: accept length "
-        f"{acceptance.accept_length:.2f}, "
-        f"alpha {acceptance.alpha:.2f}, accepted/drafted {acceptance.accepted_per_drafted:.0%}, "
-        f"per position {positions}"
-    )
-
-
-def break_even_text(result: Recommendation) -> str:
+def _break_even_text(result: Recommendation) -> str:
     what = "This length" if result.draft_length else "The shortest draft"
     if result.break_even_batch is None:
         searched = max(SEARCHED_BATCHES, 4 * result.scenario.batch)
@@ -267,7 +256,7 @@ def memory_text(result: Recommendation) -> str:
     memory = result.memory
     start = "Fits" if memory.fits else "Does not fit"
     weights = f"weights {units.size(memory.weight_bytes)}"
-    if result.tp > 1:
+    if result.gpus > 1:
         weights += " per GPU"
     if memory.drafter_bytes:
         weights += f", drafter {units.size(memory.drafter_bytes)}"
@@ -285,7 +274,7 @@ def _request_fields(result: Recommendation) -> list[tuple[str, str]]:
     if request is None:
         return []
     label = "Per image" if result.scenario.workload is Workload.IMAGE else "End to end"
-    fields = [(label, request_text(request))]
+    fields = [(label, _request_text(request))]
     plain = _served_text(
         request.baseline_time_per_token_s,
         request.baseline_time_to_first_token_s,
@@ -317,7 +306,7 @@ def _served_text(token_s: float | None, first_token_s: float | None, per_gpu: fl
     )
 
 
-def request_text(request: EndToEnd) -> str:
+def _request_text(request: EndToEnd) -> str:
     plain = (
         f"{units.seconds(request.baseline_request_s)} without speculation, of which "
         f"{units.seconds(request.prefill_s)} is prefill "
@@ -328,81 +317,49 @@ def request_text(request: EndToEnd) -> str:
     return f"{units.seconds(request.request_s)} against {plain}"
 
 
-def traffic_field(traffic: Traffic | None) -> list[tuple[str, str]]:
-    """What was read from `--traffic`, so that the user can check it."""
-    if traffic is None:
-        return []
-
-    def lengths(name: str, one: Lengths) -> str:
-        spread = f" (median {one.p50:,.0f}, 99th percentile {one.p99:,.0f})" if one.p50 and one.p99 else ""
-        return f"mean {name} {one.mean:,.0f} tokens{spread}"
-
-    parts = [counted(traffic.requests, "request")] if traffic.requests else []
-    parts += [lengths("prompt", traffic.prompt_tokens), lengths("reply", traffic.output_tokens)]
-    if traffic.requests_per_s:
-        peak = f", peaking at {rounded(traffic.peak_requests_per_s)}" if traffic.peak_requests_per_s else ""
-        parts.append(f"{rounded(traffic.requests_per_s)} requests/s{peak}")
-    if traffic.concurrency:
-        parts.append(f"{rounded(traffic.concurrency)} at once")
-    return [("Traffic", f"From {traffic.source}: {'; '.join(parts)}")]
+def _charted(result: Recommendation, detail: Detail) -> list[Candidate]:
+    """The answer, plain decoding, a long draft and every peak. Then the lengths around the answer."""
+    length, edge = result.draft_length, result.tile.draft_length
+    known = [one for one in result.candidates if one.speedup]
+    speedups = [one.speedup or 0 for one in known]
+    peaks = [
+        one.draft_length for i, one in enumerate(known) if one.speedup == max(speedups[max(i - 1, 0) : i + 2])
+    ]
+    wanted = [length, 0, 2 * length + 2, *peaks, length - 1, length + 1, 1]
+    wanted += [edge, edge + 1] if edge and detail.full else []
+    wanted += sorted((one.draft_length for one in known), key=lambda other: abs(other - length))
+    known.sort(key=lambda one: wanted.index(one.draft_length))
+    return sorted(known[: detail.rows], key=lambda one: one.draft_length)
 
 
-def _charted(result: Recommendation) -> list[Candidate]:
-    """The lengths to chart: those around the answer and the tile's edge, filled up with the shortest."""
-    edge = result.tile.draft_length
-    wanted = {0, *range(result.draft_length - 2, result.draft_length + 3)}
-    wanted |= set() if edge is None else {edge, edge + 1}
-    chosen = sorted(result.candidates, key=lambda one: (one.draft_length not in wanted, one.draft_length))
-    return sorted(chosen[:_CHART_ROWS], key=lambda one: one.draft_length)
-
-
-def _show_chart(page: Page, result: Recommendation) -> None:
+def _show_chart(page: Page, result: Recommendation, detail: Detail) -> None:
+    candidates, tile = _charted(result, detail), result.tile
+    if len(candidates) < 2:
+        return
     page.heading("Speedup by draft length")
-    candidates, tile = _charted(result), result.tile
     fastest = max(one.speedup or 0 for one in candidates)
     # A tree fills the tile with its nodes, whatever its depth, so no draft length marks the edge.
-    edge = None if result.scenario.tree_tokens else tile.draft_length or None
-    inside = [one for one in candidates if edge is not None and one.verified_tokens <= edge + 1]
+    edge = tile.draft_length if detail.full and not result.scenario.tree_tokens else None
+    inside = [one for one in candidates if edge and one.verified_tokens <= edge + 1]
     for one in candidates:
-        speedup = one.speedup or 0
-        bar = "█" * max(round(_BAR_COLUMNS * speedup / fastest), 1)
-        mark = ""
+        speedup, mark = one.speedup or 0, ""
         if one.draft_length == result.draft_length:
             mark = "  ← best" if speedup == fastest else "  ← chosen"
-        page.verbatim(f"  {one.draft_length:>3}  {bar:<{_BAR_COLUMNS}}  {units.times(speedup)}{mark}")
+        page.verbatim(
+            f"  {one.draft_length:>3}  {bar(speedup, fastest, _BAR_COLUMNS)}  {units.times(speedup)}{mark}"
+        )
         if inside and one is inside[-1]:
             page.verbatim(f"       {f' tile edge: {tile_arithmetic(tile)} ':─^{_BAR_COLUMNS}}", "dim")
-    if result.scenario.tree_tokens and tile.utilization:
+    if detail.full and result.scenario.tree_tokens and tile.utilization:
         page.text(f"The tree's nodes fill {tile.utilization:.0%} of their attention tiles.", prefix="  ")
 
 
-def _show_break_even(page: Page, result: Recommendation) -> None:
+def show_break_even(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
     page.heading("Accept length needed to break even")
     rows = []
-    for one in [one for one in result.candidates if one.draft_length][:8]:
+    for one in [one for one in result.candidates if one.draft_length][: detail.rows]:
         needed = one.break_even_accept_length
         note = "out of reach" if needed >= one.draft_length + 1 else ""
         rows.append((str(one.draft_length), units.seconds(one.round_s), f"{needed:.2f}", note))
     page.table(("draft length", "round time", "accept length needed", ""), rows, ">>><")
     page.text("Measure yours with `specplan acceptance`, then pass --acceptance-from.", prefix="  ")
-
-
-def show_breakdown(page: Page, result: Recommendation) -> None:
-    total_s = sum(share.time_s for share in result.breakdown)
-    step = units.seconds(result.baseline_step_s)
-    drafts = result.draft_length > 0
-    page.heading(
-        f"A round takes {units.seconds(total_s)}, a plain step {step}"
-        if drafts
-        else f"A plain step takes {step}"
-    )
-    rows = [
-        (
-            f"verify: {share.part}" if share.bound and drafts else share.part,
-            units.seconds(share.time_s),
-            f"{share.time_s / total_s:.0%}",
-            share.bound or "",
-        )
-        for share in result.breakdown
-    ]
-    page.table(("part", "time", "share", "bound by"), rows, "<>><")

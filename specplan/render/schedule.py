@@ -1,21 +1,18 @@
 """A schedule as a terminal page."""
 
 from specplan.core import units
-from specplan.planning.schedule import LatencyGoal, Range, Schedule
+from specplan.planning.schedule import LatencyGoal, Point, Range, Schedule
 from specplan.render.engine import show_engine_settings
-from specplan.render.recommend import acceptance_text, marked, traffic_field
-from specplan.render.terminal import Page, gpus
+from specplan.render.phrases import acceptance_text, gain_text, marked, scope, traffic_field
+from specplan.render.terminal import Page, counted, gpus
 
-DOES_NOT_FIT = "Does not fit: there is no room for the weights, the drafter and one sequence"
 MAP_HEADING = "Best draft length and its speedup, by context (rows) and batch (columns)"
 _MAP_COLUMNS = 7
 
 
 def print_schedule(result: Schedule) -> None:
     page = Page()
-    page.text(
-        marked("Draft length by batch size", result.hypothetical) if result.kv_batch else DOES_NOT_FIT, "bold"
-    )
+    page.text(headline(result), "bold")
     page.text(subject(result))
     if not result.kv_batch:
         page.notes(result.warnings, result.assumptions)
@@ -30,11 +27,27 @@ def print_schedule(result: Schedule) -> None:
         show_engine_settings(page, result.engine_settings)
 
 
+def headline(result: Schedule) -> str:
+    if not result.kv_batch:
+        return "Does not fit: there is no room for the weights, the drafter and one sequence"
+    last, whole = result.ranges[-1], result.scenario.output_tokens is not None
+    stops = last.draft_length == 0
+    lengths = sorted({one.draft_length for one in (result.ranges[:-1] if stops else result.ranges)})
+    if not lengths:
+        return f"Do not speculate at any batch up to {last.max_batch:,} ({scope(whole)})"
+    tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
+    reach = f", and stop from batch {last.min_batch:,}" if stops else f" up to batch {last.max_batch:,}"
+    gain = f" ({scope(whole)})"
+    if point := next((one for one in reversed(result.points) if one.draft_length and one.fits), None):
+        gain = f". At batch {point.batch:,}: {gain_text(point.speedup, None, whole, result.chat_speedup)}"
+    return marked(f"Draft {tokens}{reach}{gain}", result.hypothetical)
+
+
 def subject(result: Schedule) -> str:
     engine = f", {result.scenario.engine}" if result.scenario.engine else ""
     return (
-        f"{result.model} with {result.drafter} on {gpus(result.tp, result.gpu)}{engine}, context "
-        f"{result.context:,}"
+        f"{result.model} with {result.drafter} on {gpus(result.gpus or result.tp, result.gpu)}{engine}, "
+        f"context {result.context:,}"
     )
 
 
@@ -92,13 +105,9 @@ def show_rates(page: Page, result: Schedule) -> None:
         [(f"{p.baseline_tokens_per_s:,.0f}", f"{p.tokens_per_s:,.0f}") for p in result.points]
     )
     rows = [
-        (
-            str(one.batch),
-            str(one.draft_length),
-            units.times(one.speedup),
-            *rates,
-            "" if one.fits else "requests queue",
-        )
+        (str(one.batch), str(one.draft_length), units.times(one.speedup), *rates, "")
+        if one.fits
+        else (str(one.batch), str(one.draft_length), "", "", "", "requests queue")
         for one, *rates in zip(result.points, each, total, strict=True)
     ]
     page.table(("batch", "length", "speedup", "for each user", "for all users", ""), rows, ">>>>><")
@@ -117,16 +126,21 @@ def _show_map(page: Page, result: Schedule) -> None:
     rows = []
     for plan in result.contexts:
         points = [plan.points[column] for column in columns]
-        cells = [f"{one.draft_length} {one.speedup:.1f}×" if one.draft_length else "off" for one in points]
-        marked = [cell + (" " if one.fits else "*") for cell, one in zip(cells, points, strict=True)]
-        rows.append((f"{plan.context // 1024}k" if plan.context % 1024 == 0 else str(plan.context), *marked))
+        context = f"{plan.context // 1024}k" if plan.context % 1024 == 0 else str(plan.context)
+        rows.append((context, *map(_cell, points)))
     page.table(
-        ("context", *(f"{result.points[column].batch} " for column in columns)),
+        ("context", *(str(result.points[column].batch) for column in columns)),
         rows,
         ">" * (len(columns) + 1),
     )
-    if any("*" in cell for row in rows for cell in row):
-        page.text("* The KV cache does not hold this many sequences.", prefix="  ")
+    if any("full" in row for row in rows):
+        page.text("full: the KV cache does not hold this many sequences.", prefix="  ")
+
+
+def _cell(point: Point) -> str:
+    if not point.fits:
+        return "full"
+    return f"{point.draft_length} {point.speedup:.1f}×" if point.draft_length else "off"
 
 
 def show_dynamic(page: Page, result: Schedule) -> None:
@@ -135,7 +149,7 @@ def show_dynamic(page: Page, result: Schedule) -> None:
     first = result.dynamic[0]
     page.heading(
         f"A draft length that adapts each round, simulated on easy and hard prompts "
-        f"(alpha {first.easy_alpha:.2f} and {first.hard_alpha:.2f})"
+        f"(alpha {first.easy_alpha:.2f} and {first.hard_alpha:.2f}), {scope(False)}"
     )
     rows = [
         (
@@ -145,5 +159,6 @@ def show_dynamic(page: Page, result: Schedule) -> None:
             f"{one.dynamic_speedup / one.fixed_speedup - 1:+.1%}",
         )
         for one in result.dynamic
+        if one.batch <= result.kv_batch
     ]
     page.table(("batch", "best fixed length", "dynamic", "gain"), rows, ">>>>")

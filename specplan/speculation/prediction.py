@@ -85,11 +85,11 @@ class Prediction:
     @cached_property
     def speedup_range(self) -> tuple[Array, Array]:
         """80% of runs fall inside it. Prefill takes as long with speculation, so it narrows the range."""
-        return self._doubt.around(self.speedup, self.served.decoding_share)
+        return self.doubt.around(self.speedup, self.served.decoding_share)
 
     @cached_property
     def decode_speedup_range(self) -> tuple[Array, Array]:
-        return self._doubt.around(self.decode_speedup, 1.0)
+        return self.doubt.around(self.decode_speedup, 1.0)
 
     @property
     def tokens_per_s_per_gpu(self) -> Array:
@@ -125,7 +125,7 @@ class Prediction:
         return self.lengths[int(self.best())]
 
     @cached_property
-    def _doubt(self) -> Doubt:
+    def doubt(self) -> Doubt:
         errors, lengths = self.server.errors, self.lengths
         attention_share = self.round.verify.part_s(Part.ATTENTION) / self.round_s
         return Doubt(

@@ -22,14 +22,15 @@ def test_the_answer_and_its_arithmetic_come_first(cli, llama):
     assert "128/8 − 1 = 15" in outcome.out.splitlines()[0]
 
 
-def test_a_drafter_adds_the_chart_and_the_round(cli, llama):
-    out = cli("recommend", *llama, "--method", "eagle3").out
+def test_explain_adds_the_round_and_its_sources(cli, llama):
+    out = cli("recommend", *llama, "--method", "eagle3", "--explain").out
     for words in (
         "← ",
         "tile edge",
         "bound by",
         "slower than plain decoding from batch",
         "of the KV cache",
+        "vllm-project/vllm",
         "Assumptions",
     ):
         assert words in " ".join(out.split())

@@ -123,6 +123,7 @@ def test_the_page_leads_with_both_counts(cli, examples):
     flags += ["--requests-per-s", 100, "--max-time-per-token-ms", 12, "--gpu-price", 3]
     result = cli(*flags, "--format", "json").json
     first = f"{result['best']['gpus']} GPUs with speculation, {result['baseline']['gpus']} without"
+    first += f". At low acceptance it takes {result['gpus_at_low_acceptance']}"
     assert cli(*flags).out.splitlines()[0] == first
     assert first in cli(*flags, "--format", "html").out
     assert cli(*flags, "--format", "engine").out.strip() == result["engine_settings"]["text"]

@@ -25,7 +25,7 @@ def test_a_bare_plan_says_what_g_is_and_then_what_to_do(cli, examples):
         "128/8 − 1 = 15",
         "query heads that share a KV head",
         "ceiling",
-        f"Start with {length} tokens",
+        f"--method eagle3: {length} tokens",
         "dflash",
     ]
     assert re.search(".*".join(map(re.escape, in_order)), text)

@@ -201,7 +201,8 @@ def test_a_plan_prints_the_command_that_times_it(cli):
     for flags in ("-p 1-17 -n 0 -d 4096", "-ctk q4_0", "-ncmoe 9"):
         assert flags in command
     assert (
-        "llama-bench -m" in cli("recommend", "--model", EXAMPLES / "llama-3.1-8b.json", "--gpu", "m4-max").out
+        "llama-bench -m"
+        in cli("recommend", "--model", EXAMPLES / "llama-3.1-8b.json", "--gpu", "m4-max", "--explain").out
     )
     assert plan(weight_dtype=None, engine="vllm").bench_command is None
 

@@ -95,7 +95,7 @@ def test_tile_edges_follow_each_full_tile(qwen, tile, edges):
         ({"draft_length": 0}, "Verify time"),
         ({"method": "layer-skip"}, "Round time"),
         ({"method": "eagle3", "draft_length": 3}, "Speedup"),
-        ({"alpha": 0, "batch": 4096, "tp": 1, "weight_dtype": "fp8"}, "Speedup"),
+        ({"alpha": 0, "batch": 4096, "context": 16, "weight_dtype": "fp8"}, "Speedup"),
     ],
     ids=str,
 )
@@ -108,10 +108,10 @@ def test_every_kind_of_answer_is_drawn(qwen, settings, first_chart):
 
 def test_the_map_has_each_context_and_batch_and_hatches_what_does_not_fit(results, pages):
     points = [point for plan in results["schedule"].contexts for point in plan.points]
-    cells = re.findall(r'<td( class="hatched")? style="[^"]*"><b>(\w+)</b>', pages["schedule"])
+    cells = re.findall(r'<td( class="hatched")? style="[^"]*"><b>(\w*)</b>', pages["schedule"])
     assert {point.fits for point in points} == {True, False}
     assert [(not hatched, text) for hatched, text in cells] == [
-        (point.fits, str(point.draft_length or "off")) for point in points
+        (point.fits, str(point.draft_length or "off") * point.fits) for point in points
     ]
 
 
@@ -127,15 +127,15 @@ def test_a_schedule_is_summed_up_in_a_line(results, ranges, title):
     result = results["schedule"]
     keys = ("min_batch", "max_batch", "draft_length")
     changed = [result.ranges[0].model_copy(update=dict(zip(keys, one, strict=True))) for one in ranges]
-    assert title_of(page_for(result.model_copy(update={"ranges": changed}))) == title
+    assert title_of(page_for(result.model_copy(update={"ranges": changed}))).startswith(title)
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_schedule_of_one_batch_that_does_not_fit(examples):
     result = specplan.schedule(model=examples / "qwen3-32b.json", gpu="l4", tp=1, max_batch=1)
     page = page_for(result)
-    assert len(charts_of(page)) == 2
-    assert page.count('class="hatched"') == len(result.contexts)
+    assert title_of(page).startswith("Does not fit")
+    assert not charts_of(page) and "Speedup" not in text_of(page)
 
 
 def test_the_pareto_plot_has_a_point_for_every_variant(results, pages):

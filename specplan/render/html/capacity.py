@@ -4,7 +4,6 @@ from matplotlib.axes import Axes
 
 from specplan.planning.capacity import Capacity
 from specplan.render import capacity as words
-from specplan.render.engine import show_engine_settings
 from specplan.render.html.page import Chart, HtmlPage, Tone
 from specplan.render.html.plotting import ORANGE, SERIES, chart, mark_x
 
@@ -23,9 +22,7 @@ def draw(result: Capacity) -> HtmlPage:
     page.charts(_frontier_chart(result))
     page.heading("The answer")
     words.show_answer(page, result)
-    if result.engine_settings:
-        show_engine_settings(page, result.engine_settings)
-    words.show_frontier(page, result)
+    words.show_reasons(page, result)
     page.notes(result.warnings, result.assumptions)
     return page
 

@@ -11,6 +11,7 @@ from specplan.core.units import times
 from specplan.planning.recommendation import Acceptance, Recommendation
 from specplan.render.html.page import Chart
 from specplan.render.html.plotting import BLUE, GREEN, GREY, INK, ORANGE, chart, label_ticks, mark_x, ratio_y
+from specplan.render.phrases import scope
 from specplan.render.recommend import kernel_edge_text
 
 _WIDEST_JOINED = 8
@@ -26,7 +27,7 @@ def speedup_chart(result: Recommendation) -> Chart:
             axes.fill_between(lengths, lows, highs, color=BLUE, alpha=0.13, linewidth=0, label="80% range")
         else:
             axes.vlines(lengths, lows, highs, color=BLUE, alpha=0.25, linewidth=10, label="80% range")
-        ratio_y(axes, "speedup over plain decoding")
+        ratio_y(axes, f"speedup {scope(result.end_to_end is not None)}")
         _mark_limits(axes, result)
 
     return chart(
@@ -119,7 +120,7 @@ def tile_edges(result: Recommendation) -> list[float]:
         if math.ceil(group * longer.verified_tokens / rows) > math.ceil(group * one.verified_tokens / rows)
         and longer.draft_length - one.draft_length <= _WIDEST_JOINED
     ]
-    return edges if result.tile.of == "attention" else edges[:1]  # llama.cpp changes kernel only once
+    return edges if result.tile.of == "attention" else edges[:1]  # the kernel changes only once
 
 
 def _mark_limits(axes: Axes, result: Recommendation) -> None:

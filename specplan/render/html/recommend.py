@@ -3,7 +3,6 @@
 from specplan.core import units
 from specplan.planning.recommendation import Recommendation
 from specplan.render import recommend as words
-from specplan.render.engine import show_engine_settings, show_launch_step
 from specplan.render.html import lengths
 from specplan.render.html.page import HtmlPage, Tone
 from specplan.render.html.roofline import roofline_chart
@@ -12,29 +11,19 @@ from specplan.render.terminal import rounded
 
 def draw(result: Recommendation) -> HtmlPage:
     page = HtmlPage("recommend", words.headline(result), words.subject(result), _tone(result))
-    if result.basis == "speedup" and not words.can_run(result):
-        page.fields([("Memory", words.memory_text(result))])
-        page.notes(result.warnings, result.assumptions)
-        return page
-    page.figures(*_figures(result))
-    by_length = lengths.break_even_chart if result.speedup is None else lengths.speedup_chart
-    page.charts(by_length(result), roofline_chart(result.roofline))
-
-    page.heading("Why")
-    if result.basis == "hardware":
-        words.show_ceiling(page, result)
-    else:
-        words.show_speedup(page, result)
-        words.show_breakdown(page, result)
-        if result.acceptance and len(result.candidates) > 1:
-            page.charts(lengths.cost_chart(result), lengths.acceptance_chart(result.acceptance))
-    if result.engine_settings:
-        show_engine_settings(page, result.engine_settings)
-        show_launch_step(page, result.scenario, result.method)
-    if result.bench_command and words.can_run(result):
-        from specplan.render.bench import show_bench_step
-
-        show_bench_step(page, result.bench_command, result.scenario.gpu or result.gpu)
+    if not result.failure:
+        page.figures(*_figures(result))
+        # A plan of version 1 may lack the speedups of its other lengths.
+        known = all(one.speedup for one in result.candidates)
+        by_length = lengths.speedup_chart if known else lengths.break_even_chart
+        page.charts(by_length(result), roofline_chart(result.roofline))
+    words.show_what_to_do(page, result)
+    if result.basis == "speedup" and not (result.failure or result.speedup):
+        words.show_break_even(page, result)
+    words.show_reasons(page, result)
+    if result.acceptance and len(result.candidates) > 1 and not result.failure:
+        page.heading("A round at each length")
+        page.charts(lengths.cost_chart(result), lengths.acceptance_chart(result.acceptance))
     page.notes(result.warnings, result.assumptions)
     return page
 
@@ -57,10 +46,8 @@ def _figures(result: Recommendation) -> list[tuple[str, str]]:
         figures.append((round_label, units.seconds(chosen.round_s)))
     if result.draft_length and chosen.accept_length:
         figures.append(("Tokens per round", f"{chosen.accept_length:.2f}"))
-    if result.draft_length and result.speedup:
-        figures.append(
-            ("Tokens/s for each user", f"{rounded(1 / step_s)} → {rounded(result.speedup / step_s)}")
-        )
-    else:
-        figures.append(("Plain tokens/s for each user", rounded(1 / step_s)))
-    return [*figures, ("Memory", "fits" if result.memory.fits else "does not fit")]
+    if (rates := words.user_rates(result)) and result.draft_length and result.speedup:
+        figures.append(("Tokens/s for each user", " → ".join(map(rounded, rates))))
+    elif rates:
+        figures.append(("Plain tokens/s for each user", rounded(rates[0])))
+    return figures

@@ -1,0 +1,63 @@
+"""What the pages of several plans say in the same words."""
+
+from specplan.core import units
+from specplan.core.traffic import Lengths, Traffic
+from specplan.planning.recommendation import Acceptance, Interval, Working
+from specplan.render.terminal import counted, rounded
+
+
+def scope(whole_requests: bool) -> str:
+    return "for whole requests" if whole_requests else "for decoding alone"
+
+
+def gain_text(speedup: float, interval: Interval | None, whole_requests: bool, chat: float | None) -> str:
+    """A speedup, what it is of, its range, and what is left of it once prompts are counted."""
+    doubt = f" (80% range {span(interval)})" if interval else ""
+    on_chat = f", {units.times(chat)} on chat" if chat else ""
+    return f"{units.times(speedup)} {scope(whole_requests)}{doubt}{on_chat}"
+
+
+def host_text(working: Working | None) -> str:
+    needed = working and working.memory.host_bytes
+    return f", {units.size(needed)} of the host's RAM" if needed else ""
+
+
+def marked(headline: str, hypothetical: bool) -> str:
+    return f"Hypothetical: {headline[0].lower()}{headline[1:]}" if hypothetical else headline
+
+
+def span(interval: tuple[float, float]) -> str:
+    return f"{interval[0]:.2f} to {interval[1]:.2f}"
+
+
+def acceptance_text(acceptance: Acceptance) -> str:
+    positions = " ".join(f"{share:.2f}" for share in acceptance.per_position[:16])
+    if len(acceptance.per_position) > 16:
+        positions += " ..."
+    if acceptance.drafting_share < 1:
+        positions += f". These are of the {acceptance.drafting_share:.0%} of steps that have a draft"
+    return (
+        f"{acceptance.source}. At draft length {acceptance.draft_length}: accept length "
+        f"{acceptance.accept_length:.2f}, "
+        f"alpha {acceptance.alpha:.2f}, accepted/drafted {acceptance.accepted_per_drafted:.0%}, "
+        f"per position {positions}"
+    )
+
+
+def traffic_field(traffic: Traffic | None) -> list[tuple[str, str]]:
+    """What was read from `--traffic`, so that the user can check it."""
+    if traffic is None:
+        return []
+
+    def lengths(name: str, one: Lengths) -> str:
+        spread = f" (median {one.p50:,.0f}, 99th percentile {one.p99:,.0f})" if one.p50 and one.p99 else ""
+        return f"mean {name} {one.mean:,.0f} tokens{spread}"
+
+    parts = [counted(traffic.requests, "request")] if traffic.requests else []
+    parts += [lengths("prompt", traffic.prompt_tokens), lengths("reply", traffic.output_tokens)]
+    if traffic.requests_per_s:
+        peak = f", peaking at {rounded(traffic.peak_requests_per_s)}" if traffic.peak_requests_per_s else ""
+        parts.append(f"{rounded(traffic.requests_per_s)} requests/s{peak}")
+    if traffic.concurrency:
+        parts.append(f"{rounded(traffic.concurrency)} at once")
+    return [("Traffic", f"From {traffic.source}: {'; '.join(parts)}")]
