@@ -132,7 +132,7 @@ def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
     gains = [gain.model_copy(update={} if whole else _decoding(gain)) for gain in result.methods]
     if detail.rows:
         page.verbatim()
-        ceiling = "This is a ceiling, not a setting: it ignores how many drafted tokens are accepted."
+        ceiling = "That length is a ceiling, not a setting: it ignores how many drafted tokens are accepted."
         at_tile = result.draft_length == result.tile.draft_length
         page.text(f"{_tile_text(result.tile) if at_tile else result.reason} {ceiling}")
     page.heading("What to do")

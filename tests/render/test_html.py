@@ -135,7 +135,8 @@ def test_a_schedule_of_one_batch_that_does_not_fit(examples):
     result = specplan.schedule(model=examples / "qwen3-32b.json", gpu="l4", tp=1, max_batch=1)
     page = page_for(result)
     assert title_of(page).startswith("Does not fit")
-    assert not charts_of(page) and "Speedup" not in text_of(page)
+    assert not charts_of(page)
+    assert "Speedup" not in text_of(page)
 
 
 def test_the_pareto_plot_has_a_point_for_every_variant(results, pages):

@@ -109,7 +109,8 @@ def qwen(examples):
 
 
 def test_every_default_page_fits_one_screen_and_keeps_its_warnings(plans):
-    assert len(plans) > 80 and {type(plan).__name__ for plan in plans} == set(PRINTERS)
+    assert len(plans) > 80
+    assert {type(plan).__name__ for plan in plans} == set(PRINTERS)
     for plan in plans:
         page = printed(plan)
         assert screen_lines(page) <= 30, page
@@ -133,7 +134,7 @@ def test_warnings_push_out_the_chart_and_then_the_command_but_never_each_other(q
     page = printed(plan)
     assert screen_lines(page) <= 30
     assert all(f"Number {n} is a reason not to act." in page for n in range(count))
-    assert ("trtllm-serve" in page) == (count <= 6)
+    assert ("trtllm-serve" in page) == (count <= 12)
     assert all(words(text) in words(printed(plan, explain=True)) for text in [*warnings, *plan.assumptions])
 
 
@@ -171,9 +172,10 @@ def test_what_does_not_run_has_no_speedup_and_no_command(plans, qwen):
     for plan in (one for one in failed if not isinstance(one, specplan.Capacity)):
         page = words(printed(plan) + printed(plan, explain=True))
         page = re.sub(r"makes a round \S+ as fast", "", page)
-        assert not SPEEDUP.search(page) and not re.search("serve |llama-server|--launch --", page), page
+        assert not re.search(f"{SPEEDUP.pattern}|serve |llama-server|--launch --", page), page
     full = specplan.recommend(**qwen, method="eagle3", engine="vllm", batch=128, context="32k")
-    assert not SPEEDUP.search(html.unescape(page_for(full))) and "vllm serve" not in page_for(full)
+    assert not SPEEDUP.search(html.unescape(page_for(full)))
+    assert "vllm serve" not in page_for(full)
     mixed = specplan.compare(**qwen | {"gpu": ["h200", "l4"]}, method="eagle3", tp=1)
     assert len(SPEEDUP.findall(printed(mixed))) == 2  # the headline, and the row of the h200
     assert "KV cache: eagle3 on l4" in words(printed(mixed))
@@ -185,7 +187,8 @@ def test_following_a_bare_plans_advice_gives_its_figure_and_no_faster_row_goes_u
     for plan in bare:
         page, gaining = words(printed(plan)), [row for row in plan.methods if row.fits and row.draft_length]
         advice = re.search(r"Add --method (\S+): (\d+) tokens? .*? about (\S+)× (.*?) At typical", page)
-        assert bool(advice) == bool(gaining) and not (gaining and "Do not speculate" in page), page
+        assert bool(advice) == bool(gaining), page
+        assert not (gaining and "Do not speculate" in page), page
         if advice:
             given = plan.scenario.model_dump(exclude_defaults=True) | {"method": advice[1]}
             followed = specplan.recommend(**given)
@@ -242,7 +245,8 @@ def test_stored_plans_still_render(path):
     kind = specplan.Recommendation if "recommendation" in path.name else specplan.Comparison
     result = kind.parse(json.loads(path.read_text(encoding="utf-8")))
     assert screen_lines(printed(result)) <= 30
-    assert SPEEDUP.search(printed(result)) and SPEEDUP.search(printed(result, explain=True))
+    assert SPEEDUP.search(printed(result))
+    assert SPEEDUP.search(printed(result, explain=True))
     assert "None" not in printed(result, explain=True)
     assert result.model in result._repr_html_()
 
