@@ -17,10 +17,11 @@ from specplan.checks.rules import RULES, RuleResult, shards
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
+from specplan.designs.buildable import unusual_sizes
 from specplan.designs.experts import FOLLOWERS, ExpertSizer
 from specplan.designs.search import mix_periods
 from specplan.designs.settings import USUAL_TOLERANCE, Axis
-from specplan.designs.template import MIX_AXES, nearest_first
+from specplan.designs.template import MIX_AXES, Sizes, nearest_first, power_of_two
 from specplan.models.fields import Fields
 
 Passes = Callable[[Change], bool]
@@ -163,6 +164,12 @@ def _first(changes: Iterable[Change], passes: Passes) -> Change | None:
     return next(filter(passes, changes), None)
 
 
+def _resized(case: Case, options: Iterable[Sizes], passes: Passes) -> Change | None:
+    """The first of the sizes that passes, among those that someone would build."""
+    buildable = (sizes for sizes in options if not unusual_sizes(case.source.template, sizes))
+    return _first(map(Change, buildable), passes)
+
+
 def _setting(key: str, values: Iterable[object], passes: Passes) -> Change | None:
     return _first((Change(settings={key: value}) for value in values), passes)
 
@@ -184,7 +191,7 @@ def _try_heads(case: Case, passes: Passes) -> Change | None:
             sizes = {axis: size for axis, size in pairs.items() if size != getattr(now, axis)}
             if sizes and template.allows(sizes) and shards(query_heads, kv_heads, case.given_attention_tp):
                 options.append(sizes)
-    return _first(map(Change, nearest_first(now, options)[:_MOST_TRIED]), passes)
+    return _resized(case, nearest_first(now, options), passes)
 
 
 def _try_layer_mix(case: Case, passes: Passes) -> Change | None:
@@ -197,15 +204,14 @@ def _try_layer_mix(case: Case, passes: Passes) -> Change | None:
         for period in mix_periods(template.shape, axis)
         if period > 1
     )
-    return _first(map(Change, options), passes)
+    return _resized(case, options, passes)
 
 
 def _try_latent_rank(case: Case, passes: Passes) -> Change | None:
     template = case.source.template
     if Axis.LATENT_RANK in template.rigid:
         return None
-    ranks = (template.shape.latent_rank * quarters // 4 for quarters in (3, 2))
-    return _first((Change({Axis.LATENT_RANK: rank}) for rank in ranks), passes)
+    return _resized(case, [{Axis.LATENT_RANK: power_of_two(template.shape.latent_rank - 1)}], passes)
 
 
 def _try_experts(case: Case, passes: Passes) -> Change | None:
@@ -214,13 +220,11 @@ def _try_experts(case: Case, passes: Passes) -> Change | None:
     if Axis.TOP_K in template.rigid:
         return None
     now = template.shape
-    sizer = ExpertSizer(
-        template, FOLLOWERS, (), USUAL_TOLERANCE, template.width_step(case.tp), case.scenario.ep
-    )
+    sizer = ExpertSizer(template, FOLLOWERS, (), USUAL_TOLERANCE, case.tp, case.scenario.ep)
     choices = [{Axis.TOP_K: top_k} for top_k in (now.top_k * 3 // 4, now.top_k // 2) if top_k]
     shared = [] if Axis.SHARED_EXPERTS in template.rigid else [{Axis.SHARED_EXPERTS: now.shared_experts + 1}]
     balanced = filter(None, (sizer.sizes(template.model, chosen) for chosen in (*choices, *shared)))
-    return _first(map(Change, (*balanced, *choices)), passes)
+    return _resized(case, (*balanced, *choices), passes)
 
 
 def _try_round_sizes(case: Case, passes: Passes) -> Change | None:
@@ -233,7 +237,7 @@ def _try_round_sizes(case: Case, passes: Passes) -> Change | None:
         near = {(now // step + up) * step for step in steps for up in (0, 1)} - {0, now}
         choices.append([{}, *({axis: size} for size in near if axis not in template.rigid)])
     options = (hidden | width for hidden, width in product(*choices) if hidden or width)
-    return next(filter(passes, map(Change, nearest_first(template.shape, options))), None)
+    return _resized(case, nearest_first(template.shape, options), passes)
 
 
 def _try_draft_length(case: Case, passes: Passes) -> Change | None:

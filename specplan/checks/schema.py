@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, create_model
 
 from specplan.core.settings import MAX_BATCH, Count, Location, Scenario, Settings, Share
-
-GEMM_TILE = 128
+from specplan.designs.buildable import GEMM_TILE
 
 
 def _alignment(value: Any) -> Any:

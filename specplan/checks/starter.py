@@ -10,12 +10,13 @@ import yaml
 from specplan.checks.case import Case, Change
 from specplan.checks.design_file import UNNAMED, CaseReader
 from specplan.checks.rules import RULES
-from specplan.checks.schema import GEMM_TILE, Checks
+from specplan.checks.schema import Checks
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, check_writable, keep_inputs, write_text
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.designs.buildable import GEMM_TILE
 from specplan.designs.settings import LISTED, each_load
 from specplan.engines.default import choose_engine
 from specplan.hardware.catalogue import shipped_name

@@ -3,29 +3,32 @@
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import check_writable
 from specplan.core.keywords import takes
 from specplan.core.methods import Method
+from specplan.core.names import Workload
 from specplan.core.notes import Notes
+from specplan.designs.buildable import unusual_sizes
 from specplan.designs.emit import write_configs
 from specplan.designs.experts import CHOICES, FOLLOWERS
+from specplan.designs.gain import gain_with_range
 from specplan.designs.mtp_depth import mtp_depth
-from specplan.designs.pareto import eligible, pareto_set
-from specplan.designs.reasons import given_up, move, reasons, variant_name
-from specplan.designs.result import Advice, Design, RetainedShares, Score, Shape, Variant
-from specplan.designs.scoring import Scorer, experts_read, tile_fill, tile_fills
+from specplan.designs.pareto import pareto_set
+from specplan.designs.reasons import changed_sizes, given_up, moves, reasons, variant_name
+from specplan.designs.result import Advice, Design, RetainedShares, Shape, Variant, has_gain
+from specplan.designs.scoring import Scored, Scorer, experts_read, read_loads, tile_fill, tile_fills
 from specplan.designs.search import ALTERNATIVES, Search, Sizing, choose_axes, query_width_share
 from specplan.designs.settings import LISTED, Axis, DesignSettings, each_load
 from specplan.designs.template import MIX_AXES, Template
+from specplan.models.architecture import Architecture
 from specplan.models.reader import load_config, read_config, with_values
 from specplan.models.sources import model_name
 from specplan.planning.ceiling import attention_share, group_size
 from specplan.setup.input_files import input_files
-from specplan.setup.setup import DraftingSetup
+from specplan.setup.inputs import Inputs
 from specplan.speculation.lengths import verified_tokens
 
 QUALITY = (
@@ -55,21 +58,26 @@ def design(**settings: Any) -> Design:
     template = _with_drafting_layer(_read(shared.model), shared, notes)
     if shared.emit:
         check_writable(Path(shared.emit, "original", "config.json"))
-    scorer = Scorer(loads, template.model)
+    inputs = read_loads(loads, template.model)
+    scorer = Scorer(inputs)
     notes.extend(scorer.notes)
-    setup, baseline = scorer.score(template.model)
-    fills = tile_fills(setup, baseline[0].draft_length)
+    baseline = scorer.score(template.model)
+    setup, first = baseline.setup, baseline.scores[0]
     axes = choose_axes(template, shared, setup.drafter.method, scorer.longest_context)
-    groups = [fill.group_size for fill in fills.groups] if fills else []
-    search = Search(template, shared, [axis for axis in axes if not axes[axis]], scorer.tp, groups)
+    search = Search(template, shared, [axis for axis in axes if not axes[axis]], scorer.tp)
 
-    scored = _score_all(search, scorer, setup, baseline, notes)
+    scored = _score_all(search, scorer, baseline, notes)
     allowed = [variant for one, variant in scored if search.has_enough_kv_heads(one.shape)]
-    front, advice = pareto_set(allowed), _advice(template, eligible(allowed))
+    front, advice = pareto_set(allowed), _advice(template, allowed)
+    if not scorer.with_prefill and any(load.batch > 1 for load in scorer.loads):
+        models = {variant.name: one.model for one, variant in scored}
+        advice = [
+            one.model_copy(update={"chat_gain": _chat_gain(inputs, models[one.variant])}) for one in advice
+        ]
     depths = [
-        mtp_depth(variant, scorer.score(one.model)[0], baseline[0], setup)
+        mtp_depth(variant, scorer.score(one.model).setup, first, setup)
         for one, variant in scored
-        if one.chosen == (Axis.MTP_LAYERS,) and template.shape.mtp_layers
+        if one.chosen == (Axis.MTP_LAYERS,) and template.shape.mtp_layers and variant.gain_range
     ]
     paths = {}
     if shared.emit:
@@ -87,11 +95,11 @@ def design(**settings: Any) -> Design:
         loads=scorer.loads,
         axes=[axis.value for axis in search.axes],
         skipped_axes={axis.value: reason for axis, reason in axes.items() if reason},
-        tile_fills=fills,
+        tile_fills=tile_fills(setup, first.draft_length),
         parameter_tolerance=shared.parameter_tolerance,
         model=template.model.name,
         method=setup.drafter.method,
-        tp=baseline[0].tp,
+        tp=first.tp,
         advice=advice,
         mtp_depths=depths,
         with_prefill=scorer.with_prefill,
@@ -121,7 +129,7 @@ def _with_drafting_layer(template: Template, settings: DesignSettings, notes: No
 
 
 def _score_all(
-    search: Search, scorer: Scorer, original: DraftingSetup, baseline: list[Score], notes: Notes
+    search: Search, scorer: Scorer, baseline: Scored, notes: Notes
 ) -> list[tuple[Sizing, Variant]]:
     template = search.template
     scored: list[tuple[Sizing, Variant]] = []
@@ -130,35 +138,34 @@ def _score_all(
             notes.assume("variant-limit", "More distant variants were not scored (--max-variants).")
             break
         try:
-            scored.append((one, _variant(template, one, scorer, original, baseline)))
+            scored.append((one, _variant(template, one, scorer, baseline)))
         except SpecplanError as error:  # such as an exit layer that a shallower variant lacks
             if not notes.has("unscored-variants"):
                 notes.warn("unscored-variants", f"Some variants could not be scored: {error}")
     return scored
 
 
-def _variant(
-    template: Template, one: Sizing, scorer: Scorer, original: DraftingSetup, baseline: list[Score]
-) -> Variant:
-    setup, scores = scorer.score(one.model)
+def _variant(template: Template, one: Sizing, scorer: Scorer, baseline: Scored) -> Variant:
+    setup, scores, gpu_s = scorer.score(one.model)
+    gain, low, high = gain_with_range(baseline.gpu_s, gpu_s, setup.server.errors)
     now, new, first = template.shape, one.shape, scores[0]
     group, tokens = group_size(setup), verified_tokens(setup.server, first.draft_length, setup.expectation)
     fill = tile_fill(setup.server.placement.kernel, group, tokens) if group else None
-    axes = template.changed_axes(one.sizes, new)
+    axes = changed_sizes(now, new)
     running = min(setup.batch, first.kv_tokens // (setup.context * setup.load.streams)) or setup.batch
     return Variant(
         **dict(first),
-        name=variant_name(axes, new),
+        name=variant_name(template.changed_axes(one.sizes, new), new),
         changes={template.keys[axis]: getattr(new, axis) for axis in axes},
         axes=[axis.value for axis in one.chosen],
-        reasons=reasons(template, one, axes, fill, first, experts_read(original, running, tokens)),
+        reasons=reasons(template, one, axes, fill, first, experts_read(baseline.setup, running, tokens)),
         shape=new,
         parameters=one.model.parameters,
         active_parameters=one.model.active_parameters,
         group_size=group,
-        gain=geometric_mean(
-            a.tokens_per_s_per_gpu / b.tokens_per_s_per_gpu for a, b in zip(scores, baseline, strict=True)
-        ),
+        gain=gain,
+        gain_range=(low, high) if has_gain(scores, baseline.scores, scorer.loads) else None,
+        unusual=unusual_sizes(template, one.sizes),
         capacity=RetainedShares(
             cache=scorer.cache_share(one.model),
             full_attention=_full_share(new) / _full_share(now) if _full_share(now) > 0 else 1,
@@ -172,6 +179,18 @@ def _variant(
     )
 
 
+def _chat_gain(inputs: list[Inputs], model: Architecture) -> float | None:
+    """What the same search would give with `--workload chat`."""
+    try:
+        scorer = Scorer([replace(one, usual_workload=Workload.CHAT) for one in inputs])
+        before, after = scorer.score(inputs[0].target), scorer.score(model)
+    except SpecplanError:  # the engine refuses the layout that this load needs
+        return None
+    if not has_gain(after.scores, before.scores, scorer.loads):
+        return None
+    return gain_with_range(before.gpu_s, after.gpu_s, after.setup.server.errors)[0]
+
+
 def _full_share(shape: Shape) -> float:
     return 1 - (shape.sliding_layers + shape.linear_layers) / shape.layers
 
@@ -180,19 +199,21 @@ def _advice(template: Template, variants: list[Variant]) -> list[Advice]:
     """The best single change of each kind. Windows and linear layers are one kind, as are count and top-k."""
     best: dict[object, Advice] = {}
     for one in sorted(variants, key=lambda one: -one.gain):
-        if len(one.axes) != 1 or one.gain < _LEAST_ADVISED_GAIN:
+        if len(one.axes) != 1 or one.unusual or not one.gain_range or one.gain < _LEAST_ADVISED_GAIN:
             continue
         now, axis = template.shape, Axis(one.axes[0])
         grows = axis not in (*CHOICES, *MIX_AXES) and getattr(one.shape, axis) > getattr(now, axis)
         if grows and one.shape.top_k < now.top_k:
             axis = Axis.TOP_K  # the lower top-k is what gains, and the larger size only uses what it frees
         kind = next((frozenset(pair) for pair in ALTERNATIVES if axis in pair), axis)
-        change = move(axis, now, one.shape)
-        if others := [other for other in Axis if other is not axis and template.keys[other] in one.changes]:
-            change += f" ({'; '.join(move(other, now, one.shape) for other in others)})"
-        best.setdefault(
-            kind, Advice(variant=one.name, change=change, gain=one.gain, gives_up=given_up(one.capacity))
-        )
+        if kind not in best:
+            best[kind] = Advice(
+                variant=one.name,
+                change=moves(now, one.shape, [axis]),
+                gain=one.gain,
+                gain_range=one.gain_range,
+                gives_up=given_up(one, now),
+            )
     return list(best.values())[:_MOST_ADVICE]
 
 

@@ -10,17 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specplan.cost.device import Array
+from specplan.cost.device import Array, Numbers
+from specplan.designs.buildable import TOP_KS, round_experts, width_step
 from specplan.designs.settings import Axis
-from specplan.designs.template import Sizes, Template, power_of_two
+from specplan.designs.template import Sizes, Template
 from specplan.models.architecture import Architecture, Moe
 
 FOLLOWERS = (Axis.INTERMEDIATE_SIZE, Axis.EXPERTS, Axis.TOP_K)
 CHOICES = (Axis.EXPERTS, Axis.TOP_K, Axis.SHARED_EXPERTS)
 _CHANGE_COST = 0.02
 """A size follows only if that brings the parameter counts at least this much closer."""
-_RAGGED_COST = 0.005
-"""For a width that is no multiple of a GEMM tile."""
 _UNASKED_COST = 10.0
 
 
@@ -30,14 +29,13 @@ class ExpertSizer:
     searched: Collection[Axis]
     fixed: Collection[Axis]
     tolerance: float
-    width_step: int
+    tp: int
     ep: int
 
-    @property
-    def count_step(self) -> int:
+    def round_count(self, count: Numbers) -> Array:
         """Routing groups and expert-parallel GPUs each take an equal number of experts."""
-        usual = min(power_of_two(self.template.shape.experts // 8), 8)
-        return math.lcm(usual, self.template.routing_groups[0], self.ep)
+        step = math.lcm(self.template.routing_groups[0], self.ep)
+        return np.asarray(np.round(round_experts(count) / step) * step)
 
     def sizes(self, model: Architecture, chosen: Sizes) -> Sizes | None:
         """`chosen` and the sizes that follow, for a `model` that still has the original's experts.
@@ -63,27 +61,34 @@ class ExpertSizer:
                 return kept
             return np.concatenate([kept, others], axis=place)
 
-        reach, step = (4 if reshapes else 1.5), self.width_step
+        reach, step = (4 if reshapes else 1.5), width_step(now.intermediate_size, self.tp)
         steps = np.arange(
             math.ceil(now.intermediate_size / reach / step), now.intermediate_size * reach // step + 1
         )
         width = options(Axis.INTERMEDIATE_SIZE, (steps * float(step))[:, None, None], 0)
         each = per_width * width
         exact_count = (original.parameters - rest - each * shared) / (each + per_router_row)
-        count = options(Axis.EXPERTS, np.round(exact_count / self.count_step) * self.count_step, 1)
+        count = options(Axis.EXPERTS, self.round_count(exact_count), 1)
         always = rest + per_router_row * count + each * shared
         top_k = options(Axis.TOP_K, np.round((original.active_parameters - always) / each), 2)
 
         total_gap = np.abs((always + each * count) / original.parameters - 1)
         active_gap = np.abs((always + each * top_k) / original.active_parameters - 1)
-        cost = total_gap + active_gap + _RAGGED_COST * (width % 128 > 0)
+        cost = total_gap + active_gap
         grid = dict(zip(FOLLOWERS, np.broadcast_arrays(width, count, top_k), strict=True))
         for axis, values in grid.items():
             price = _CHANGE_COST if axis in self.searched else _UNASKED_COST
             cost = cost + price * (values != chosen.get(axis, getattr(now, axis)))
         groups, picked = self.template.routing_groups
         routable = (top_k >= 1) & (top_k < count) & (top_k <= count * picked / groups) & (count >= 2 * groups)
-        allowed = routable & (np.maximum(total_gap, active_gap) <= self.tolerance)
+        usual = [*TOP_KS, *(size - round(shared) for size in TOP_KS), chosen.get(Axis.TOP_K, now.top_k)]
+        buildable = (top_k[..., None] == usual).any(axis=-1)
+        if not chosen.keys() & {
+            Axis.EXPERTS,
+            Axis.TOP_K,
+        }:  # another change must not hide a collapse of routing
+            buildable &= top_k + shared >= (now.top_k + shared_now) / 2
+        allowed = buildable & routable & (np.maximum(total_gap, active_gap) <= self.tolerance)
         if not allowed.any():
             return None
         best = np.where(allowed, cost, np.inf).argmin()

@@ -22,14 +22,17 @@ def objectives(variant: Variant) -> tuple[float, ...]:
     return net_gain(variant), *(round(share / _SHARE_STEP) for share in shares)
 
 
-def eligible(variants: list[Variant]) -> list[Variant]:
-    """Those that fit in memory under every load, or all if none does."""
-    return [one for one in variants if all(score.fits for score in one.scores)] or variants
-
-
 def pareto_set(variants: list[Variant]) -> set[str]:
-    """The names of the undominated variants and of the fastest, among those that fit in memory if any do."""
-    variants = eligible(variants)
+    """The names of the undominated variants and of the fastest, among those that fit in memory if any do.
+
+    A variant with unusual sizes displaces none that someone would build.
+    """
+    variants = [one for one in variants if one.always_fits] or variants
+    buildable = [one for one in variants if not one.unusual]
+    return _front(variants) | (_front(buildable) if len(buildable) < len(variants) else set())
+
+
+def _front(variants: list[Variant]) -> set[str]:
     front = [variants[index] for index in undominated([objectives(one) for one in variants])]
     return {one.name for one in (*front, *sorted(variants, key=lambda one: -one.gain)[:1])}
 

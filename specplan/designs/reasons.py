@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from specplan.designs.experts import CHOICES
-from specplan.designs.result import RetainedShares, Score, Shape, TileFill
+from specplan.designs.result import Score, Shape, TileFill, Variant
 from specplan.designs.search import Sizing
 from specplan.designs.settings import Axis
-from specplan.designs.template import Template
+from specplan.designs.template import MIX_AXES, Template
 
 # A variant's name is made of the short words, and a sentence starts with the label.
 _WORDS = {
@@ -34,19 +34,38 @@ def variant_name(axes: Sequence[Axis], shape: Shape) -> str:
 def move(axis: Axis, before: Shape, after: Shape) -> str:
     """KV heads 8 → 4."""
     label = "Expert width" if axis is Axis.INTERMEDIATE_SIZE and after.experts else _WORDS[axis][1]
-    share = f" of {after.layers}" if axis in (Axis.SLIDING_LAYERS, Axis.LINEAR_LAYERS) else ""
+    share = f" of {after.layers}" if axis in MIX_AXES else ""
     return f"{label} {getattr(before, axis):,} → {getattr(after, axis):,}{share}"
 
 
-def given_up(kept: RetainedShares) -> list[str]:
+def moves(before: Shape, after: Shape, first: Sequence[Axis]) -> str:
+    """Every size that differs, with the `first` ones before those that follow from them."""
+    changed = changed_sizes(before, after)
+    leading = "; ".join(move(axis, before, after) for axis in first)
+    following = "; ".join(move(axis, before, after) for axis in changed if axis not in first)
+    return f"{leading} ({following})" if following else leading
+
+
+def changed_sizes(before: Shape, after: Shape) -> list[Axis]:
+    """The head size of latent attention only restates its rank."""
+    restated = Axis.HEAD_DIM if before.latent_rank else None
+    return [axis for axis in Axis if getattr(before, axis) != getattr(after, axis) and axis is not restated]
+
+
+def given_up(variant: Variant, original: Shape) -> list[str]:
     """The parts that model quality depends on and that the variant has less of."""
+    kept, new = variant.capacity, variant.shape
     shares = {
         "KV cache per layer": kept.cache,
         "full-attention layers": kept.full_attention,
         "depth": kept.depth,
         "attention width": kept.query_width,
-        "routed experts' count or top-k": kept.routed_experts,
     }
+    if original.experts:
+        shares["routed experts"] = new.experts / original.experts
+        shares["experts per token"] = (new.top_k + new.shared_experts) / (
+            original.top_k + original.shared_experts
+        )
     return [f"{1 - share:.0%} of the {part}" for part, share in shares.items() if share < _NOTICEABLE]
 
 
@@ -91,23 +110,24 @@ def _compared(after: float, before: float) -> str:
 def _effect(axis: Axis, template: Template, one: Sizing) -> str:
     before, after = getattr(template.shape, axis), getattr(one.shape, axis)
     more, rises = _compared(after, before), after > before
-    if axis not in one.chosen and axis in (Axis.INTERMEDIATE_SIZE, *CHOICES):
-        return f"resized to keep the parameter count{'s' if template.has_experts else ''}"
+    if axis in MIX_AXES and axis not in one.chosen:
+        return "the same pattern over the new layers"
     effects = {
         Axis.KV_HEADS: f"{more} KV cache to store and read",
         Axis.QUERY_HEADS: f"{more} attention arithmetic",
         Axis.HEAD_DIM: f"{more} KV cache and arithmetic for each head",
         Axis.HIDDEN_SIZE: f"{more} data to read in the output head",
-        Axis.INTERMEDIATE_SIZE: f"{more} data to read in each",
+        Axis.INTERMEDIATE_SIZE: f"{more} data to read in each {'expert' if template.has_experts else 'MLP'}",
         Axis.LAYERS: f"{more} KV cache and kernel launch time",
         Axis.SLIDING_LAYERS: f"each caches at most {template.window:,} tokens",
         Axis.LINEAR_LAYERS: "each keeps a state of fixed size in place of a KV cache",
         Axis.LATENT_RANK: f"{more} of the cached latent to store, read and multiply by",
         Axis.EXPERTS: f"{'finer' if rises else 'coarser'} routing",
-        Axis.TOP_K: f"each token goes to {'more' if rises else 'fewer'} experts",
+        Axis.TOP_K: f"each token goes to {after} routed expert{'s' * (after > 1)} in place of {before}",
         Axis.SHARED_EXPERTS: "a shared expert is read once for all the tokens of a pass",
         Axis.MTP_LAYERS: "each has its own weights and KV cache, and reads the prompt"
         if before
         else "the model ships with its drafter",
     }
-    return effects[axis]
+    follows = axis not in one.chosen and axis in (Axis.INTERMEDIATE_SIZE, *CHOICES)
+    return effects[axis] + follows * f", to keep the parameter count{'s' * template.has_experts}"

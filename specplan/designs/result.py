@@ -47,6 +47,8 @@ class Score(Record):
     fits: bool
     # A result that an earlier release stored lacks these.
     tp: int = 0
+    gpus: int | None = None
+    """Those of one server."""
     tokens_per_s_per_gpu: float = 0
     """GPUs that only prefill are counted."""
     experts_read: float | None = None
@@ -82,6 +84,8 @@ class Variant(Score):
     """G, the query heads per KV head on one GPU."""
     gain: float
     """Its tokens/s per GPU divided by the original's, as a geometric mean over the loads."""
+    gain_range: tuple[float, float] | None = None
+    """The 80% range. None unless it `has_gain`."""
     capacity: RetainedShares
     pareto: bool
     scores: list[Score]
@@ -92,6 +96,12 @@ class Variant(Score):
     """Those that one token uses."""
     axes: list[str] = []
     """The axes that the search chose to change. Its other changes follow, to keep the parameter counts."""
+    unusual: list[str] = []
+    """In words, its new sizes that nobody would build. Only a search with `vary` scores such a variant."""
+
+    @property
+    def always_fits(self) -> bool:
+        return all(score.fits for score in self.scores)
 
 
 class Advice(Record):
@@ -100,6 +110,9 @@ class Advice(Record):
     variant: str
     change: str
     gain: float
+    gain_range: tuple[float, float] | None = None
+    chat_gain: float | None = None
+    """For a search of decoding alone above batch 1: its gain on the `chat` workload, if it fits there."""
     gives_up: list[str]
     """In words, the parts that model quality depends on and that shrink."""
 
@@ -137,6 +150,14 @@ class TileFills(Record):
     """Empty if the kernel gives each query head its own tile, so that the group size does not matter."""
 
 
+def has_gain(scores: list[Score], original: list[Score], loads: list[ServingLoad]) -> bool:
+    """Whether a variant fits under every load, and the original has room there for at least one request."""
+    return all(
+        score.fits and before.kv_tokens >= load.context
+        for score, before, load in zip(scores, original, loads, strict=True)
+    )
+
+
 class Design(Result):
     variants: list[Variant]
     """The original, then the others, fastest first."""
@@ -167,10 +188,23 @@ class Design(Result):
         """The variants in the Pareto set, fastest first."""
         return sorted((one for one in self.variants if one.pareto), key=lambda one: -one.gain)
 
+    def has_gain(self, variant: Variant) -> bool:
+        return has_gain(variant.scores, self.original.scores, self.loads)
+
+    @property
+    def failure(self) -> str | None:
+        if any(one.always_fits for one in self.variants):
+            return None
+        return "Neither the original nor any variant fits in memory: lower the load, or raise --tp."
+
     def _table(self, data: Row) -> list[Row]:
-        """One row for each variant under each load."""
+        """One row for each variant under each load. Figures that nobody should act on are blank."""
         return [
-            {key: value for key, value in variant.items() if key != "scores"} | load | score
-            for variant in data["variants"]
-            for load, score in zip(data["loads"], variant["scores"], strict=True)
+            {key: value for key, value in written.items() if key != "scores"}
+            | load
+            | score
+            | ({} if self.has_gain(variant) else {"gain": None})
+            | ({} if score["fits"] else dict.fromkeys(("speedup", "tokens_per_s", "tokens_per_s_per_gpu")))
+            for variant, written in zip(self.variants, data["variants"], strict=True)
+            for load, score in zip(data["loads"], written["scores"], strict=True)
         ]

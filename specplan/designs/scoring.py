@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from specplan.core.errors import SpecplanError
 from specplan.core.notes import Notes
 from specplan.cost.attention_kernel import AttentionKernel
-from specplan.cost.device import Device
+from specplan.cost.device import Array, Device
 from specplan.cost.layout import Layout
 from specplan.cost.memory import sequence_bytes
 from specplan.cost.routing import active_experts
 from specplan.cost.tiles import padded_rows
-from specplan.designs.remembering import remembering
+from specplan.designs.buildable import GROUP_SIZES, LATENT_HEADS
+from specplan.designs.cached_device import CachedDevice
+from specplan.designs.gain import gpu_s_by_part
 from specplan.designs.result import Score, ServingLoad, TileFill, TileFills
 from specplan.designs.settings import DesignSettings
 from specplan.designs.template import main_experts
@@ -29,18 +31,23 @@ from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import verified_tokens
 
 
+class Scored(NamedTuple):
+    setup: DraftingSetup
+    """As deployed for the first load."""
+    scores: list[Score]
+    gpu_s: Array
+    """[part, load]: the GPU-seconds of an output token."""
+
+
 class Scorer:
     """Scores a model under each load, always at the original's acceptance.
 
     With a request's shape and no `tp`, each variant takes the GPUs that it needs. Otherwise all get one `tp`.
     """
 
-    def __init__(self, loads: list[DesignSettings], original: Architecture) -> None:
-        first = loads[0]
+    def __init__(self, inputs: list[Inputs]) -> None:
+        first = inputs[0].scenario
         self.notes = Notes()
-        inputs = [_read(first, original)]
-        shared = {key: getattr(inputs[0], key) for key in ("draft", "acceptance", "traffic")}
-        inputs += [_read(load, original, **shared) for load in loads[1:]]
         setups = [deploy(one, needs_method=True) for one in inputs]
         self.with_prefill = setups[0].load.has_shape
         self.tp = max(setup.layout.tp for setup in setups)
@@ -62,9 +69,11 @@ class Scorer:
             self._groups[load.gpu, setup.require_expectation().curve].append(load)
             self.notes.extend(setup.notes.without("tp"))
             caveats.note_memory(setup, explain.memory(setup, setup.predict([1]), 0), self.notes)
+        grouped = [load for group in self._groups.values() for load in group]
+        self._places = [grouped.index(load) for load in self.loads]
         heaviest = (max(group, key=lambda load: load.batch * load.context) for group in self._groups.values())
         self._heaviest = [by_load[load] for load in heaviest]
-        self._devices = [remembering(setup.server.placement.device) for setup in self._heaviest]
+        self._devices = [cast(Device, CachedDevice(one.server.placement.device)) for one in self._heaviest]
         caveats.note_tile(self.setups[0], attention_tile(self.setups[0]), self.notes)
         self._whole = replace(self.setups[0].server.placement, layout=Layout())
         self._cache_bytes = self._layer_cache_bytes(self.setups[0].target)
@@ -76,19 +85,18 @@ class Scorer:
             text = f"Tensor parallelism: {self.tp}, the fewest GPUs that can serve the original (--tp)."
         self.notes.assume("tp", text)
 
-    def score(self, model: Architecture) -> tuple[DraftingSetup, list[Score]]:
-        """The model as deployed for the first load, and its score under each."""
+    def score(self, model: Architecture) -> Scored:
         deployed = [
             _deployed(original, device, model)
             for original, device in zip(self._heaviest, self._devices, strict=True)
         ]
-        scores: dict[ServingLoad, Score] = {}
-        for setup, loads in zip(deployed, self._groups.values(), strict=True):
-            scores.update(zip(loads, _scores(setup, loads), strict=True))
-        first = self.loads[0]
-        return deployed[0].with_load(batch=first.batch, context=first.context), [
-            scores[load] for load in self.loads
-        ]
+        scores, times_s = zip(*map(_scores, deployed, self._groups.values()), strict=True)
+        grouped, first = [score for group in scores for score in group], self.loads[0]
+        return Scored(
+            deployed[0].with_load(batch=first.batch, context=first.context),
+            [grouped[place] for place in self._places],
+            np.hstack(times_s)[:, self._places],
+        )
 
     def cache_share(self, model: Architecture) -> float:
         """A layer's mean KV cache for one sequence at the longest context, as a share of the original's."""
@@ -96,6 +104,13 @@ class Scorer:
 
     def _layer_cache_bytes(self, model: Architecture) -> float:
         return float(sequence_bytes(self._whole, model, self.longest_context)) / len(model.layers)
+
+
+def read_loads(loads: list[DesignSettings], original: Architecture) -> list[Inputs]:
+    """The loads share their files, which are read once."""
+    first = _read(loads[0], original)
+    shared = {key: getattr(first, key) for key in ("draft", "acceptance", "traffic")}
+    return [first, *(_read(load, original, **shared) for load in loads[1:])]
 
 
 def _read(load: DesignSettings, original: Architecture, **known: Any) -> Inputs:
@@ -126,8 +141,8 @@ def _load(setup: DraftingSetup) -> ServingLoad:
     return ServingLoad(gpu=setup.profile.name, batch=setup.batch, context=setup.context)
 
 
-def _scores(setup: DraftingSetup, loads: list[ServingLoad]) -> list[Score]:
-    """Score all the loads of one server in a single prediction."""
+def _scores(setup: DraftingSetup, loads: list[ServingLoad]) -> tuple[list[Score], Array]:
+    """Score all the loads of one server in a single prediction, and give its time by part."""
     batches, contexts = np.array([(load.batch, load.context) for load in loads]).T
     prediction, layout = setup.predict(setup.lengths(), batches, contexts), setup.layout
     served, per_gpu = prediction.served, prediction.tokens_per_s_per_gpu
@@ -135,7 +150,7 @@ def _scores(setup: DraftingSetup, loads: list[ServingLoad]) -> list[Score]:
     verified = prediction.verified[chosen].round()
     kv_tokens = contexts * setup.server.memory.sequences(contexts, verified - 1, batches)
     group, kernel = group_size(setup), setup.server.placement.kernel
-    return [
+    scores = [
         Score(
             draft_length=prediction.lengths[index],
             tokens_per_s=served.tokens_per_s[row, index],
@@ -144,11 +159,13 @@ def _scores(setup: DraftingSetup, loads: list[ServingLoad]) -> list[Score]:
             kv_tokens=int(kv_tokens[row]),
             fits=prediction.fits_with_drafter[row, index],
             tp=layout.tp,
+            gpus=layout.gpus,
             tokens_per_s_per_gpu=per_gpu[row, index],
             experts_read=experts_read(setup, served.running[row, index], verified[row]),
         )
         for row, index in enumerate(chosen)
     ]
+    return scores, gpu_s_by_part(prediction, chosen)
 
 
 def experts_read(setup: DraftingSetup, requests: float, tokens: float) -> float | None:
@@ -168,14 +185,14 @@ def tile_fill(kernel: AttentionKernel, group_size: int, verified_tokens: int) ->
 
 
 def tile_fills(setup: DraftingSetup, draft_length: int) -> TileFills | None:
-    """The group sizes that best fill whole tiles at this draft length. None for a model with no attention."""
-    if setup.target.main_attention is None:
+    """The largest buildable G in one tile, in two and in three. None for a model with no attention."""
+    if (main := setup.target.main_attention) is None:
         return None
     kernel, tokens = (
         setup.server.placement.kernel,
         verified_tokens(setup.server, draft_length, setup.expectation),
     )
-    groups = (
-        sorted({max(tiles * kernel.tiles[-1] // tokens, 1) for tiles in (1, 2, 3)}) if kernel.packs else []
-    )
+    usual = (*GROUP_SIZES, *LATENT_HEADS) if main.value_in_key else GROUP_SIZES
+    limits = [tiles * kernel.tiles[-1] // tokens for tiles in (1, 2, 3) if kernel.packs]
+    groups = sorted({max((group for group in usual if group <= most), default=1) for most in limits})
     return TileFills(draft_length=draft_length, groups=[tile_fill(kernel, group, tokens) for group in groups])

@@ -9,6 +9,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.cost.layout import divides
 from specplan.designs import experts
+from specplan.designs.buildable import GROUP_SIZES, size_step, unusual_sizes, width_step
 from specplan.designs.result import Shape
 from specplan.designs.settings import Axis, DesignSettings
 from specplan.designs.template import (
@@ -68,8 +69,6 @@ class Search:
     settings: DesignSettings
     axes: list[Axis]
     tp: int
-    groups: list[int]
-    """Group sizes that fill the tile, to be tried beside the powers of two."""
     too_far: int = field(default=0, init=False)
     """Variants that were dropped for their parameter count."""
     _cores: dict[tuple[tuple[Axis, int], ...], Sizing | None] = field(default_factory=dict, init=False)
@@ -89,7 +88,9 @@ class Search:
         """Distinct variants, those with the fewest and smallest changes first. The original is left out."""
         seen = {self.template.shape}
         for sizes in islice(self._combinations(), _MOST_TRIED * max(self.settings.max_variants, 250)):
-            found = self._proposal(sizes)
+            # A user who names the axes wants the whole of them.
+            wanted = self.settings.vary or not unusual_sizes(self.template, sizes)
+            found = self._proposal(sizes) if wanted else None
             if found is None or found.shape in seen:
                 continue
             seen.add(found.shape)
@@ -132,7 +133,6 @@ class Search:
             return mix_periods(shape, axis)
         if axis is Axis.SHARED_EXPERTS:
             return sorted({0, 1, 2} - {now})
-        count_step = self._sizer.count_step
         options = {
             Axis.KV_HEADS: self._kv_heads(),
             Axis.QUERY_HEADS: self._query_heads(),
@@ -141,7 +141,7 @@ class Search:
             Axis.INTERMEDIATE_SIZE: {(now // step + steps) * step for steps in range(-4, 5)},
             Axis.LAYERS: self._depths(),
             Axis.MTP_LAYERS: {1, 2, 3} if now else {1},
-            Axis.EXPERTS: {round(now * factor / count_step) * count_step for factor in (1 / 4, 1 / 2, 2, 4)},
+            Axis.EXPERTS: {int(self._sizer.round_count(now * factor)) for factor in (1 / 4, 1 / 2, 2, 4)},
             Axis.TOP_K: {now // 2, now * 3 // 4, now * 3 // 2, now * 2},
             Axis.LATENT_RANK: {now // 2, now * 3 // 4, now * 2},
         }
@@ -156,7 +156,7 @@ class Search:
     def _query_heads(self) -> set[int]:
         now = self.template.shape
         counts = {now.query_heads * quarters // 4 for quarters in (2, 3, 5, 6, 8)}
-        counts |= {2**power for power in range(10)} | {now.kv_heads * group for group in self.groups}
+        counts |= {2**power for power in range(10)} | {now.kv_heads * group for group in GROUP_SIZES}
         if Axis.HIDDEN_SIZE in self.axes:  # head counts in proportion to each hidden size
             counts |= {now.query_heads * hidden // now.hidden_size for hidden in self._hidden_sizes()}
         return {count for count in counts if now.query_heads / 2 <= count <= now.query_heads * 2}
@@ -176,18 +176,13 @@ class Search:
 
     @property
     def _width_step(self) -> int:
-        return self.template.width_step(self.tp)
+        return width_step(self.template.shape.intermediate_size, self.tp)
 
     @cached_property
     def _sizer(self) -> experts.ExpertSizer:
         settings = self.settings
         return experts.ExpertSizer(
-            self.template,
-            self.axes,
-            settings.fix,
-            settings.parameter_tolerance,
-            self._width_step,
-            settings.ep,
+            self.template, self.axes, settings.fix, settings.parameter_tolerance, self.tp, settings.ep
         )
 
     def _proposal(self, sizes: Sizes) -> Sizing | None:
@@ -233,7 +228,7 @@ class Search:
             *(
                 round(exact / unit) * unit
                 for unit in (step, step // 2, step // 4, step // 8)
-                if unit >= min(step, 64)
+                if unit >= size_step(now)
             ),
         ]
         width = next((width for width in widths if abs(width - exact) <= slack), widths[-1])

@@ -190,10 +190,6 @@ class Template:
             values |= self._mix_keys(_resized(self._layer_types, layers), sizes)
         return {key: value for key, value in values.items() if value is not None}
 
-    def width_step(self, tp: int) -> int:
-        """The step between MLP widths: whole GEMM tiles on each GPU, or less for a narrow MLP."""
-        return min(power_of_two(self.shape.intermediate_size // 12), 128 * max(tp, 2))
-
     def changed_axes(self, sizes: Sizes, new: Shape) -> list[Axis]:
         """The axes that differ from the original, less those that only restate another change.
 

@@ -8,8 +8,8 @@ from specplan.core import units
 from specplan.designs.design import QUALITY
 from specplan.designs.experts import CHOICES
 from specplan.designs.pareto import net_gain
-from specplan.designs.reasons import given_up, move
-from specplan.designs.result import Design, MtpDepth, ServingLoad, Variant
+from specplan.designs.reasons import given_up, moves
+from specplan.designs.result import Design, MtpDepth, Score, ServingLoad, Variant, has_gain
 from specplan.designs.settings import Axis
 from specplan.render.terminal import Page, counted, gpus
 
@@ -34,19 +34,30 @@ def print_design(result: Design, show_all: bool = False) -> None:
 
 
 def headline(result: Design) -> str:
+    scope = "" if result.with_prefill else " for decoding alone"
     if result.advice:
         best = result.advice[0]
-        return f"{best.gain - 1:+.1%} tokens/s per GPU from one change: {best.change}"
+        gain = f"{best.gain - 1:+.1%} tokens/s per GPU{scope}"
+        if best.gain_range:
+            gain += f" (80% range {span(best.gain_range)})"
+        if best.chat_gain:
+            gain += f", and {best.chat_gain - 1:+z.1%} on the chat workload,"
+        return f"{gain} from one change: {best.change}"
+    if result.failure:
+        return result.failure
     if len(result.variants) == 1:
         return "No variant was found on these axes"
+    if not any(map(result.has_gain, result.variants)):
+        return "The original has no room for one request, so there is no gain over it. Raise --tp."
     if next(iter(result.pareto_set), result.original).gain <= 1:
-        return "No variant is faster than the original"
-    return "No single change gains as much as 1%"
+        return f"No variant is faster than the original{scope}"
+    usual = " to a usual size" if any(one.unusual for one in result.variants) else ""
+    return f"No single change{usual} gains as much as 1%{scope}"
 
 
 def subject(result: Design) -> str:
     first, loads, original = result.loads[0], len(result.loads), result.original
-    where = _load(first, result.tp) if loads == 1 else f"{loads} loads"
+    where = _load(first, _gpus(original)) if loads == 1 else f"{loads} loads"
     how = "as a loaded server" if result.with_prefill else "decoding alone"
     size = f"{result.parameter_tolerance * 100:g}% of {units.count(original.parameters)} parameters"
     if original.shape.experts:
@@ -57,26 +68,28 @@ def subject(result: Design) -> str:
 
 def show_advice(page: Page, result: Design) -> None:
     by_name = {one.name: one for one in result.variants}
-    items = [
-        f"{one.gain - 1:+.1%}  {one.change}. {_price(by_name[one.variant], result)}" for one in result.advice
-    ]
-    fastest = next(iter(result.pareto_set), result.original)
+    listed = [(by_name[one.variant], one.change) for one in result.advice]
+    buildable = (one for one in result.pareto_set if result.has_gain(one) and not one.unusual)
+    fastest, now = next(buildable, result.original), result.original.shape
     if len(fastest.axes) > 1 and fastest.gain > 1:
-        moves = (move(Axis(axis), result.original.shape, fastest.shape) for axis in fastest.axes)
-        items.append(
-            f"{_gain(fastest)}  The fastest combination: {'; '.join(moves)}. {_price(fastest, result)}"
-        )
-    page.bullets("The changes that gain most, in tokens/s per GPU", items)
+        chosen = [Axis(axis) for axis in fastest.axes]
+        listed.append((fastest, f"The fastest combination: {moves(now, fastest.shape, chosen)}"))
+    items = [
+        f"{gain_of(one, result)}{f' ({span(one.gain_range)})' if one.gain_range else ''}  {change}. "
+        + _price(one, result)
+        for one, change in listed
+    ]
+    page.bullets("The changes that gain most, in tokens/s per GPU (80% range)", items)
     page.text(QUALITY, prefix="  " if items else "")
 
 
 def _price(variant: Variant, result: Design) -> str:
-    parts = given_up(variant.capacity)
-    price = "It shrinks no part that quality depends on."
+    parts = given_up(variant, result.original.shape)
+    price = "Its KV cache, depth, attention width and experts are no smaller."
     if parts:
         price = f"It gives up {', '.join(parts[:-1])}{' and ' if parts[:-1] else ''}{parts[-1]}."
-    if variant.tp != result.tp:
-        price += f" It runs on {counted(variant.tp, 'GPU')} in place of {result.tp}."
+    if (count := _gpus(variant)) != _gpus(result.original):
+        price += f" It runs on {counted(count, 'GPU')} in place of {_gpus(result.original)}."
     return price
 
 
@@ -86,13 +99,15 @@ def highlights(result: Design) -> list[Variant]:
     They are the advised ones and, of the Pareto set, the fastest, the simplest that fills the tile better,
     the best that gives up nothing, the best single change on each axis, and then the simplest of the rest.
     """
-    front = sorted((one for one in result.pareto_set if one.changes), key=lambda one: -net_gain(one))
+    front = sorted(
+        (one for one in result.pareto_set if one.changes), key=lambda one: (bool(one.unusual), -net_gain(one))
+    )
     simplest = sorted(front, key=lambda one: len(one.axes))
-    intact = [one for one in front if not given_up(one.capacity)]
+    intact = [one for one in front if not given_up(one, result.original.shape)]
     advised, now = {one.variant for one in result.advice}, result.original.tile_utilization or 0
     groups = [
         *([one] for one in result.variants if one.name in advised),
-        sorted(front, key=lambda one: -one.gain),
+        sorted(front, key=lambda one: (bool(one.unusual), -one.gain)),
         sorted((one for one in intact if (one.tile_utilization or 0) > now), key=lambda one: len(one.axes)),
         [one for one in intact if one.gain > 1],
         *([one for one in front if one.axes == [axis] and one.gain > 1] for axis in _FIRST_SHOWN),
@@ -111,9 +126,9 @@ def show_variants(
     numbered = [("now", result.original), *((str(number), one) for number, one in enumerate(rows, 1))]
     experts = result.original.shape.experts > 0
     columns: dict[str, Callable[[Variant], str]] = {
-        "gain": lambda one: _gain(one) if one.changes else "",
-        "tok/s/GPU": lambda one: f"{one.tokens_per_s_per_gpu:,.0f}",
-        "tp": lambda one: str(one.tp),
+        "gain": lambda one: gain_of(one, result) if one.changes else "",
+        "tok/s/GPU": rate_of,
+        "GPUs": lambda one: str(_gpus(one)),
         "G": lambda one: str(one.group_size or "-"),
         "D": lambda one: str(one.draft_length),
         "tile": lambda one: _percent(one.tile_utilization),
@@ -128,7 +143,7 @@ def show_variants(
         ("", *columns),
         (
             (
-                label if all(score.fits for score in one.scores) else f"{label}*",
+                label if one.always_fits else f"{label}*",
                 *(cell(one) for cell in columns.values()),
             )
             for label, one in numbered
@@ -142,7 +157,7 @@ def show_variants(
     if len(result.loads) > 1:
         legend += " The gain is the mean over all loads, and the other columns are for the first load."
     page.text(legend, "dim", prefix="  ")
-    if not all(score.fits for _, one in numbered for score in one.scores):
+    if not all(one.always_fits for _, one in numbered):
         page.text("* The weights and the batch's KV cache do not fit in memory.", "dim", prefix="  ")
 
 
@@ -186,11 +201,8 @@ def show_loads(page: Page, result: Design, rows: list[Variant]) -> None:
         return
     page.heading(LOADS_HEADING)
     for index, load in enumerate(result.loads):
-        now = result.original.scores[index].tokens_per_s_per_gpu
-        gains = (
-            f"{n}:{one.scores[index].tokens_per_s_per_gpu / now - 1:+.0%}" for n, one in enumerate(rows, 1)
-        )
-        page.text(f"{_load(load, 1)}: {now:,.0f}", prefix="  ")
+        gains = (f"{n}:{gain_under(index, one, result)}" for n, one in enumerate(rows, 1))
+        page.text(f"{_load(load, 1)}: {rate_of(result.original.scores[index])}", prefix="  ")
         if rows:
             page.text("  ".join(gains), prefix="    ")
 
@@ -199,14 +211,19 @@ def show_reasons(page: Page, rows: list[Variant]) -> None:
     if rows:
         page.heading("What changes, and why")
     for number, one in enumerate(rows, 1):
-        for place, reason in enumerate(one.reasons):
+        lines = [
+            *one.reasons,
+            *([f"Unusual in released models: {', '.join(one.unusual)}."] * bool(one.unusual)),
+        ]
+        lines += [f"80% range of the gain: {span(one.gain_range)}."] if one.gain_range else []
+        for place, reason in enumerate(lines):
             page.text(reason, prefix=f"{'' if place else number:>3}  ")
 
 
 def show_tile_fills(page: Page, result: Design) -> None:
     if (fills := result.tile_fills) is None:
         return
-    page.heading(f"Group sizes that fill a tile at D = {fills.draft_length} (--draft-length)")
+    page.heading(f"The usual group sizes that best fill a tile at D = {fills.draft_length} (--draft-length)")
     if not fills.groups:
         page.text(
             "This engine's kernel gives each query head its own tile, so G makes no difference.", prefix="  "
@@ -235,12 +252,31 @@ def show_files(page: Page, result: Design) -> None:
             )
 
 
-def _load(load: ServingLoad, tp: int) -> str:
-    return f"{gpus(tp, load.gpu)}, batch {load.batch}, context {load.context:,}"
+def _load(load: ServingLoad, count: int) -> str:
+    return f"{gpus(count, load.gpu)}, batch {load.batch}, context {load.context:,}"
 
 
-def _gain(variant: Variant) -> str:
-    return f"{variant.gain - 1:+.1%}"
+def _gpus(variant: Variant) -> int:
+    return variant.gpus or variant.tp  # a stored result may have only `tp`
+
+
+def gain_of(variant: Variant, result: Design) -> str:
+    return f"{variant.gain - 1:+.1%}" if result.has_gain(variant) else "-"
+
+
+def gain_under(load: int, variant: Variant, result: Design) -> str:
+    score, now = variant.scores[load], result.original.scores[load]
+    if not has_gain([score], [now], [result.loads[load]]):
+        return "-"
+    return f"{score.tokens_per_s_per_gpu / now.tokens_per_s_per_gpu - 1:+z.1%}"
+
+
+def rate_of(score: Score) -> str:
+    return f"{score.tokens_per_s_per_gpu:,.0f}" if score.fits else "-"
+
+
+def span(gains: tuple[float, float]) -> str:
+    return f"{gains[0] - 1:+z.0%} to {gains[1] - 1:+z.0%}"
 
 
 def _percent(share: float | None) -> str:

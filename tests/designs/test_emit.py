@@ -101,7 +101,9 @@ def test_transformers_builds_each_variant_as_stated(tmp_path, monkeypatch, confi
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     monkeypatch.setattr(pareto, "undominated", lambda points: range(len(points)))  # write them all
     (tmp_path / "config.json").write_text(json.dumps(config))
-    result = specplan.design(model=tmp_path, gpu="h200", context=4096, max_variants=45, emit=tmp_path / "out")
+    # Eight experts come in coarse steps, which need a wide tolerance to make up for a change of heads.
+    near = {"max_variants": 45, "parameter_tolerance": "6%"}
+    result = specplan.design(model=tmp_path, gpu="h200", context=4096, emit=tmp_path / "out", **near)
     assert set(result.skipped_axes) - OPTIONAL_PARTS == skipped
 
     assert len({key for one in result.variants for key in one.changes}) >= len(result.axes)

@@ -36,7 +36,7 @@ def test_the_experts_that_a_pass_reads_are_the_worked_sum():
 
 def test_other_sizes_follow_the_count_unless_they_are_fixed():
     result = specplan.design(model=MODEL, gpu="h200", vary="experts")
-    assert {one.shape.experts for one in result.variants} == {32, 64, 128, 256, 512}
+    assert {one.shape.experts for one in result.variants} == {32, 64, 128, 256}  # 512 would be 192 wide
     assert any("also move" in text for text in result.assumptions)
     held = specplan.design(model=MODEL, gpu="h200", vary="experts", fix="intermediate_size")
     assert (len(held.variants), "left out" in held.warnings[0]) == (1, True)

@@ -72,9 +72,9 @@ def test_the_tile_both_ways(search, examples):
     assert (result.original.group_size, result.original.tile_utilization) == (7, 112 / 128)
     eights = next(one for one in result.pareto_set if one.group_size == 8)
     assert "G = 8 fills 128 of 128 rows at D = 15" in eights.reasons[0]
-    assert [fill.group_size for fill in result.tile_fills.groups] == [8, 16, 24]
+    assert [fill.group_size for fill in result.tile_fills.groups] == [8, 16]
     fills = search(draft_length=6, tile=64, max_variants=1).tile_fills.groups
-    assert (fills[0].group_size, fills[0].rows, fills[0].padded_rows) == (9, 63, 64)
+    assert (fills[0].group_size, fills[0].rows, fills[0].padded_rows) == (8, 56, 64)
     assert search(engine="vllm", gpu="a100", max_variants=1).tile_fills.groups == []
 
 
@@ -140,7 +140,12 @@ def test_the_command(cli, search, examples):
     assert json.loads(cli(*flags, "--format", "json").out) == result.model_dump(mode="json")
     out = cli(*flags).out
     assert "does not predict model quality" in " ".join(out.split())
-    assert out.startswith(f"{result.advice[0].gain - 1:+.1%} tokens/s per GPU from one change")
+    best = result.advice[0]
+    assert " ".join(out.split()).startswith(
+        f"{best.gain - 1:+.1%} tokens/s per GPU for decoding alone "
+        f"(80% range {best.gain_range[0] - 1:+.0%} to {best.gain_range[1] - 1:+.0%}), "
+        f"and {best.chat_gain - 1:+.1%} on the chat workload, from one change"
+    )
     assert f"{result.pareto_set[0].gain - 1:+.1%}" in out
     assert max(map(len, out.splitlines())) <= 80
     everything = " ".join(cli(*flags, "--all").out.split())

@@ -16,12 +16,12 @@ def draw(result: Design) -> HtmlPage:
     original, rows = result.original, words.highlights(result)
     rate_label = "Tokens/s per GPU now, first load" if len(result.loads) > 1 else "Tokens/s per GPU now"
     page.figures(
-        (rate_label, f"{original.tokens_per_s_per_gpu:,.0f}"),
+        (rate_label, words.rate_of(original)),
         ("Draft length now", str(original.draft_length)),
-        ("Speedup now", units.times(original.speedup)),
+        ("Speedup now", units.times(original.speedup) if original.fits else "-"),
     )
     words.show_advice(page, result)
-    if len(result.variants) > 1:
+    if any(map(result.has_gain, result.variants[1:])):
         page.charts(_cache_chart(result, rows), _depth_chart(result, rows))
     words.show_variants(page, result, rows, rest="the whole Pareto set is below")
     if len(result.loads) > 1:
@@ -39,9 +39,9 @@ def _show_loads(page: HtmlPage, result: Design, rows: list[Variant]) -> None:
     page.heading(words.LOADS_HEADING)
     lines = []
     for index, load in enumerate(result.loads):
-        now = result.original.scores[index].tokens_per_s_per_gpu
-        gains = (f"{one.scores[index].tokens_per_s_per_gpu / now - 1:+z.1%}" for one in rows)
-        lines.append((load.gpu, str(load.batch), f"{load.context:,}", f"{now:,.0f}", *gains))
+        gains = (words.gain_under(index, one, result) for one in rows)
+        now = words.rate_of(result.original.scores[index])
+        lines.append((load.gpu, str(load.batch), f"{load.context:,}", now, *gains))
     page.table(("GPU", "batch", "context", "now", *(str(n + 1) for n in range(len(rows)))), lines)
 
 
@@ -49,14 +49,15 @@ def _show_pareto_set(page: HtmlPage, result: Design) -> None:
     page.heading("The whole Pareto set", folded=True)
     rows = [
         (
-            f"{one.gain - 1:+.1%}",
+            words.gain_of(one, result),
+            words.span(one.gain_range) if one.gain_range else "-",
             f"{one.capacity.cache:.0%}",
             units.count(one.parameters),
             ", ".join(f"{key} {value}" for key, value in one.changes.items()) or "the original",
         )
         for one in result.pareto_set
     ]
-    page.table(("gain", "cache", "params", "changes"), rows, ">>><")
+    page.table(("gain", "80% range", "cache", "params", "changes"), rows, ">>>><")
 
 
 def _cache_chart(result: Design, rows: list[Variant]) -> Chart:
@@ -89,7 +90,7 @@ def _scatter(axes: Axes, result: Design, rows: list[Variant], x: Callable[[Varia
     def points(variants: list[Variant]) -> tuple[list[float], list[float]]:
         return [x(one) for one in variants], [one.gain - 1 for one in variants]
 
-    if beaten := [one for one in result.variants[1:] if not one.pareto]:
+    if beaten := [one for one in result.variants[1:] if not one.pareto and result.has_gain(one)]:
         axes.plot(
             *points(beaten), "o", color=GREY, alpha=0.3, markersize=3, markeredgewidth=0, label="others"
         )

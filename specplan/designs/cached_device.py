@@ -1,30 +1,24 @@
 """A device that times each distinct op once. Nearby variants share most of their matrices and heads."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from specplan.cost.device import Device
 
-_REMEMBERED = ("linear", "attention", "experts")
 
-
-def remembering(device: Device) -> Device:
-    return cast(Device, _Remembering(device))
-
-
-class _Remembering:
+class CachedDevice:
     def __init__(self, device: Device) -> None:
         self._device = device
-        for name in _REMEMBERED:
-            setattr(self, name, _memoized(getattr(device, name)))
+        for name in ("linear", "attention", "experts", "small_ops"):
+            setattr(self, name, _cached(getattr(device, name)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
 
 
-def _memoized(op: Callable[..., Any]) -> Callable[..., Any]:
+def _cached(op: Callable[..., Any]) -> Callable[..., Any]:
     """As functools.cache, for arguments that may be arrays."""
     results: dict[Hashable, Any] = {}
 
