@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack
 
 from specplan.checks.result import CheckReport
 from specplan.core.errors import SpecplanError
@@ -55,25 +55,9 @@ class _TransformersConfig(Protocol):
 StrPath: TypeAlias = str | PathLike[str]
 ModelLike: TypeAlias = StrPath | Mapping[str, Any] | _TransformersConfig
 GpuLike: TypeAlias = StrPath | Profile
-_MethodName: TypeAlias = (
-    Literal[
-        "draft-model",
-        "eagle",
-        "eagle3",
-        "mtp",
-        "medusa",
-        "dflash",
-        "dspark",
-        "ngram",
-        "lookahead",
-        "layer-skip",
-        "expert-skip",
-        "pard",
-        "peagle",
-        "suffix",
-    ]
-    | str
-)
+_EngineName: TypeAlias = Literal["vllm", "sglang", "trtllm", "llama.cpp", "transformers", "specplan"] | str
+_WorkloadName: TypeAlias = Literal["chat", "long-context", "agent", "image"] | str
+_BackendName: TypeAlias = Literal["cuda", "rocm", "vulkan", "metal", "cpu"] | str
 _WeightDtypeName: TypeAlias = (
     Literal[
         "fp32",
@@ -93,10 +77,26 @@ _WeightDtypeName: TypeAlias = (
     ]
     | str
 )
-_EngineName: TypeAlias = Literal["vllm", "sglang", "trtllm", "llama.cpp", "transformers", "specplan"] | str
-_WorkloadName: TypeAlias = Literal["chat", "long-context", "agent", "image"] | str
-_BackendName: TypeAlias = Literal["cuda", "rocm", "vulkan", "metal", "cpu"] | str
 _TaskName: TypeAlias = Literal["chat", "code", "math"] | str
+_MethodName: TypeAlias = (
+    Literal[
+        "draft-model",
+        "eagle",
+        "eagle3",
+        "mtp",
+        "medusa",
+        "dflash",
+        "dspark",
+        "ngram",
+        "lookahead",
+        "layer-skip",
+        "expert-skip",
+        "pard",
+        "peagle",
+        "suffix",
+    ]
+    | str
+)
 _VaryName: TypeAlias = (
     Literal[
         "kv_heads",
@@ -115,6 +115,72 @@ _VaryName: TypeAlias = (
     ]
     | str
 )
+
+class _Scenario(TypedDict, total=False):
+    engine: _EngineName | None
+    """vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine."""
+    engine_version: str | None
+    """The engine's release, such as 0.19.0. Default: the one that specplan exports to."""
+    attention_backend: str | None
+    """The engine's attention backend, such as flashinfer. Default: the engine's choice."""
+    output_tokens: int | str | None
+    """Tokens per reply. Adds the speedup including prefill."""
+    prompt_tokens: int | str | None
+    """Tokens to prefill for each reply. Default: the whole context."""
+    workload: _WorkloadName | None
+    """chat, long-context, agent, image: presets for the context, the prompt and the reply."""
+    traffic: StrPath | None
+    """A request log, a benchmark result or /metrics: gives the lengths and the load."""
+    tp: int | None
+    """Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits."""
+    ep: int | None
+    """Expert parallelism, over the same GPUs as tp."""
+    attention_dp: int | None
+    """Groups among the tp GPUs that run attention data-parallel."""
+    disaggregated: bool | None
+    """Prefill runs on other GPUs than decoding."""
+    backend: _BackendName | None
+    """llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one."""
+    layer_split: int | None
+    """llama.cpp: cards that each hold some of the layers."""
+    gpu_layers: int | None
+    """llama.cpp's -ngl: layers on the GPU. Default: all of them."""
+    cpu_moe_layers: int | None
+    """llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."""
+    host_memory_gib: float | None
+    """RAM for what is offloaded. Default: this machine's, for its own GPU."""
+    memory_fraction: float | None
+    """Share of GPU memory that the engine may take. Default: the engine's."""
+    weight_dtype: _WeightDtypeName | str | None
+    """fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config."""
+    kv_dtype: _WeightDtypeName | None
+    """The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config."""
+    draft_dtype: _WeightDtypeName | str | None
+    """The type of the drafter's weights, as for weight_dtype. Default: from its config."""
+    task: _TaskName | None
+    """chat, code, math: which published acceptance is typical. Default: chat."""
+    alpha: float | None
+    """Chance that a draft token is accepted, if those before it were."""
+    accept_length: float | None
+    """Measured tokens per round, the bonus token included."""
+    accept_rates: float | Iterable[float] | str | None
+    """Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2."""
+    accepted_share: float | None
+    """Measured accepted / drafted tokens, at --accept-length-at."""
+    accept_length_at: int | None
+    """The draft length at which acceptance was measured."""
+    acceptance_from: StrPath | None
+    """A metrics dump or URL, a log, a benchmark result or a specplan report."""
+    draft_length: int | None
+    """Evaluate this draft length. Default: search."""
+    tree_tokens: int | str | None
+    """Verify a tree of this many tokens, its root included."""
+    tile: int | None
+    """Rows in an attention tile. Default: the kernel's."""
+    exit_layer: int | None
+    """layer-skip: draft with this many layers. Default: a quarter of them."""
+    draft_experts: int | None
+    """expert-skip: experts per token while drafting. Default: a quarter of them."""
 
 def acceptance(
     *,
@@ -180,43 +246,12 @@ def capacity(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     context: int | str | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
     requests_per_s: float | None = ...,
     max_time_per_token_ms: float | None = ...,
     max_time_to_first_token_ms: float | None = ...,
     gpu_price: float | Iterable[float] | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Capacity:
     """The GPUs that a request rate needs within latency goals, with speculation and without.
 
@@ -232,43 +267,12 @@ def capacity(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         requests_per_s: The request rate to serve. Default: the peak of --traffic, if any.
         max_time_per_token_ms: A goal for the mean time between a request's tokens.
         max_time_to_first_token_ms: A goal for the mean time to a request's first token.
         gpu_price: Dollars an hour for one GPU. Give one price, or one for each --gpu.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
 def check(
@@ -335,42 +339,11 @@ def compare(
     draft: ModelLike | Iterable[ModelLike] | None = ...,
     method: _MethodName | Iterable[_MethodName] | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     batch: int | None = ...,
     context: int | str | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
     training_tokens: int | str | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Comparison:
     """Rank every pairing of `draft` (or else `method`) and `gpu`, each of which may be a list.
 
@@ -385,42 +358,11 @@ def compare(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         batch: Sequences running at once.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         training_tokens: Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
 def design(
@@ -429,47 +371,16 @@ def design(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     batch: int | Iterable[int] | None = ...,
     context: int | str | Iterable[int | str] | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
     vary: _VaryName | Iterable[_VaryName] | str | None = ...,
     fix: _VaryName | Iterable[_VaryName] | str | None = ...,
     parameter_tolerance: float | None = ...,
     min_kv_heads: int | None = ...,
     max_variants: int | None = ...,
     emit: StrPath | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Design:
     """Score the variants of `model` that have about the same number of parameters.
 
@@ -482,47 +393,16 @@ def design(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         batch: Sequences running at once.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         vary: Search only these axes: kv_heads, query_heads, head_dim, hidden_size, intermediate_size, layers, sliding_layers, mtp_layers, experts, top_k, shared_experts, linear_layers, latent_rank. Default: all.
         fix: Keep these axes as they are.
         parameter_tolerance: How far total and active parameters may each be from the original's: 0.03 or 3%.
         min_kv_heads: The fewest KV heads that a variant may have.
         max_variants: The most variants to score. Those nearest the original come first.
         emit: Write the Pareto set's configs in this folder.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
 def inspect_model(model: str | PathLike[str] | Mapping[str, Any] | Any) -> Inspection:
@@ -555,41 +435,10 @@ def recommend(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     batch: int | None = ...,
     context: int | str | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Recommendation:
     """The draft length for one model, GPU and load.
 
@@ -605,41 +454,10 @@ def recommend(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         batch: Sequences running at once.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
 def schedule(
@@ -648,44 +466,13 @@ def schedule(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     batch: int | None = ...,
     context: int | str | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
     max_batch: int | None = ...,
     max_time_per_token_ms: float | None = ...,
     dynamic: bool | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Schedule:
     """The best draft length for each range of batch sizes.
 
@@ -698,44 +485,13 @@ def schedule(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         batch: Sequences running at once.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         max_batch: The largest batch to plan for.
         max_time_per_token_ms: A latency goal. Adds the largest batch that meets it.
         dynamic: Also simulate choosing each sequence's depth every round.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
 def validate(
@@ -745,41 +501,9 @@ def validate(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
-    engine: _EngineName | None = ...,
-    engine_version: str | None = ...,
-    attention_backend: str | None = ...,
     batch: int | Iterable[int] | str | None = ...,
     context: int | str | None = ...,
-    output_tokens: int | str | None = ...,
-    prompt_tokens: int | str | None = ...,
-    workload: _WorkloadName | None = ...,
-    traffic: StrPath | None = ...,
-    tp: int | None = ...,
-    ep: int | None = ...,
-    attention_dp: int | None = ...,
-    disaggregated: bool | None = ...,
-    backend: _BackendName | None = ...,
-    layer_split: int | None = ...,
-    gpu_layers: int | None = ...,
-    cpu_moe_layers: int | None = ...,
-    host_memory_gib: float | None = ...,
     kv_tokens: int | str | None = ...,
-    memory_fraction: float | None = ...,
-    weight_dtype: _WeightDtypeName | str | None = ...,
-    kv_dtype: _WeightDtypeName | None = ...,
-    draft_dtype: _WeightDtypeName | str | None = ...,
-    task: _TaskName | None = ...,
-    alpha: float | None = ...,
-    accept_length: float | None = ...,
-    accept_rates: float | Iterable[float] | str | None = ...,
-    accepted_share: float | None = ...,
-    accept_length_at: int | None = ...,
-    acceptance_from: StrPath | None = ...,
-    draft_length: int | None = ...,
-    tree_tokens: int | str | None = ...,
-    tile: int | None = ...,
-    exit_layer: int | None = ...,
-    draft_experts: int | None = ...,
     prompts: StrPath | None = ...,
     max_new_tokens: int | str | None = ...,
     temperature: float | None = ...,
@@ -808,6 +532,7 @@ def validate(
     save_profile: StrPath | None = ...,
     launch_dir: StrPath | None = ...,
     startup_timeout_s: float | None = ...,
+    **scenario: Unpack[_Scenario],
 ) -> Validation:
     """Predict a speedup, measure it with our runner or on a serving engine, and compare the two.
 
@@ -822,41 +547,9 @@ def validate(
         draft: The drafter: a config file, a folder or a hub id.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
-        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
-        attention_backend: The engine's attention backend, such as flashinfer. Default: the engine's choice.
         batch: Batch sizes to run, as 1,8.
         context: Tokens cached for each sequence (32k works). Default: 2048.
-        output_tokens: Tokens per reply. Adds the speedup including prefill.
-        prompt_tokens: Tokens to prefill for each reply. Default: the whole context.
-        workload: chat, long-context, agent, image: presets for the context, the prompt and the reply.
-        traffic: A request log, a benchmark result or /metrics: gives the lengths and the load.
-        tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
-        ep: Expert parallelism, over the same GPUs as tp.
-        attention_dp: Groups among the tp GPUs that run attention data-parallel.
-        disaggregated: Prefill runs on other GPUs than decoding.
-        backend: llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one.
-        layer_split: llama.cpp: cards that each hold some of the layers.
-        gpu_layers: llama.cpp's -ngl: layers on the GPU. Default: all of them.
-        cpu_moe_layers: llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU.
-        host_memory_gib: RAM for what is offloaded. Default: this machine's, for its own GPU.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
-        memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
-        kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
-        draft_dtype: The type of the drafter's weights, as for weight_dtype. Default: from its config.
-        task: chat, code, math: which published acceptance is typical. Default: chat.
-        alpha: Chance that a draft token is accepted, if those before it were.
-        accept_length: Measured tokens per round, the bonus token included.
-        accept_rates: Measured share of rounds that accept each position, as engines log it: 0.7,0.4,0.2.
-        accepted_share: Measured accepted / drafted tokens, at --accept-length-at.
-        accept_length_at: The draft length at which acceptance was measured.
-        acceptance_from: A metrics dump or URL, a log, a benchmark result or a specplan report.
-        draft_length: Evaluate this draft length. Default: search.
-        tree_tokens: Verify a tree of this many tokens, its root included.
-        tile: Rows in an attention tile. Default: the kernel's.
-        exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
-        draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.
         max_new_tokens: New tokens for each prompt (validate on a CPU: 40).
         temperature: The sampling temperature; 0 is greedy.
@@ -885,4 +578,5 @@ def validate(
         save_profile: Save the profile fitted to the launched engine here, for use as --gpu.
         launch_dir: A folder for the servers' logs. Default: one in specplan's data folder.
         startup_timeout_s: Seconds to wait for a server to become ready.
+        **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
