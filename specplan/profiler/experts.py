@@ -1,4 +1,4 @@
-"""The microbenchmark of the runner's Triton kernel for experts."""
+"""The microbenchmark of the runner's kernel for experts."""
 
 from functools import partial
 
@@ -15,6 +15,7 @@ _EXPERTS = 32
 _IN_USE = (4, 8, 32)
 _TOKENS_PER_ROW = 4  # each token goes to a quarter of the experts in use
 _ROWS = (1, 2, 4, 5, 16, 64, 65, 128, 129, 256)  # a block grows after 16 tokens, and is full at 64 rows
+_CPU_ROWS = (1, 2, 4, 8, 12, 32)
 
 
 def _shape(sizes: Sizes) -> tuple[int, int]:
@@ -37,12 +38,13 @@ class ExpertSweep:
 
     def __init__(self, kernel: Kernel, sizes: Sizes, timer: Timer, weight: float) -> None:
         hidden, width = _shape(sizes)
+        self._rows = _CPU_ROWS if kernel.device.type == "cpu" else _ROWS
         self._kernel, self._expert_weights = kernel, 3 * hidden * width
         noise = partial(torch.randn, device=kernel.device, dtype=kernel.activation_dtype)
         up, down = noise(_EXPERTS, 2 * width, hidden).mul_(0.02), noise(_EXPERTS, hidden, width).mul_(0.02)
         mixture = kernel.experts(Experts(Stack(up), kernel.gate, Stack(down)))
-        x, works = noise(_TOKENS_PER_ROW * max(_ROWS), hidden), []
-        for rows in _ROWS:
+        x, works = noise(_TOKENS_PER_ROW * max(self._rows), hidden), []
+        for rows in self._rows:
             tokens = _TOKENS_PER_ROW * rows
             for used in _IN_USE:
                 routes = torch.arange(rows * used, device=kernel.device).view(tokens, -1) % used
@@ -53,9 +55,9 @@ class ExpertSweep:
         self.series = Series([timer.prepare(work) for work in works if kernel.groups_experts], weight)
 
     def result(self) -> ExpertTimes:
-        samples_s = self.series.samples_s.reshape(-1, len(_ROWS), len(_IN_USE))
+        samples_s = self.series.samples_s.reshape(-1, len(self._rows), len(_IN_USE))
         curves = {
-            used * self._expert_weights: summarize(_ROWS, samples_s[:, :, index] * used / _EXPERTS)
+            used * self._expert_weights: summarize(self._rows, samples_s[:, :, index] * used / _EXPERTS)
             for index, used in enumerate(_IN_USE)
         }
         return ExpertTimes(kernel=self._kernel.experts_name, by_weights=curves)

@@ -164,7 +164,8 @@ class AttentionSweep:
         self._noise = _random(kernel, sizes.attention_loads[-1].heads * max(sizes.attention_rows) * HEAD_DIM)
         self._cases = [(load, context) for load in sizes.attention_loads for context in load.contexts]
         trials = [self._trial(timer, *case, rows) for rows in sizes.attention_rows for case in self._cases]
-        self.series = Series([*trials, self._trial(timer, AttentionLoad(1, 1, ()), 8, 1)], weight)
+        call = self._trial(timer, AttentionLoad(1, 1, ()), 8, 1)
+        self.series = Series([call, *trials, call], weight)  # the first only brings the code into the caches
 
     def _trial(self, timer: Timer, load: AttentionLoad, context: int, rows: int) -> Trial:
         """The time of one layer in a verify pass, whose drafted tokens are the last of the context."""
@@ -189,7 +190,7 @@ class AttentionSweep:
 
     def result(self) -> AttentionTimes:
         rows = self._sizes.attention_rows
-        samples_s = self.series.samples_s[:, :-1].reshape(-1, len(rows), len(self._cases))
+        samples_s = self.series.samples_s[:, 1:-1].reshape(-1, len(rows), len(self._cases))
         curves: dict[int, dict[int, TimeCurve]] = {}
         for index, (load, context) in enumerate(self._cases):
             curves.setdefault(load.heads, {})[context] = summarize(rows, samples_s[:, :, index])

@@ -107,16 +107,20 @@ class Rounds:
         tree.on(self.target.device)  # copies from the host, so it must come before a capture
         self.steps.mark(0)
         if tree.depth:
-            self.steps.run(("draft", tree, count, longest), lambda: self._draft(rows, draft))
+            vary = FREE not in forced and bool(self.target.experts_per_token)
+            self.steps.run(("draft", tree, count, longest), lambda: self._draft(rows, draft, vary))
         self.steps.mark(1)
         self.steps.run(("verify", tree, count, longest), lambda: self._verify(rows, draft, packing))
         self.steps.mark(2)
         return self._results[:count]
 
-    def _draft(self, rows: Rows, draft: Proposal) -> None:
+    def _draft(self, rows: Rows, draft: Proposal, vary: bool) -> None:
         assert self.drafter is not None
         draft.tokens[:, :1] = rows.last_tokens()
         self.drafter.propose(rows, draft)
+        if vary:  # a random head repeats one token, which would need far fewer experts than a real draft
+            places = torch.arange(draft.tree.size, device=self.target.device)
+            draft.tokens.add_(places).remainder_(self.target.vocab_size)
 
     def _verify(self, rows: Rows, draft: Proposal, packing: Packing | None) -> None:
         tree, tensors = draft.tree, draft.tree.on(self.target.device)

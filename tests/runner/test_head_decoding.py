@@ -38,6 +38,14 @@ def test_greedy_output_is_transformers(method, family):
         )
 
 
+def test_forced_drafts_reach_as_many_experts_as_distinct_tokens_would(monkeypatch):
+    target = tiny.model("qwen3_moe")
+    drafter = drafter_for("eagle3", target)
+    monkeypatch.setattr(type(drafter), "propose", lambda _, rows, draft: draft.tokens[:, 1:].fill_(7))
+    (output,) = generate(target, drafter, [TEXT], Options(4, 4, forced=Forced([1.0] * 4))).outputs
+    assert len(set(output)) == 4
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_sampled_output_follows_the_target(method):
     """Where there is a draft vocabulary, it lacks half of the tokens."""

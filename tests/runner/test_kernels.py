@@ -15,6 +15,7 @@ from specplan.runner.batch import Batch
 from specplan.runner.kernels import choice as kernels
 from specplan.runner.kernels.attention import LayerCache, Scoring
 from specplan.runner.kernels.choice import TORCH_DTYPES, Kernel, Native, available_kernels, find_device
+from specplan.runner.kernels.experts import Experts, Stack
 from specplan.runner.kernels.native import ops
 from specplan.runner.kernels.native.library import library
 from specplan.runner.layout import PassLayout
@@ -48,6 +49,23 @@ def test_linear(dtype, rows, inputs, outputs, biased):
         torch.testing.assert_close(
             kernel.linear(weight, bias)(x), F.linear(x, weight, bias), atol=tolerance, rtol=0
         )
+
+
+@given(tokens=st.integers(1, 30), top_k=st.integers(1, 4), hidden=st.integers(1, 40), biased=st.booleans())
+def test_native_experts(tokens, top_k, hidden, biased):
+    shapes = (tokens, hidden), (tokens, 5), (5, 34, hidden), (5, 34), (5, hidden, 17), (5, hidden)
+    x, scores, up, up_bias, down, down_bias = noise(tokens, *shapes)
+    shares, routes = scores.softmax(-1).topk(top_k)
+    expected = torch.zeros_like(x)
+    for token in range(tokens):
+        for share, one in zip(shares[token], routes[token], strict=True):
+            gate, other = (up[one] @ x[token] + biased * up_bias[one]).chunk(2)
+            expected[token] += share * (down[one] @ (F.silu(gate) * other) + biased * down_bias[one])
+    ups, downs = Stack(up, up_bias if biased else None), Stack(down, down_bias if biased else None)
+    mixture = native().experts(Experts(ups, native().gate, downs))
+    torch.testing.assert_close(mixture(x, routes, shares), expected, atol=1e-3, rtol=1e-4)
+    with pytest.raises(ValueError, match="lacks"):
+        mixture(x, routes + 5, shares)
 
 
 @given(

@@ -163,12 +163,12 @@ def test_if_one_length_cannot_be_captured_none_is_and_the_plan_is_not_refuted(
 ):
     draft, time_in_turns, timed = rounds.Rounds._draft, confirm.time_in_turns, []
 
-    def obstructed(self, rows, proposal):
+    def obstructed(self, rows, proposal, vary):
         if obstacle == "a wait" and proposal.tree.depth == 2:
             rows.lengths.tolist()
         elif obstacle and proposal.tree.depth == 2:
             self._tokens[:1, 0].copy_(torch.zeros(1), non_blocking=True)
-        draft(self, rows, proposal)
+        draft(self, rows, proposal, vary)
 
     monkeypatch.setattr(rounds.Rounds, "_draft", obstructed)
     monkeypatch.setattr(

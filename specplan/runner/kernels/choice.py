@@ -239,6 +239,8 @@ class Native(Kernel):
 
     family = "native"
     attention_name = "specplan's C attention"
+    experts_name = "specplan's C experts"
+    groups_experts = True
     product_dtype = torch.float32
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -246,6 +248,14 @@ class Native(Kernel):
 
     def attention_tile_rows(self, head_dim: int) -> int | None:
         return ops.TILE_ROWS
+
+    def experts(self, layer: Experts[Stack]) -> Mixture:
+        up, down = (
+            ops.RoutedLinear(library(self.weight_dtype), self._stored(one.weights), one.biases)
+            for one in (layer.up, layer.down)
+        )
+        bare = Experts[Sequence[Linear]]((), layer.activate, (), layer.norm)  # lets the old weights go
+        return lambda x, routes, shares: bare.mix(down(bare.activate(up(x, routes)), routes), routes, shares)
 
     def attend(self, query: Tensor, cache: LayerCache, layout: PassLayout, scoring: Scoring) -> Tensor:
         if scoring.softcap is None and scoring.sinks is None and cache.keys.shape == cache.values.shape:

@@ -65,22 +65,19 @@ static void rotate_and_store(const Layer *layer, const Layout *layout, const Cac
     }
 }
 
-/* Overwrite the first half of [gate, up] with silu(gate) * up. */
-static float *activate(float *gate, int64_t size) {
-#pragma omp simd
-    for (int64_t i = 0; i < size; i++) {
-        float small = decay(-fabsf(gate[i]));
-        gate[i] *= gate[size + i] * (gate[i] < 0 ? small : 1) / (1 + small);
-    }
-    return gate;
-}
-
 /* x += down(silu(gate) * up), where `wide` is [rows][gate, up]. */
 static void gate_and_project(const Matrix *down, float *wide, int64_t rows, float *staged, float *x) {
     int64_t size = down->inputs;
 #pragma omp for schedule(static)
-    for (int64_t row = 0; row < rows; row++)
-        stage(activate(wide + 2 * row * size, size), row, rows, size, staged);
+    for (int64_t row = 0; row < rows; row++) {
+        float *gate = wide + 2 * row * size, *up = gate + size;
+#pragma omp simd
+        for (int64_t i = 0; i < size; i++) {
+            float small = decay(-fabsf(gate[i]));
+            gate[i] *= up[i] * (gate[i] < 0 ? small : 1) / (1 + small);
+        }
+        stage(gate, row, rows, size, staged);
+    }
     multiply(down, staged, rows, x, 1);
 }
 
@@ -96,43 +93,34 @@ void attention(const Heads *heads, const Layout *layout, const Cache *cache, con
     attend_all(heads, layout, cache, queries, heads->heads * heads->dim, out);
 }
 
-/* y [tokens][hidden] = each token's SwiGLU experts, weighted by its shares. Each expert in use is read once.
- * routes and shares: [tokens][top_k]. places: [tokens][top_k]. scratch: two parts of [tokens][top_k][widest].
- * Returns 0 if a route names no expert. */
-int experts(const Matrix *ups, const Matrix *downs, int64_t count, const float *x, const int64_t *routes,
-            const float *shares, int64_t tokens, int64_t top_k, float *y, int64_t *places, float *scratch,
-            int64_t widest, int threads) {
-    int64_t pairs = tokens * top_k, hidden = ups->inputs, width = downs->inputs, first[count], rows[count];
+/* y[pair] = x[pair / repeats] times the matrix that routes[pair] names. Each matrix in use is read once.
+ * places: [pairs]. scratch: [pairs][inputs + LINE + outputs]. Returns 0 if a route names no matrix. */
+int routed_linear(const Matrix *matrices, int64_t count, const int64_t *routes, int64_t pairs, const float *x,
+                  int64_t repeats, float *y, int64_t *places, float *scratch, int threads) {
+    int64_t inputs = matrices->inputs, outputs = matrices->outputs, first[count], rows[count];
     memset(rows, 0, sizeof rows);
     for (int64_t pair = 0; pair < pairs; pair++) {
         if (routes[pair] < 0 || routes[pair] >= count) return 0;
         places[pair] = rows[routes[pair]]++;
     }
-    for (int64_t e = 0; e < count; e++) first[e] = e ? first[e - 1] + rows[e - 1] * widest : 0;
-    float *staged = scratch, *wide = scratch + pairs * widest; /* both hold expert e's rows from first[e] */
+    for (int64_t m = 0; m < count; m++) first[m] = m ? first[m - 1] + rows[m - 1] : 0;
+    int64_t lines = round_up(inputs, LINE);
+    float *staged = scratch, *sorted = scratch + pairs * lines;
 #pragma omp parallel num_threads(threads)
     {
-        for (int down = 0; down < 2; down++) {
 #pragma omp for schedule(static)
-            for (int64_t pair = 0; pair < pairs; pair++) {
-                int64_t e = routes[pair], row = places[pair];
-                const float *input =
-                    down ? activate(wide + first[e] + row * 2 * width, width) : x + pair / top_k * hidden;
-                stage(input, row, rows[e], down ? width : hidden, staged + first[e]);
-            }
-            for (int64_t e = 0; e < count; e++)
-                if (rows[e])
-                    multiply((down ? downs : ups) + e, staged + first[e], rows[e], wide + first[e], 0);
+        for (int64_t pair = 0; pair < pairs; pair++) {
+            int64_t m = routes[pair];
+            stage(x + pair / repeats * inputs, places[pair], rows[m], inputs, staged + first[m] * lines);
+        }
+        for (int64_t m = 0; m < count; m++)
+            if (rows[m])
+                multiply(matrices + m, staged + first[m] * lines, rows[m], sorted + first[m] * outputs, 0);
 #pragma omp barrier
-        }
 #pragma omp for schedule(static)
-        for (int64_t token = 0; token < tokens; token++) {
-            float *sum = memset(y + token * hidden, 0, hidden * sizeof(float));
-            for (int64_t pair = token * top_k; pair < (token + 1) * top_k; pair++) {
-                const float *output = wide + first[routes[pair]] + places[pair] * hidden;
-                for (int64_t i = 0; i < hidden; i++) sum[i] += shares[pair] * output[i];
-            }
-        }
+        for (int64_t pair = 0; pair < pairs; pair++)
+            memcpy(y + pair * outputs, sorted + (first[routes[pair]] + places[pair]) * outputs,
+                   outputs * sizeof *y);
     }
     return 1;
 }

@@ -53,11 +53,7 @@ _PASS = (POINTER(CLayout), POINTER(CCache))
 _SIGNATURES = {
     "linear": (POINTER(CMatrix), c_void_p, c_int64, c_void_p, c_void_p, c_int),
     "attention": (POINTER(CHeads), *_PASS, c_void_p, c_void_p, c_int),
-    "experts": (
-        *(POINTER(CMatrix), POINTER(CMatrix), c_int64),
-        *(c_void_p, c_void_p, c_void_p, c_int64, c_int64),
-        *(c_void_p, c_void_p, c_void_p, c_int64, c_int),
-    ),
+    "routed_linear": (POINTER(CMatrix), c_int64, *[c_void_p, c_int64] * 2, *[c_void_p] * 3, c_int),
     "decoder_layer": (POINTER(CLayer), *_PASS, *[c_void_p] * 5, c_int64, c_int),
 }
 

@@ -2,8 +2,8 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -80,27 +80,27 @@ class PackedLinear:
         return y
 
 
-class PackedExperts:
-    """The same as `experts.run_experts`, for SwiGLU experts, in one call."""
+class RoutedLinear:
+    """One linear layer for each expert, all run in one call."""
 
-    def __init__(self, ups: Sequence[PackedLinear], downs: Sequence[PackedLinear]) -> None:
-        up, down, self._pointed_into = ups[0], downs[0], (ups, downs)
-        if (len(ups), up.inputs, up.outputs) != (len(downs), down.outputs, 2 * down.inputs):
-            raise ValueError("the experts' two matrices do not match")
-        self._library, self._hidden = up.library, up.inputs
-        self._widest = (max(up.inputs, up.outputs) // LINE + 1) * LINE
-        self._matrices = [(CMatrix * len(ups))(*(one.struct for one in part)) for part in (ups, downs)]
+    def __init__(self, library: ctypes.CDLL, weights: Tensor, biases: Tensor | None) -> None:
+        self._library, (count, self._outputs, self._inputs) = library, weights.shape
+        self._layers = list(
+            map(partial(PackedLinear, library), weights, [None] * count if biases is None else biases)
+        )
+        self._structs = (CMatrix * count)(*(layer.struct for layer in self._layers))
 
-    def __call__(self, x: Tensor, routes: Tensor, shares: Tensor) -> Tensor:
-        if x.shape != (len(routes), self._hidden) or shares.shape != routes.shape:
-            raise ValueError(f"routes of {tuple(routes.shape)} do not match states of {tuple(x.shape)}")
-        x, routes, shares = x.contiguous(), routes.long().contiguous(), shares.float().contiguous()
-        y, places = torch.empty_like(x), torch.empty_like(routes)
-        scratch = x.new_empty(2 * routes.numel() * self._widest)
-        if not self._library.experts(
-            *(*self._matrices, len(self._matrices[0])),
-            *(address(x), address(routes, torch.long), address(shares), *routes.shape),
-            *(y.data_ptr(), places.data_ptr(), scratch.data_ptr(), self._widest, torch.get_num_threads()),
+    def __call__(self, x: Tensor, routes: Tensor) -> Tensor:
+        """`x` has a row for each token or for each entry of `routes`, and the result one for each entry."""
+        x, routes, pairs = x.contiguous(), routes.long().contiguous(), routes.numel()
+        if x.shape not in ((len(routes), self._inputs), (pairs, self._inputs)):
+            raise ValueError(f"routes of {tuple(routes.shape)} do not match inputs of {tuple(x.shape)}")
+        y, places = x.new_empty(pairs, self._outputs), torch.empty_like(routes)
+        scratch = x.new_empty(pairs * (self._inputs + LINE + self._outputs))
+        if not self._library.routed_linear(
+            *(self._structs, len(self._structs), address(routes, torch.long), pairs),
+            *(address(x), pairs // len(x), y.data_ptr(), places.data_ptr(), scratch.data_ptr()),
+            torch.get_num_threads(),
         ):
             raise ValueError("a token is routed to an expert that the layer lacks")
         return y
