@@ -18,7 +18,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto as auto
 
 from specplan.core.errors import SpecplanError
-from specplan.models.doubts import UNMODELLED
+from specplan.models.config_warnings import UNMODELLED
 from specplan.models.families import DATA_PATH
 from specplan.models.keys import DECODER_SECTIONS, SPELLINGS, flatten, respell
 from specplan.models.reader import read_config

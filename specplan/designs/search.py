@@ -72,6 +72,7 @@ class Search:
     too_far: int = field(default=0, init=False)
     """Variants that were dropped for their parameter count."""
     _cores: dict[tuple[tuple[Axis, int], ...], Sizing | None] = field(default_factory=dict, init=False)
+    _following: dict[object, Sizes | None] = field(default_factory=dict, init=False)
     _tried: set[frozenset[tuple[Axis, int]]] = field(default_factory=set, init=False)
     _step_parameters: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
     """What one step of MLP width adds, by hidden size and depth."""
@@ -198,8 +199,10 @@ class Search:
             return None
         whole = {**found.sizes, **sizes}
         if has_experts and whole.keys() - UNCOUNTED_AXES:
-            following = self._sizer.sizes(found.model, {a: sizes[a] for a in among_experts if a in sizes})
-            if following is None:
+            choice = tuple(item for item in sizes.items() if item[0] in among_experts)
+            if (core, choice) not in self._following:
+                self._following[core, choice] = self._sizer.sizes(found.model, dict(choice))
+            if (following := self._following[core, choice]) is None:
                 self.too_far += 1
                 return None
             whole |= following

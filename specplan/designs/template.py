@@ -16,7 +16,7 @@ from specplan.designs.settings import KEYS, Axis
 from specplan.models.architecture import Architecture, Attention, Mlp, Moe, Recurrent, Role
 from specplan.models.fields import Fields, as_number
 from specplan.models.keys import MEANINGS
-from specplan.models.reader import read_config, with_values
+from specplan.models.reader import read_config, read_sizes, with_values
 
 Sizes = Mapping[Axis, int]
 """New sizes. For `MIX_AXES` each is a period: every nth layer keeps full attention."""
@@ -224,7 +224,7 @@ class Template:
         if not self.allows(sizes):
             return None
         try:
-            model = read_config(self.edited(sizes), self.model.name)
+            model = read_sizes(Fields(self.edited(sizes), self.model.name))
         except SpecplanError:
             return None
         head_dim = model.main_attention.key_dim if model.main_attention else 0

@@ -8,7 +8,7 @@ from typing import Any
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.models.architecture import Architecture, DrafterSpec
-from specplan.models.doubts import bears_structure, is_set
+from specplan.models.config_warnings import bears_structure, is_set
 from specplan.models.families import class_names
 from specplan.models.fields import MAX_LAYERS, MAX_SIZE, Fields, as_flag, as_number, brief
 from specplan.models.keys import MEANINGS

@@ -85,7 +85,7 @@ class Fields:
     """
 
     def __init__(self, config: Mapping[str, Any], source: str) -> None:
-        self.source = source
+        self.config, self.source = config, source
         self.section_path, section = decoder_section(config)
         self.flat = flatten(section)
         self._given = {

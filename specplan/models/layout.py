@@ -1,5 +1,6 @@
 """Which blocks each layer has. Configs state this as lists, patterns, periods or flags."""
 
+import operator
 import re
 from collections.abc import Collection, Sequence
 from enum import StrEnum
@@ -87,22 +88,23 @@ def layer_plans(fields: Fields) -> list[LayerPlan]:
     else:
         feeds = _feed_forwards(fields, count)
     parallel = "hybrid" if fields.peek("mamba_d_state") else None
-    own_sizes = [
-        sizes + ratio for sizes, ratio in zip(layer_sizes(fields, count), _ratios(fields, count), strict=True)
-    ]
+    own_sizes = map(operator.add, layer_sizes(fields, count), _ratios(fields, count))
     borrowed = _cache_borrowers(fields, count), _index_borrowers(fields, count)
-    return [
-        LayerPlan(mixers[word], dense, experts, word == parallel, cache, index, sizes)
-        for word, (dense, experts), cache, index, sizes in zip(
-            words, feeds, *borrowed, own_sizes, strict=True
-        )
-    ]
+    rows = list(zip(words, feeds, *borrowed, own_sizes, strict=True))
+    plans = {
+        (word, feed, *rest): LayerPlan(mixers[word], *feed, word == parallel, *rest)
+        for word, feed, *rest in set(rows)
+    }
+    return [plans[row] for row in rows]
 
 
 def _ratios(fields: Fields, count: int) -> list[LayerSizes]:
     """For each layer, the tokens that one of its compressed entries stands for, if the config lists them."""
-    ratios = _per_layer(fields, "compress_ratios", fields.numbers("compress_ratios") or [0], count)
-    return [(("compress_rate_csa", ratio), ("compress_rate_hca", ratio)) if ratio else () for ratio in ratios]
+    ratios = fields.numbers("compress_ratios") or [0]
+    sizes = [
+        (("compress_rate_csa", ratio), ("compress_rate_hca", ratio)) if ratio else () for ratio in ratios
+    ]
+    return _per_layer(fields, "compress_ratios", sizes, count)
 
 
 def _layer_count(fields: Fields) -> int:

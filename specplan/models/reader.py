@@ -12,7 +12,7 @@ from specplan.core.gguf_types import parse_gguf_type
 from specplan.core.methods import Method
 from specplan.models.architecture import Architecture, DrafterSpec
 from specplan.models.attention import shares_one_kv_head
-from specplan.models.doubts import note_doubts
+from specplan.models.config_warnings import warn_about_config
 from specplan.models.drafters import drafter_spec, unread_drafting_keys, with_bundled_dspark
 from specplan.models.fields import MAX_POSITIONS, Fields, as_number
 from specplan.models.keys import MEANINGS
@@ -21,15 +21,15 @@ from specplan.models.refusals import refuse_other_files
 from specplan.models.sources import load_config, model_name
 from specplan.models.stack import decoder_layers, encoder_layers
 
-__all__ = ["key_path", "load_config", "read_config", "read_model", "read_target", "with_values"]
+__all__ = ["key_path", "load_config", "read_config", "read_model", "read_sizes", "read_target", "with_values"]
 
 
 def read_model(location: str) -> Architecture:
     """The model or drafter in a config file, a GGUF file, a model folder or a hub repository."""
     config = load_config(location)
     model = _named_model(_Read(repr(config), str(location), model_name(config, location), config))
-    doubts = tuple(_gguf_doubts(config, model, location))
-    return replace(model, warnings=model.warnings + doubts) if doubts else model
+    warnings = tuple(_gguf_warnings(config, model, location))
+    return replace(model, warnings=model.warnings + warnings) if warnings else model
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def _named_model(read: _Read) -> Architecture:
     return replace(read_config(read.config, read.location), name=read.name)
 
 
-def _gguf_doubts(config: Mapping[str, Any], model: Architecture, location: str) -> Iterator[str]:
+def _gguf_warnings(config: Mapping[str, Any], model: Architecture, location: str) -> Iterator[str]:
     if found := config.get("gguf_parts_found"):
         yield (
             f"Only {found} parts of this split model were found, so the size of its weights is approximate. "
@@ -87,35 +87,40 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
         return _medusa_heads(fields, drafter)
     if not drafter:
         refuse_other_files(config, fields)
+    model = read_sizes(fields, drafter)
+    warn_about_config(fields, is_drafter=drafter is not None)
+    return replace(
+        model,
+        has_own_code=bool(config.get("auto_map")),
+        unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
+        defaults=tuple(fields.defaults.values()),
+        warnings=tuple(fields.warnings),
+    )
+
+
+def read_sizes(fields: Fields, drafter: DrafterSpec | None = None) -> Architecture:
+    """All that a cost depends on. An edit of a config that `read_config` has vetted needs no more."""
     hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
     layers = decoder_layers(fields)
     tied = fields.flag("tie_word_embeddings")
     if not fields.has("tie_word_embeddings"):
         fields.assume("tie_word_embeddings", tied)
     max_positions = _max_positions(fields)
-    encoder = encoder_layers(fields, layers)
-    other_parameters = _outside_layers(fields, len(layers), tied, max_positions)
-    precision = read_precision(fields, layers, tied)
     mtp_layers = fields.optional("num_nextn_predict_layers") if fields.has("num_nextn_predict_layers") else 0
-    note_doubts(fields, is_drafter=drafter is not None)
     model = Architecture(
-        name=name,
+        name=fields.source,
         model_type=fields.family.model_type,
         hidden_size=hidden,
         vocab_size=vocab,
         layers=layers,
         tied_embeddings=tied,
-        other_parameters=other_parameters,
-        precision=precision,
+        encoder_layers=encoder_layers(fields, layers),
+        other_parameters=_outside_layers(fields, len(layers), tied, max_positions),
+        precision=read_precision(fields, layers, tied),
         max_positions=max_positions,
         mtp_layers=mtp_layers or 0,
-        encoder_layers=encoder,
         drafter=drafter,
-        variant_of=str(config.get("variant_of") or "") or None,
-        has_own_code=bool(config.get("auto_map")),
-        unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
-        defaults=tuple(fields.defaults.values()),
-        warnings=tuple(fields.warnings),
+        variant_of=str(fields.config.get("variant_of") or "") or None,
     )
     if mix := parse_gguf_type(str(fields.given("weight_dtype"))):
         from specplan.models.gguf_mixes import mix_precision

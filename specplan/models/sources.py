@@ -12,7 +12,7 @@ from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import at_home, open_binary, parse_mapping, read_mapping, read_text
 from specplan.core.inline_config import InlineConfig
 from specplan.core.syntax import looks_like_json
-from specplan.models.doubts import UNMODELLED
+from specplan.models.config_warnings import UNMODELLED
 from specplan.models.fields import as_number
 from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, intended, respell, spellings_used
 

@@ -64,7 +64,7 @@ def bears_structure(key: str) -> bool:
     )
 
 
-def note_doubts(fields: Fields, is_drafter: bool) -> None:
+def warn_about_config(fields: Fields, is_drafter: bool) -> None:
     family = fields.family
     if family.model_type and not family.known:
         fields.warn(
