@@ -124,7 +124,7 @@ class _Scenario(TypedDict, total=False):
     attention_backend: str | None
     """The engine's attention backend, such as flashinfer. Default: the engine's choice."""
     output_tokens: int | str | None
-    """Tokens per reply. Adds the speedup including prefill."""
+    """Tokens per reply. With it, speeds include prefill."""
     prompt_tokens: int | str | None
     """Tokens to prefill for each reply. Default: the whole context."""
     workload: _WorkloadName | None
@@ -206,8 +206,8 @@ def acceptance(
         print(report.tasks[0].accept_lengths)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
         exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
@@ -263,11 +263,11 @@ def capacity(
         print(need.best.gpus, need.baseline.gpus)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         requests_per_s: The request rate to serve. Default: the peak of --traffic, if any.
         max_time_per_token_ms: A goal for the mean time between a request's tokens.
         max_time_to_first_token_ms: A goal for the mean time to a request's first token.
@@ -325,7 +325,7 @@ def chunk(
         extra_latency_ms: Time to add to each chunk for the vision tower, cameras and network.
         max_chunk: The most actions in a chunk.
         batch: Robots served at once.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
         tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
@@ -354,12 +354,12 @@ def compare(
         print(ranking.entries[0].method, ranking.entries[0].gpu)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        batch: Sequences running at once.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
+        batch: Requests in flight on one server.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         training_tokens: Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
@@ -389,12 +389,12 @@ def design(
         print(search.variants[1].name, search.variants[1].gain)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        batch: Sequences running at once.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
+        batch: Requests in flight on one server.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         vary: Search only these axes: kv_heads, query_heads, head_dim, hidden_size, intermediate_size, layers, sliding_layers, mtp_layers, experts, top_k, shared_experts, linear_layers, latent_rank. Default: all.
         fix: Keep these axes as they are.
@@ -450,12 +450,12 @@ def recommend(
         print(plan.draft_length, plan.speedup, plan.speedup_range)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        batch: Sequences running at once.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
+        batch: Requests in flight on one server.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
@@ -481,12 +481,12 @@ def schedule(
         print([(one.max_batch, one.draft_length) for one in plan.ranges])
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
-        batch: Sequences running at once.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
+        batch: Requests in flight on one server.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         max_batch: The largest batch to plan for.
         max_time_per_token_ms: A latency goal. Adds the largest batch that meets it.
@@ -543,12 +543,12 @@ def validate(
         print(report.verdict, report.reason)
 
     Keywords:
-        model: The target: a config file, a model folder or a hub id.
-        draft: The drafter: a config file, a folder or a hub id.
+        model: The target: a config, a GGUF file, a model folder or a hub id.
+        draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        gpu: A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU.
+        gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Batch sizes to run, as 1,8.
-        context: Tokens cached for each sequence (32k works). Default: 2048.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.
         max_new_tokens: New tokens for each prompt (validate on a CPU: 40).

@@ -194,13 +194,15 @@ class Settings(Record):
 class Scenario(Settings):
     """A model on a device under one load. Each description is also the flag's help."""
 
-    model: ModelLocation = Field(description="The target: a config file, a model folder or a hub id.")
-    draft: ModelLocation | None = Field(None, description="The drafter: a config file, a folder or a hub id.")
+    model: ModelLocation = Field(description="The target: a config, a GGUF file, a model folder or a hub id.")
+    draft: ModelLocation | None = Field(None, description="The drafter, from the same sources as the target.")
     method: Annotated[Method, one_of(Method)] | None = Field(
         None, description=f"{', '.join(Method)}. Default: read from the drafter."
     )
     gpu: GpuLocation | None = Field(
-        None, description="A name from `specplan gpus`, a profile file, or cpu. Default: the local GPU."
+        None,
+        description="A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. "
+        "Default: the local GPU, else h100-sxm.",
     )
     engine: Annotated[EngineName, one_of(EngineName)] | None = Field(
         None, description=f"{', '.join(EngineName)}. Default: a well-tuned engine."
@@ -211,12 +213,16 @@ class Scenario(Settings):
     attention_backend: str | None = Field(
         None, description="The engine's attention backend, such as flashinfer. Default: the engine's choice."
     )
-    batch: Count = Field(1, ge=1, le=MAX_BATCH, description="Sequences running at once.")
+    batch: Count = Field(1, ge=1, le=MAX_BATCH, description="Requests in flight on one server.")
     context: Count | None = Field(
-        None, ge=1, le=MAX_TOKENS, description="Tokens cached for each sequence (32k works). Default: 2048."
+        None,
+        ge=1,
+        le=MAX_TOKENS,
+        description="Tokens cached for each sequence (32k works). "
+        "Default: the prompt and half of the reply, else 2048.",
     )
     output_tokens: Count | None = Field(
-        None, ge=1, le=MAX_TOKENS, description="Tokens per reply. Adds the speedup including prefill."
+        None, ge=1, le=MAX_TOKENS, description="Tokens per reply. With it, speeds include prefill."
     )
     prompt_tokens: Count | None = Field(
         None, ge=1, le=MAX_TOKENS, description="Tokens to prefill for each reply. Default: the whole context."
