@@ -31,8 +31,10 @@ FULL = Detail(full=True)
 _CUTS: tuple[dict[str, Any], ...] = (
     {"assumptions": 2},
     {"rows": 3},
+    {"rows": 1},
     {"rows": 0},
-    {"spaced": False},
+    {"spaced": False, "rows": 1},
+    {"rows": 0},
     {"command_notes": False},
     {"assumptions": 1},
     {"assumptions": 0},
@@ -110,9 +112,11 @@ def show_table(page: Page, columns: dict[str, list[str]], bars: Sequence[float] 
     """The columns that are not empty, with a bar for each row in what is left of the width."""
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     taken = sum(2 + max(map(len, [name, *cells])) for name, cells in columns.items())
+    align = "<".ljust(len(columns), ">")
     if any(bars) and (room := min(page.width - taken - 2, _TABLE_BAR_COLUMNS)) > 3:
         columns[""] = [bar(value, max(bars), room) if value else "" for value in bars]
-    page.table(list(columns), zip(*columns.values(), strict=True))
+        align += "<"
+    page.table(list(columns), zip(*columns.values(), strict=True), align)
 
 
 def ending(name: str, columns: int) -> str:

@@ -12,6 +12,7 @@ from specplan.render.terminal import Page, counted, gpus, rounded
 from specplan.render.working import decoding_sum, show_working
 
 _BAR_COLUMNS = 32
+_IN_ONE_LINE = 4
 _TILE_ORIGINS = {"given": "as given", "assumed": "assumed", "measured": "measured"}
 
 
@@ -23,7 +24,7 @@ def print_recommendation(result: Recommendation, explain: bool = True) -> None:
             page.text(_meaning(result))
         show_warnings(page, result.warnings, detail)
         show_what_to_do(page, result, detail)
-        if result.basis == "speedup" and not result.failure and detail.rows:
+        if result.basis == "speedup" and not result.failure and detail.body:
             (_show_chart if result.speedup else show_break_even)(page, result, detail)
         if detail.full:
             show_reasons(page, result)
@@ -275,35 +276,14 @@ def _request_fields(result: Recommendation) -> list[tuple[str, str]]:
         return []
     label = "Per image" if result.scenario.workload is Workload.IMAGE else "End to end"
     fields = [(label, _request_text(request))]
-    plain = _served_text(
-        request.baseline_time_per_token_s,
-        request.baseline_time_to_first_token_s,
-        request.baseline_tokens_per_s_per_gpu,
-    )
-    planned = _served_text(
-        request.time_per_token_s, request.time_to_first_token_s, request.tokens_per_s_per_gpu
-    )
-    if plain:
-        fields.append(
-            (
-                "Under load",
-                f"{planned}. Without speculation: {plain}" if planned and result.draft_length else plain,
-            )
+    if plain := request.baseline_tokens_per_s_per_gpu:
+        planned = result.draft_length and request.tokens_per_s_per_gpu
+        gain = f", and {rounded(planned)} with it" if planned else ""
+        more = (
+            f". That counts {request.prefill_gpus:.2g} more GPUs for prefill" if request.prefill_gpus else ""
         )
-    if request.prefill_gpus:
-        fields.append(
-            ("Prefill", f"Takes {request.prefill_gpus:.2g} more GPUs, which tokens/s per GPU counts")
-        )
+        fields.append(("Throughput", f"{rounded(plain)} tokens/s per GPU without speculation{gain}{more}"))
     return [*fields, *traffic_field(result.traffic)]
-
-
-def _served_text(token_s: float | None, first_token_s: float | None, per_gpu: float | None) -> str | None:
-    if token_s is None or first_token_s is None or per_gpu is None:
-        return None
-    return (
-        f"{units.seconds(token_s)} per token, {units.seconds(first_token_s)} to the first, "
-        f"{rounded(per_gpu)} tokens/s per GPU"
-    )
 
 
 def _request_text(request: EndToEnd) -> str:
@@ -329,12 +309,18 @@ def _charted(result: Recommendation, detail: Detail) -> list[Candidate]:
     wanted += [edge, edge + 1] if edge and detail.full else []
     wanted += sorted((one.draft_length for one in known), key=lambda other: abs(other - length))
     known.sort(key=lambda one: wanted.index(one.draft_length))
-    return sorted(known[: detail.rows], key=lambda one: one.draft_length)
+    return sorted(
+        known[: _IN_ONE_LINE if detail.rows == 1 else detail.rows], key=lambda one: one.draft_length
+    )
 
 
 def _show_chart(page: Page, result: Recommendation, detail: Detail) -> None:
     candidates, tile = _charted(result, detail), result.tile
     if len(candidates) < 2:
+        return
+    if detail.rows == 1:
+        pairs = (f"{units.times(one.speedup or 0)} at {one.draft_length}" for one in candidates)
+        page.heading(f"Speedup by draft length: {', '.join(pairs)}")
         return
     page.heading("Speedup by draft length")
     fastest = max(one.speedup or 0 for one in candidates)
@@ -357,7 +343,7 @@ def _show_chart(page: Page, result: Recommendation, detail: Detail) -> None:
 def show_break_even(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
     page.heading("Accept length needed to break even")
     rows = []
-    for one in [one for one in result.candidates if one.draft_length][: detail.rows]:
+    for one in [one for one in result.candidates if one.draft_length][: max(detail.rows, 3)]:
         needed = one.break_even_accept_length
         note = "out of reach" if needed >= one.draft_length + 1 else ""
         rows.append((str(one.draft_length), units.seconds(one.round_s), f"{needed:.2f}", note))
