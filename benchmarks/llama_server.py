@@ -108,6 +108,7 @@ def serve(command: str, log: Path, *extra: str) -> Iterator[str]:
     port = free_port()
     arguments = [find_server(), *shlex.split(command.replace("\\\n", ""))[1:], *extra]
     arguments += ["--host", LOOPBACK, "--port", str(port)]
+    log.unlink(missing_ok=True)
     with running(ServerCommand(arguments, {}, port, None), log) as server:
         try:
             server.wait_until_ready("llama-server", {}, _START_S)

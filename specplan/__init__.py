@@ -23,7 +23,7 @@ _MODULES = {
     "profile_gpu": "profiler.profile_gpu",
     "recommend": "planning.recommend",
     "schedule": "planning.schedule",
-    "validate": "validation.validate",
+    "validate": "validating",
     "AcceptanceReport": "validation.acceptance",
     "Capacity": "planning.capacity",
     "CheckReport": "checks.result",

@@ -536,7 +536,7 @@ def validate(
 ) -> Validation:
     """Predict a speedup, measure it with our runner or on a serving engine, and compare the two.
 
-    If `output` turns out not to be writable after the run, the report is returned with a warning.
+    `output` gets JSON, or CSV or HTML by its suffix. If that fails, the report is returned with a warning.
 
     Example:
         report = specplan.validate(model="HuggingFaceTB/SmolLM2-135M-Instruct", method="ngram")

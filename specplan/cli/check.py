@@ -9,11 +9,11 @@ import typer
 from specplan.checks.check import judge
 from specplan.checks.design_file import DEFAULT_FILE
 from specplan.cli.options import FORMAT
-from specplan.cli.output import save_json
 from specplan.core.errors import SpecplanError
 from specplan.render import check_ci
 from specplan.render.check import print_check
 from specplan.render.progress import showing_progress
+from specplan.render.save import save_json
 from specplan.render.tables import print_csv
 from specplan.render.terminal import print_json
 

@@ -49,7 +49,8 @@ Explain = Annotated[
 Output = Annotated[
     Path | None,
     typer.Option(
-        "--output", help="Save the result in this file: as a web page if it ends in .html, otherwise as data."
+        "--output",
+        help="Save the result in this file: as a page or a table if it ends in .html or .csv, else as data.",
     ),
 ]
 

@@ -1,21 +1,18 @@
 """Where a result goes: one rule for `--format` and `--output`, in every command that has both."""
 
-import os
 import sys
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
-from specplan.core.files import check_writable, keep_inputs, write_text
+from specplan.core.files import check_writable, keep_inputs
 from specplan.core.records import Result
+from specplan.render.save import kind_of, page_text, save_json, save_result
 from specplan.render.terminal import print_json, printable
 from specplan.setup.input_files import input_files
 
 Shown = TypeVar("Shown", bound=Result)
-
-_PAGE_SUFFIXES = (".html", ".htm")
-_DATA_SUFFIXES = (".json", ".yaml", ".yml")
 
 
 def check_output(output: Path | None, settings: Mapping[str, Any]) -> None:
@@ -27,19 +24,7 @@ def check_output(output: Path | None, settings: Mapping[str, Any]) -> None:
 
 def takes_page(output: Path | None, output_format: StrEnum) -> bool:
     """Whether `--output` gets the HTML page and not the data. Its suffix decides, or else `--format`."""
-    if output is None:
-        return False
-    suffix = output.suffix.lower()
-    return suffix in _PAGE_SUFFIXES or (output_format == "html" and suffix not in _DATA_SUFFIXES)
-
-
-def _takes_table(output: Path, output_format: StrEnum) -> bool:
-    suffix = output.suffix.lower()
-    return suffix == ".csv" or (output_format == "csv" and suffix not in _DATA_SUFFIXES)
-
-
-def save_json(result: Result, path: Path) -> None:
-    write_text(path, result.model_dump_json(indent=2) + "\n")
+    return output is not None and kind_of(output, output_format) == "html"
 
 
 def deliver(
@@ -55,16 +40,10 @@ def deliver(
     """
     page_saved = False
     try:
-        if output and takes_page(output, output_format):
-            write_text(output, _page(result))
-            page_saved = True
+        if output:
+            save_result(result, output, output_format, save)
+        if page_saved := takes_page(output, output_format):
             print(printable(f"Saved the page as {output}"), file=sys.stderr)
-        elif output and _takes_table(output, output_format):
-            from specplan.render.tables import csv_text
-
-            write_text(output, csv_text(result))
-        elif output:
-            save(result, output)
     finally:
         if output_format == "json":
             print_json(result)
@@ -75,12 +54,4 @@ def deliver(
         elif output_format != "html":
             show(result)
         elif not page_saved:
-            print(_page(result), end="")
-
-
-def _page(result: Result) -> str:
-    from specplan.render.html import page_for
-
-    # A notebook's shell names a backend that may not be installed here, and matplotlib then fails to import.
-    os.environ.pop("MPLBACKEND", None)
-    return page_for(result)
+            print(page_text(result), end="")

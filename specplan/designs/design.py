@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import check_writable
 from specplan.core.keywords import takes
 from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.designs.buildable import unusual_sizes
-from specplan.designs.emit import write_configs
+from specplan.designs.emit import check_folder, write_configs
 from specplan.designs.experts import CHOICES, FOLLOWERS
 from specplan.designs.gain import gain_with_range
 from specplan.designs.mtp_depth import mtp_depth
@@ -57,7 +56,7 @@ def design(**settings: Any) -> Design:
     )
     template = _with_drafting_layer(_read(shared.model), shared, notes)
     if shared.emit:
-        check_writable(Path(shared.emit, "original", "config.json"))
+        check_folder(Path(shared.emit))
     inputs = read_loads(loads, template.model)
     scorer = Scorer(inputs)
     notes.extend(scorer.notes)

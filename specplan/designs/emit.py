@@ -6,8 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from specplan.core.files import keep_inputs, write_text
+from specplan.core.files import keep_inputs
 from specplan.core.notes import Notes
+from specplan.core.own_files import OwnFiles
 from specplan.designs.search import Sizing
 from specplan.designs.template import Template
 from specplan.models.sketch import family_config, sketch_of
@@ -15,17 +16,23 @@ from specplan.models.sketch import family_config, sketch_of
 _YAML_HEADER = "# No transformers family builds these layers. Pass this file to specplan as --model.\n"
 
 
+def check_folder(folder: Path) -> None:
+    """Before the search, which alone can name the variants."""
+    files = OwnFiles(folder, "--emit")
+    files.check(sorted({"original/config.json", "original/model.yaml", *files.names()}))
+
+
 def write_configs(
     folder: Path, template: Template, variants: Mapping[str, Sizing], inputs: Iterable[Path], notes: Notes
 ) -> dict[str, str]:
-    """Each variant's file, by its name. Nothing is written if any of them is one of the `inputs`."""
+    """Each variant's file, by its name. Nothing is written if any of them is an input or the user's own."""
     files = {name: _file(template, one, notes) for name, one in variants.items()}
-    paths, inputs = {name: folder / name / file for name, (file, _) in files.items()}, list(inputs)
-    for path in paths.values():
-        keep_inputs(path, inputs)
-    for name, (_, text) in files.items():
-        write_text(paths[name], text)
-    return {name: str(path) for name, path in paths.items()}
+    places = {name: f"{name}/{file}" for name, (file, _) in files.items()}
+    own, inputs = OwnFiles(folder, "--emit"), list(inputs)
+    for place in places.values():
+        keep_inputs(folder / place, inputs)
+    own.check(places.values())
+    return {name: str(own.write(places[name], text)) for name, (_, text) in files.items()}
 
 
 def _file(template: Template, one: Sizing, notes: Notes) -> tuple[str, str]:

@@ -168,15 +168,19 @@ def match_nvml_name(name: str) -> Profile | None:
 
 def save_profile(profile: Profile, path: Path) -> None:
     """Write JSON for a .json path, and YAML for any other."""
-    if path.suffix.lower() == ".json":
-        write_text(path, profile.model_dump_json(indent=2, exclude_none=True) + "\n")
-        return
+    is_json = path.suffix.lower() == ".json"
+    write_text(
+        path, profile.model_dump_json(indent=2, exclude_none=True) + "\n" if is_json else as_yaml(profile)
+    )
+
+
+def as_yaml(profile: Profile) -> str:
     data = profile.model_dump(mode="json", exclude_none=True)
     # Unset keys are left out, so that a shipped profile is a short example to copy.
     data = {
         key: value for key, value in data.items() if key == "schema_version" or not _is_default(key, value)
     }
-    write_text(path, yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=100))
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=100)
 
 
 def _is_default(key: str, value: object) -> bool:

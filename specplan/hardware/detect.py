@@ -1,4 +1,4 @@
-"""Find a Mac's or a Radeon's GPU, which NVML cannot see, among the shipped desktop devices."""
+"""Find an Apple or AMD GPU, which NVML cannot see, among the shipped devices."""
 
 import re
 import subprocess
@@ -7,20 +7,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from specplan.hardware.catalogue import datasheets, find_datasheet
+from specplan.hardware.catalogue import datasheets, find_datasheet, load_profile
 from specplan.hardware.desktop import Datasheet
+from specplan.hardware.profile import Profile
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 _GIB = 2**30
+_INSTINCTS = {"gfx942": ("mi300x", "mi325x"), "gfx950": ("mi355x",)}
 
 
-def local_datasheet() -> Datasheet | None:
-    """This machine's Apple or Radeon GPU. Of several, it is the one with the most memory of its own."""
+def local_gpu() -> Profile | None:
+    """This machine's Apple or AMD GPU. Of several, it is the one with the most memory of its own."""
     if sys.platform == "darwin":
-        return _apple_gpu()
-    found = _windows_radeons() if sys.platform == "win32" else _linux_radeons()
-    return max(found, key=lambda sheet: (not sheet.row["unified_memory"], sheet.memory_gib), default=None)
+        sheet = _apple_gpu()
+        return sheet.profile() if sheet else None
+    found = _windows_radeons() if sys.platform == "win32" else _linux_gpus()
+    return max(found, key=lambda gpu: (not gpu.unified_memory, gpu.memory_bytes.value), default=None)
 
 
 def nearest_size(sheet: Datasheet, memory_bytes: float) -> Datasheet:
@@ -50,7 +53,7 @@ def _apple_gpu() -> Datasheet | None:
     return _nearest(same_chip, int(answer[2]), int(cores[1]) if cores else sheet.cores)
 
 
-def _linux_radeons() -> Iterator[Datasheet]:
+def _linux_gpus() -> Iterator[Profile]:
     """The amdgpu driver lists each GPU's target and compute units, with or without ROCm."""
     with suppress(OSError):
         for node in sorted(KFD_NODES.iterdir()):
@@ -62,8 +65,17 @@ def _linux_radeons() -> Iterator[Datasheet]:
             if same:
                 # A GPU that shares the CPU's memory can use far more than the part that is set aside for it.
                 owner = KFD_NODES / "0" if same[0].row["unified_memory"] else node
-                memory_bytes = _properties(owner / "mem_banks/0/properties").get("size_in_bytes", 0)
-                yield _nearest(same, memory_bytes, cores)
+                yield _nearest(same, _memory_bytes(owner), cores).profile()
+            # A partition of a card has its target, but only some of its compute units.
+            cards = [
+                gpu for gpu in map(load_profile, _INSTINCTS.get(target, ())) if gpu.sm_count.value == cores
+            ]
+            if cards:
+                yield min(cards, key=lambda gpu: abs(gpu.memory_bytes.value - _memory_bytes(node)))
+
+
+def _memory_bytes(node: Path) -> int:
+    return _properties(node / "mem_banks/0/properties").get("size_in_bytes", 0)
 
 
 def _properties(path: Path) -> dict[str, int]:
@@ -75,8 +87,8 @@ def _properties(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"(?m)^(\w+) (\d+)$", text)}
 
 
-def _windows_radeons() -> Iterator[Datasheet]:
+def _windows_radeons() -> Iterator[Profile]:
     answer = _output("reg", "query", rf"HKLM\{_DISPLAY_ADAPTERS}", "/s", "/v", "DriverDesc")
     for name in re.findall(r"REG_SZ\s+(.*Radeon.*)", answer):
         if sheet := find_datasheet(name):
-            yield sheet
+            yield sheet.profile()

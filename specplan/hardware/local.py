@@ -66,11 +66,11 @@ def saved_profile(key: str) -> Profile | None:
 def _local_gpu() -> tuple[Profile, list[str]]:
     gpu = first_visible_gpu()
     if gpu is None:
-        from specplan.hardware.detect import local_datasheet
+        from specplan.hardware.detect import local_gpu
 
-        if sheet := local_datasheet():
-            return sheet.profile(), [f"GPU: the local {sheet.name}, from its datasheet (--gpu)."]
-        return _fallback("No NVIDIA GPU, Mac or known Radeon was found here")
+        if profile := local_gpu():
+            return profile, [f"GPU: the local {profile.name}, from its datasheet (--gpu)."]
+        return _fallback("No NVIDIA GPU, Mac or known AMD GPU was found here")
     label = gpu.name or "this machine's GPU"
     if profile := saved_profile(profile_key(gpu)):
         return profile, [f"GPU: the local {label}, as `specplan profile-gpu` measured it."]

@@ -41,14 +41,18 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None) -> N
     """The command that starts this engine and times the plan, if specplan can start it."""
     if get_engine(scenario.engine).launch_module is None:
         return
+    page.verbatim()
+    page.text("To confirm and tune this on your own machine:")
+    page.verbatim(specplan_command(["validate", "--launch"], scenario.model_copy(update={"method": method})))
+
+
+def specplan_command(words: list[str], scenario: Scenario) -> str:
     given = scenario.model_dump(mode="json", include=set(Scenario.model_fields), exclude_defaults=True)
     flags: Flags = {
         f"--{key.replace('_', '-')}": ",".join(map(str, value)) if isinstance(value, list) else value
-        for key, value in (given | {"method": method}).items()
+        for key, value in given.items()
     }
-    page.verbatim()
-    page.text("To confirm and tune this on your own machine:")
-    page.verbatim(str(Command(["specplan", "validate", "--launch"], flags)))
+    return str(Command(["specplan", *words], flags))
 
 
 def show_bench_step(page: Page, command: str, gpu: str) -> None:

@@ -1,10 +1,10 @@
 """The parts of a validation's page that only `--launch` has."""
 
-import shlex
 from pathlib import Path
 
+from specplan.core.settings import ACCEPTANCE_KEYS
 from specplan.core.units import seconds, times
-from specplan.render.engine import show_engine_settings
+from specplan.render.engine import show_engine_settings, specplan_command
 from specplan.render.terminal import Page
 from specplan.validation.report import Baseline, Launch, Run, Validation
 
@@ -50,10 +50,15 @@ def show_launches(page: Page, report: Validation) -> None:
         _show_estimates(page, report)
     if report.launches:
         page.heading("Launches" if report.baselines else "The first launches")
+    causes: dict[str, int] = {}
     for number, launch in enumerate(report.launches, 1):
         page.text(_outcome(launch), prefix=f"  {number}. ")
         if not report.baselines:
             page.verbatim(f"     {launch.command}")
+        cause = (launch.failure or "").replace(launch.log or "", "")
+        if cause and (first := causes.setdefault(cause, number)) != number:
+            page.text(f"As launch {first} did.", prefix=" " * 5)
+            continue
         for line in (launch.failure or "").splitlines():
             page.text(line.strip(), prefix=" " * (7 if line.startswith(" ") else 5))
     if log := next((launch.log for launch in report.launches if launch.log), None):
@@ -64,12 +69,23 @@ def show_next_steps(page: Page, report: Validation) -> None:
     if report.engine_settings:
         show_engine_settings(page, report.engine_settings)
     if report.fitted_profile:
+        fitted: dict[str, object] = {
+            "gpu": report.fitted_profile,
+            "method": report.method,
+            "draft_length": None,
+        }
+        if report.saved_acceptance:
+            fitted |= dict.fromkeys((*ACCEPTANCE_KEYS, "accept_length_at"))
+            fitted["acceptance_from"] = report.saved_acceptance
+        elif report.scenario.draft_length and (
+            report.scenario.accept_length or report.scenario.accepted_share
+        ):
+            fitted["accept_length_at"] = report.scenario.accept_length_at or report.scenario.draft_length
         page.verbatim()
         page.text(
-            "To plan with this deployment's costs and acceptance, save this report with --output, and give "
-            "recommend, schedule or capacity:"
+            "To plan other loads with what was measured here, change this, or give its flags to schedule:"
         )
-        page.verbatim(f"  --gpu {shlex.quote(report.fitted_profile)} --acceptance-from REPORT")
+        page.verbatim(specplan_command(["recommend"], report.scenario.model_copy(update=fitted)))
 
 
 def _outcome(launch: Launch) -> str:
@@ -78,6 +94,8 @@ def _outcome(launch: Launch) -> str:
         facts.append(f"ready in {launch.startup_s:.0f} s")
     if launch.kv_tokens:
         facts.append(f"a KV cache of {launch.kv_tokens:,} tokens")
+    if launch.resumed:
+        facts.append("resumed from an earlier run")
     if launch.failure:
         facts.append("failed")
     return f"{', '.join(facts)}."

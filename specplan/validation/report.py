@@ -87,6 +87,8 @@ class Run(Record):
     dynamic: bool = False
     verdict: Verdict
     predicted_speedup: float
+    predicted_range: tuple[float, float] | None = None
+    """The plan's own 80% range. None at dynamic depth."""
     measured_speedup: float
     measured_range: tuple[float, float] | None
     """A 95% interval for these prompts. None where one sample cannot show the noise."""
@@ -196,6 +198,10 @@ class Launch(Record):
     kv_tokens: int | None = None
     """The KV capacity that the server reported."""
     failure: str | None = None
+    engine_version: str | None = None
+    """As the server gave it."""
+    resumed: bool = False
+    """An earlier, unfinished run measured it, or some of it."""
 
 
 class Speedup(Record):
@@ -204,6 +210,12 @@ class Speedup(Record):
     batch: int
     draft_length: int
     speedup: float
+
+
+class KeptAcceptance(Result):
+    """A file for `--acceptance-from`, saved whether or not the user saves the report."""
+
+    acceptance: MeasuredAcceptance
 
 
 class Validation(Result):
@@ -253,6 +265,8 @@ class Validation(Result):
     """From the fit to the launches. In a dry run, the first prediction."""
     fitted_profile: str | None = None
     """Where the profile with this deployment's fitted costs was saved."""
+    saved_acceptance: str | None = None
+    """Where `acceptance` was saved, for `--acceptance-from`."""
     drift: float | None = None
     """The share by which the machine's speed may differ between launches. It widens every interval."""
     interrupted: str | None = None

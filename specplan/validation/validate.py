@@ -1,13 +1,11 @@
 """Confirm a plan with a real run: with our runner, on two servers, or on servers that we start."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError, require_extra
-from specplan.core.files import at_home, check_writable, keep_inputs, read_mapping, write_text
-from specplan.core.keywords import takes
+from specplan.core.files import at_home, check_writable, keep_inputs, read_mapping
 from specplan.core.records import without_nulls
 from specplan.core.secrets import remember_secrets
 from specplan.core.settings import ACCEPTANCE_KEYS
@@ -20,28 +18,6 @@ _SERVER_KEYS = ("baseline_url", "speculative_url", "baseline_from", "launch")
 # What a plan says of its deployment, which a run on this machine has no choice in.
 _DEPLOYMENT_KEYS = ("gpu", "engine", "tp", "ep", "memory_fraction", "kv_dtype", *ENGINE_ONLY_KEYS)
 _LOAD_KEYS = ("context", "workload", "prompt_tokens", "output_tokens")
-
-
-@takes(ValidationSettings, optional=("model",))
-def validate(*, output: str | Path | None = None, **settings: Any) -> Validation:
-    """Predict a speedup, measure it with our runner or on a serving engine, and compare the two.
-
-    If `output` turns out not to be writable after the run, the report is returned with a warning.
-
-    Example:
-        report = specplan.validate(model="HuggingFaceTB/SmolLM2-135M-Instruct", method="ngram")
-        print(report.verdict, report.reason)
-    """
-    report = run_validation(settings, Path(output) if output else None)
-    if output:
-        try:
-            write_text(Path(output), report.model_dump_json(indent=2) + "\n")
-        except SpecplanError as error:
-            warnings.warn(f"The report was not saved. {error}", stacklevel=2)
-            return report.model_copy(
-                update={"warnings": [f"The report was not saved. {error}", *report.warnings]}
-            )
-    return report
 
 
 def run_validation(settings: dict[str, Any], output: Path | None) -> Validation:

@@ -18,6 +18,7 @@ class Prediction:
     speedup: float
     accept_length: float | None = None
     round_s: float | None = None
+    speedup_range: tuple[float, float] | None = None
 
 
 def interval(value: float, samples: Sequence[float], drift: float = 0.0) -> tuple[float, float] | None:
@@ -68,11 +69,15 @@ def judged_run(
     acceptance_factor = (
         accept_length / predicted.accept_length if accept_length and predicted.accept_length else None
     )
+    verdict = judge(predicted.speedup, measured, bounds, tolerance)
+    if verdict is Verdict.REFUTED and _inside(measured, predicted.speedup_range):
+        verdict = Verdict.INCONCLUSIVE
     return Run(
         batch=baseline.batch,
         draft_length=predicted.draft_length,
-        verdict=judge(predicted.speedup, measured, bounds, tolerance),
+        verdict=verdict,
         predicted_speedup=predicted.speedup,
+        predicted_range=predicted.speedup_range,
         measured_speedup=measured,
         measured_range=bounds,
         predicted_accept_length=predicted.accept_length,
@@ -93,21 +98,27 @@ def conclude(
     lossless: bool | None,
     tolerance: float,
     explored: Sequence[Run] = (),
+    guess: str | None = None,
 ) -> tuple[Verdict, str]:
     """The verdict on all runs, with its reason. `recommended` gives each batch size's draft length.
 
     `explored` runs were chosen after seeing the others. They count only if one beats the recommended length.
+    `guess` says where the acceptance came from, if it was neither given nor measured on such prompts.
     """
     if lossless is False:
         return Verdict.REFUTED, "Speculation changed the output by more than rounding explains."
     if not runs:
         return Verdict.INCONCLUSIVE, "Only plain decoding was measured."
-    if refuted := [run for run in runs if run.verdict is Verdict.REFUTED]:
+    guessed = [run for run in runs if guess and _missed_only_in_acceptance(run, tolerance)]
+    excuse = f" The cost held, and only the acceptance missed. {guess}" if guessed else ""
+    if refuted := [run for run in runs if run.verdict is Verdict.REFUTED and run not in guessed]:
         return Verdict.REFUTED, _miss(max(refuted, key=lambda run: abs(run.error)))
     for batch, draft_length in recommended.items():
         rivals = [run for run in (*runs, *explored) if run.batch == batch]
         if reason := _better_choice(rivals, draft_length, tolerance):
-            return Verdict.REFUTED, reason
+            return Verdict.REFUTED, reason + excuse
+    if guessed:
+        return Verdict.INCONCLUSIVE, f"{_figures(max(guessed, key=lambda run: abs(run.error)))}.{excuse}"
     if not any(run.draft_length for run in runs):
         return Verdict.INCONCLUSIVE, "Nothing was drafted, so no speculation was measured."
     if unclear := [run for run in runs if run.verdict is Verdict.INCONCLUSIVE]:
@@ -121,11 +132,21 @@ def _where(run: Run) -> str:
     return depth if run.batch == 1 else f"{depth} and batch {run.batch}"
 
 
+def _inside(value: float, bounds: tuple[float, float] | None) -> bool:
+    return bounds is not None and bounds[0] <= value <= bounds[1]
+
+
+def _missed_only_in_acceptance(run: Run, tolerance: float) -> bool:
+    return run.cost_factor is not None and abs(1 / run.cost_factor - 1) <= tolerance < abs(run.error)
+
+
+def _figures(run: Run) -> str:
+    predicted, measured = times(run.predicted_speedup), times(run.measured_speedup)
+    return f"At {_where(run)} we predicted {predicted} and measured {measured}"
+
+
 def _miss(run: Run) -> str:
-    text = (
-        f"At {_where(run)} we predicted {times(run.predicted_speedup)} and measured "
-        f"{times(run.measured_speedup)}"
-    )
+    text = _figures(run)
     if run.acceptance_factor is None or run.cost_factor is None:
         return f"{text}."
     by_acceptance = abs(math.log(run.acceptance_factor)) > abs(math.log(run.cost_factor))
@@ -133,6 +154,16 @@ def _miss(run: Run) -> str:
 
 
 def _doubt(run: Run, tolerance: float) -> str:
+    if (
+        run.predicted_range
+        and _inside(run.measured_speedup, run.predicted_range)
+        and abs(run.error) > tolerance
+    ):
+        low, high = run.predicted_range
+        return (
+            f"{_miss(run)} That is inside the plan's range, {low:.2f} to {high:.2f}, but not within "
+            f"{tolerance:.0%}."
+        )
     if run.measured_range is None:
         return f"One sample at {_where(run)} cannot show the noise. Raise --repeats."
     low, high = run.measured_range

@@ -136,9 +136,22 @@ def test_emitting_never_replaces_the_model(tmp_path):
     path = tmp_path / "original/config.json"
     path.parent.mkdir()
     path.write_text(text := json.dumps(DENSE))
-    with pytest.raises(SpecplanError, match="would replace an input"):
+    with pytest.raises(SpecplanError, match="would be replaced"):
         specplan.design(model=path.parent, gpu="h200", max_variants=2, emit=tmp_path)
     assert path.read_text() == text
+
+
+def test_only_unchanged_files_of_our_own_are_replaced(examples, tmp_path):
+    settings = {"model": examples / "llama-3.1-8b.json", "gpu": "h200", "max_variants": 2, "emit": tmp_path}
+    for _ in range(2):
+        specplan.design(**settings)
+    path = tmp_path / "original/config.json"
+    with pytest.raises(SpecplanError, match="would replace an input"):
+        specplan.design(**settings | {"model": path})
+    path.write_text("edited")
+    with pytest.raises(SpecplanError, match=r"config.json would be replaced.*--emit another folder"):
+        specplan.design(**settings)
+    assert path.read_text() == "edited"
 
 
 def test_every_real_config_is_searched_or_refused_by_name(data, tmp_path):

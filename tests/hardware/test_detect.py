@@ -20,10 +20,12 @@ def machine(monkeypatch, tmp_path):
     return set_up
 
 
-def kfd_node(folder, number, version, simds, memory_bytes):
+def kfd_node(folder, number, version, simds, memory_bytes, per_cu=2):
     node = folder / "nodes" / str(number)
     (node / "mem_banks/0").mkdir(parents=True)
-    (node / "properties").write_text(f"simd_count {simds}\nsimd_per_cu 2\ngfx_target_version {version}\n")
+    (node / "properties").write_text(
+        f"simd_count {simds}\nsimd_per_cu {per_cu}\ngfx_target_version {version}\n"
+    )
     (node / "mem_banks/0/properties").write_text(f"heap_type 1\nsize_in_bytes {memory_bytes}\n")
 
 
@@ -56,6 +58,17 @@ def test_a_radeon_is_found_on_linux(machine, tmp_path, version, simds, memory_by
     machine("linux")
     kfd_node(tmp_path, 0, 0, 0, 62 * GIB)
     kfd_node(tmp_path, 1, version, simds, memory_bytes)
+    assert local.find_gpu(None)[0].name == name
+
+
+@pytest.mark.parametrize(
+    ("version", "units", "memory_gib", "name"),
+    [(90402, 304, 191.98, "mi300x"), (90402, 304, 256, "mi325x"), (90500, 256, 288, "mi355x")],
+)
+def test_an_instinct_is_found(machine, tmp_path, version, units, memory_gib, name):
+    machine("linux")
+    kfd_node(tmp_path, 0, 0, 0, 2000 * GIB)
+    kfd_node(tmp_path, 1, version, 4 * units, round(memory_gib * GIB), per_cu=4)
     assert local.find_gpu(None)[0].name == name
 
 

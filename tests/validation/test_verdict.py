@@ -11,10 +11,10 @@ from specplan.validation.verdict import Prediction, conclude, interval, judge, j
 BASELINE = Baseline(batch=1, context=100, tokens_per_s=10, step_s=0.1)
 
 
-def run_at(length, measured, predicted=None, noise=0.01, accept_length=3.0):
+def run_at(length, measured, predicted=None, noise=0.01, accept_length=3.0, speedup_range=None):
     predicted = predicted or measured
     return judged_run(
-        Prediction(length, predicted, 3.0, 0.3 / predicted),
+        Prediction(length, predicted, 3.0, 0.3 / predicted, speedup_range),
         BASELINE,
         tokens_per_s=10 * measured,
         accept_length=accept_length,
@@ -82,3 +82,18 @@ def test_noise_names_the_flag_that_would_steady_it():
     assert verdict is Verdict.INCONCLUSIVE
     assert "draft length 5" in reason
     assert "--repeats" in reason
+
+
+@pytest.mark.parametrize(("measured", "verdict"), [(1.59, Verdict.INCONCLUSIVE), (1.2, Verdict.REFUTED)])
+def test_a_result_inside_the_plans_range_is_refuted_only_by_a_better_length(measured, verdict):
+    run = run_at(4, measured, 1.96, speedup_range=(1.33, 2.64))
+    found, reason = conclude([run], {1: 4}, True, 0.15)
+    assert (run.verdict, found, "inside the plan's range" in reason) == (verdict, verdict, measured > 1.33)
+    assert conclude([run], {1: 4}, True, 0.15, [run_at(2, 2.2)])[0] is Verdict.REFUTED
+
+
+def test_a_guessed_acceptance_excuses_no_miss_in_cost():
+    for accept_length, verdict in ((1.5, Verdict.INCONCLUSIVE), (3.0, Verdict.REFUTED)):
+        run = run_at(5, 1.1, 2.2, accept_length=accept_length)
+        found, reason = conclude([run], {1: 5}, True, 0.15, guess="A guess.")
+        assert (found, reason.endswith("A guess.")) == (verdict, accept_length < 3)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home, write_text
+from specplan.core.files import at_home
 from specplan.core.inline_config import InlineConfig
 from specplan.core.methods import Method
+from specplan.core.own_files import OwnFiles
 from specplan.engines.launcher import Launcher
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Mlp
@@ -43,9 +44,9 @@ def configs_to_stage(
     return configs
 
 
-def stage(configs: dict[str, dict[str, Any]], folder: Path) -> None:
+def stage(configs: dict[str, dict[str, Any]], files: OwnFiles) -> None:
     for role, config in configs.items():
-        write_text(folder / role / "config.json", json.dumps(config, indent=2, default=str) + "\n")
+        files.write(f"{role}/config.json", json.dumps(config, indent=2, default=str) + "\n")
 
 
 def _is_bare_config(location: str) -> bool:

@@ -7,21 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home
 from specplan.core.names import EngineName
 from specplan.core.secrets import shell_text
 from specplan.engines.export import export, write_settings
 from specplan.engines.flags import Command
 from specplan.engines.launcher import Launcher
-from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile
+from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile, Written
+from specplan.engines.table import get_engine
 from specplan.planning.engine_settings import engine_plan
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import drafts
+from specplan.validation.launch.server_args import flags_in, spelled_alike
 from specplan.validation.settings import ValidationSettings
 
 LOOPBACK = "127.0.0.1"
-_ADDRESS_FLAGS = ("--host", "--port", "--uds")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +59,7 @@ class Commands:
         plan = self._plan_at(length)
         assert plan is not None
         written = write_settings(self.engine, replace(plan, **self.checkpoints))  # type: ignore[arg-type]
-        command, random_weights = written.command, self.launcher.random_weights
-        assert isinstance(command, Command)
+        command, random_weights = self._without_repeats(written), self.launcher.random_weights
         flags = command.flags | self.launcher.metrics_flags
         file = None
         if parts := [part for part in (written.file, self.launcher.metrics_file) if part]:
@@ -78,24 +77,39 @@ class Commands:
         arguments = [*self._program(command), *command.arguments, *self.settings.server_args, *address]
         return ServerCommand(arguments, command.environment, port, file)
 
-    def to_paste(self, ranges: Sequence[DraftRange]) -> EngineSettings | None:
+    def to_paste(self, ranges: Sequence[DraftRange], version: str | None) -> EngineSettings | None:
         """The exported settings, with the program and the flags that the measured servers had."""
         plan = self._plan(ranges)
         if plan is None:
             return None
-        command = write_settings(self.engine, plan).command
-        assert isinstance(command, Command)
+        command = self._without_repeats(write_settings(self.engine, plan))
         text = str(replace(command, program=self._program(command)))
         if self.settings.server_args:
             text += f" \\\n  {shell_text(self.settings.server_args)}"
         settings = export(self.engine, plan)
         variables = ", ".join(dict.fromkeys(re.findall(r'"\$\{(\w+):\?\}"', text)))
         notes = [f"It takes your secrets from the environment: set {variables}."] if variables else []
-        return settings.model_copy(update={"command": text, "notes": [*settings.notes, *notes]})
+        title = f"{get_engine(self.engine).title} {version or 'as launched'}"
+        return settings.model_copy(
+            update={"version": title, "command": text, "notes": [*settings.notes, *notes]}
+        )
 
     def forced_accept_length(self, length: int) -> float:
         return round(
             float(drafts(self.setup.server, [length], self.setup.require_expectation().curve)[1][0]), 3
+        )
+
+    def _without_repeats(self, written: Written) -> Command:
+        """The command, less the flags that the user gives too, under any of their names."""
+        command, meanings = written.command, self.launcher.settings
+        assert isinstance(command, Command)
+
+        def meaning(flag: str) -> str:
+            return meanings.get(spelled_alike(flag), flag)
+
+        given = {meaning(flag) for flag, _ in flags_in(self.settings.server_args) if flag in meanings}
+        return replace(
+            command, flags={flag: v for flag, v in command.flags.items() if meaning(flag) not in given}
         )
 
     def _plan_at(self, length: int) -> EnginePlan | None:
@@ -119,13 +133,6 @@ class Commands:
         if given[-1:] == rest[-1:] or (needs_python and not Path(given[-1]).name.startswith("python")):
             return program
         return [*program, *rest]
-
-
-def refuse_own_address(server_args: Sequence[str]) -> None:
-    if flag := next((word for word in server_args if word.partition("=")[0] in _ADDRESS_FLAGS), None):
-        raise SpecplanError(
-            f"--server-args has {flag}, but specplan puts each server on a free loopback port. Leave it out."
-        )
 
 
 def free_port() -> int:

@@ -1,19 +1,21 @@
 """What the launches have measured so far. It is saved after every batch size, so that a run can resume."""
 
-import hashlib
-import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home, read_mapping, write_text
+from specplan.core.files import read_mapping
+from specplan.core.own_files import OwnFiles
 from specplan.core.records import Record
 from specplan.core.version import __version__
+from specplan.validation.launch.conditions import digest
 from specplan.validation.report import Launch
+from specplan.validation.server.analysis import ASSUMED_DRIFT
 from specplan.validation.server.timing import Timing
 from specplan.validation.settings import ValidationSettings
 
+JOURNAL = "unfinished.json"
 _FREE_TO_CHANGE = {
     "dry_run",
     "launch_dir",
@@ -26,12 +28,14 @@ _FREE_TO_CHANGE = {
 }
 """Settings that have no effect on a measurement."""
 _FRESH_S = 24 * 3600
-"""After this long, the engine or the machine may have changed, so everything is measured again."""
+"""After this long, everything is measured again."""
 
 
 class Entry(Record):
     launch: Launch
     timings: list[Timing] = []
+    conditions: str | None = None
+    """Their hash. None where the engine does not say its version."""
 
     @property
     def length(self) -> int:
@@ -41,7 +45,7 @@ class Entry(Record):
         return next((timing for timing in self.timings if timing.batch == batch), None)
 
     def noting(self, **facts: object) -> "Entry":
-        return Entry(launch=self.launch.model_copy(update=facts), timings=self.timings)
+        return self.model_copy(update={"launch": self.launch.model_copy(update=facts)})
 
 
 class _Saved(Record):
@@ -51,31 +55,41 @@ class _Saved(Record):
 
 def run_key(settings: ValidationSettings, requests: str) -> str:
     """Equal for two runs that would start the same servers and send them the same requests."""
-    changed = [_changed_s(location) for location in (settings.model, settings.draft) if location]
-    facts = [__version__, settings.model_dump(exclude=_FREE_TO_CHANGE), requests, changed]
-    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:12]
-
-
-def _changed_s(location: str) -> float | None:
-    with suppress(OSError, ValueError):
-        return at_home(location).stat().st_mtime
-    return None
+    return digest(__version__, settings.model_dump(exclude=_FREE_TO_CHANGE), requests)
 
 
 class Journal:
-    def __init__(self, folder: Path, key: str) -> None:
-        """Holds what an unfinished run with the same `key` left in `folder`, if it is recent and whole."""
-        self._path, self._key = folder / "unfinished.json", key
+    def __init__(self, files: OwnFiles, key: str) -> None:
+        self._files, self._key = files, key
         self.entries: list[Entry] = []
+        self.earlier: list[Entry] = []
+        """What a recent, unfinished run with the same `key` left, its plain server first."""
         with suppress(OSError, SpecplanError):
-            saved = _Saved.parse(read_mapping(self._path))
-            if saved.key == key and time.time() - self._path.stat().st_mtime < _FRESH_S:
-                self.entries = [entry for entry in saved.entries if entry.timings]
+            path = files.folder / JOURNAL
+            saved = _Saved.parse(read_mapping(path))
+            if saved.key == key and time.time() - path.stat().st_mtime < _FRESH_S:
+                self.earlier = [entry for entry in saved.entries if entry.timings]
+
+    @property
+    def can_resume(self) -> bool:
+        """Plain decoding is always timed again, so only a speculative server's timings are worth keeping."""
+        return any(entry.length and entry.timings and entry.conditions for entry in self.entries)
+
+    def resume(self, drafting_conditions: Callable[[], str | None]) -> None:
+        """After the plain launch, take over the earlier speculative ones if nothing has changed since."""
+        (plain,), before = self.entries, self.earlier[0]
+        if plain.conditions != before.conditions or len(plain.timings) != len(before.timings):
+            return
+        ratios = [now.token_s / then.token_s for now, then in zip(plain.timings, before.timings, strict=True)]
+        if max(*ratios, 1 / min(ratios)) <= 1 + ASSUMED_DRIFT and (same := drafting_conditions()):
+            kept = (entry for entry in self.earlier if entry.length and entry.conditions == same)
+            self.entries += [entry.noting(resumed=True) for entry in kept]
 
     def put(self, index: int, entry: Entry) -> None:
         self.entries[index : index + 1] = [entry]
-        write_text(self._path, _Saved(key=self._key, entries=self.entries).model_dump_json() + "\n")
+        if self.can_resume:
+            self._files.write(JOURNAL, _Saved(key=self._key, entries=self.entries).model_dump_json() + "\n")
 
     def finish(self) -> None:
         """The next run measures everything again."""
-        self._path.unlink(missing_ok=True)
+        self._files.remove(JOURNAL)

@@ -8,15 +8,18 @@ import numpy as np
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, data_folder
+from specplan.core.own_files import OwnFiles
 from specplan.engines.launcher import get_launcher
-from specplan.hardware.detect import local_datasheet
+from specplan.engines.plan import TARGET_PLACEHOLDER
+from specplan.hardware.detect import local_gpu
 from specplan.hardware.nvml import first_visible_gpu
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.launch.checkpoints import configs_to_stage
-from specplan.validation.launch.commands import Commands, refuse_own_address
+from specplan.validation.launch.commands import Commands
 from specplan.validation.launch.journal import run_key
+from specplan.validation.launch.server_args import uncosted_flags, with_server_args
 from specplan.validation.report import Speedup
 from specplan.validation.server.experiment import Experiment
 from specplan.validation.server.load import Load
@@ -41,6 +44,14 @@ class LaunchPlan(Experiment):
     """Those to write into `folder` for the engine to load."""
     key: str
     folder: Path
+
+    @property
+    def uncosted(self) -> list[str]:
+        return uncosted_flags(self.settings, self.commands.launcher)
+
+    @property
+    def files(self) -> OwnFiles:
+        return OwnFiles(self.folder, "--launch-dir")
 
     @property
     def max_launches(self) -> int:
@@ -72,9 +83,10 @@ class LaunchPlan(Experiment):
 
 
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
-    refuse_own_address(settings.server_args)
+    launcher = get_launcher(settings.engine or _setup(settings).engine)
+    settings = with_server_args(settings, launcher)
     setup = _setup(settings)
-    engine, launcher = setup.engine, get_launcher(setup.engine)
+    engine = setup.engine
     assert engine is not None
     _require_startable(setup)
     configs = configs_to_stage(settings, setup, launcher)
@@ -94,6 +106,8 @@ def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     plan = LaunchPlan(
         settings, setup, batches, requests, _lengths(settings, commands), commands, configs, key, folder
     )
+    if not settings.dry_run:
+        _require_checkpoint(plan)
     if len(plan.first_lengths) >= plan.max_launches:
         raise SpecplanError(
             f"{len(plan.first_lengths)} draft lengths and plain decoding need "
@@ -109,7 +123,7 @@ def _setup(settings: ValidationSettings) -> DraftingSetup:
         changes["output_tokens"] = settings.max_new_tokens
     batch = max(settings.batches) if "batch" in settings.model_fields_set else None
     setup = resolve(settings.scenario(batch, **changes), needs_method=True)
-    if settings.gpu is None and first_visible_gpu() is None and local_datasheet() is None:
+    if settings.gpu is None and first_visible_gpu() is None and local_gpu() is None:
         setup.notes.warn(
             "gpu",
             f"No GPU was found, so the prediction and the fit are for {setup.profile.name}. The "
@@ -128,6 +142,20 @@ def _require_startable(setup: DraftingSetup) -> None:
         )
     if setup.target.encoder_layers or setup.load.streams > 1:
         raise SpecplanError("--launch sends text to a decoder-only model, so it cannot time this workload.")
+
+
+def _require_checkpoint(plan: LaunchPlan) -> None:
+    """A command to paste may leave the model for the user to fill in. One to start may not."""
+    if not any(word.startswith(TARGET_PLACEHOLDER) for word in plan.commands.to_launch(0).arguments):
+        return
+    if dtype := plan.settings.weight_dtype:
+        raise SpecplanError(
+            f"{plan.settings.model} does not have {dtype} weights, and the engine cannot convert them. Give "
+            f"--model a checkpoint in {dtype}, or leave out the type."
+        )
+    raise SpecplanError(
+        "A config from Python has no weights to start. Give a folder or a hub id as the model."
+    )
 
 
 def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Load:

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import write_text
 from specplan.core.progress import listener
 from specplan.engines.http import StatusError, fetch_lines
 from specplan.validation.launch.commands import LOOPBACK, ServerCommand
@@ -86,8 +85,6 @@ class ServerProcess:
 @contextmanager
 def running(command: ServerCommand, log: Path) -> Iterator[ServerProcess]:
     """Start the server. On leaving, wait until all its processes have ended."""
-    if command.file:
-        write_text(Path(command.file.name), command.file.content)
     try:
         output = open(log, "xb", buffering=0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
         supervisor = subprocess.Popen(

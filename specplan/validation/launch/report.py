@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.notes import Notes
 from specplan.core.units import times
 from specplan.engines.table import get_engine
-from specplan.hardware.catalogue import save_profile
+from specplan.hardware.catalogue import as_yaml, save_profile
+from specplan.hardware.profile import Profile
 from specplan.validation.launch.fit import FittedAnalysis
 from specplan.validation.launch.journal import Entry
 from specplan.validation.launch.plan import LaunchPlan
 from specplan.validation.launch.tuning import POOR_FIT, as_ranges, best_lengths, next_length
-from specplan.validation.report import Launch, Speedup, Validation
+from specplan.validation.report import KeptAcceptance, Launch, Speedup, Validation
 from specplan.validation.server.report import report_on
 
+_PROFILE, _ACCEPTANCE = KEPT_FILES = "fitted.yaml", "fitted-acceptance.json"
+"""Beside the logs."""
 _LARGE_DRIFT = 0.05
 _FEWEST_ESTIMATES = 12
 
@@ -49,7 +53,9 @@ def dry_run_report(plan: LaunchPlan) -> Validation:
 def launch_report(plan: LaunchPlan, entries: Sequence[Entry], interrupted: str | None) -> Validation:
     analysis, notes = FittedAnalysis(plan, entries), Notes()
     _note_servers(entries, bool(plan.commands.launcher.cache_size), notes)
-    tuned = _tuned(plan, entries, analysis, notes) if analysis.runs else {}
+    # No length is worth serving with if any changed the output.
+    is_sound = analysis.runs and all(timing.lossless is not False for timing in analysis.speculative)
+    tuned = _tuned(plan, entries, analysis, notes) if is_sound else {}
     # If the planned lengths failed, the first that worked is judged: it too was chosen before any fit.
     worked = [entry.length for entry in entries if entry.length and entry.timings]
     judged = set(worked) & set(plan.first_lengths) or set(worked[:1])
@@ -63,6 +69,7 @@ def _tuned(
     """The fields that say what to serve with."""
     curves, acceptance, setup = analysis.curves, analysis.acceptance, plan.setup
     can_schedule = setup.drafter.method in get_engine(plan.commands.engine).limits.schedule_methods
+    acceptance = acceptance and acceptance.model_copy(update={"kv_tokens": analysis.kv_tokens})
     failed = {entry.length for entry in entries if entry.launch.failure} - {0}
     measured = {
         batch: {length: speedup for length, speedup in curve.measured.items() if length not in failed}
@@ -86,8 +93,8 @@ def _tuned(
     if promising := next_length(list(curves.values()), untried, is_last=True):
         notes.warn(
             "untried-length",
-            f"Length {promising} was not launched, and could be faster. To try it, raise --max-launches "
-            "or give --draft-lengths.",
+            f"Length {promising} was not launched, and could be faster. To try it, give --draft-lengths "
+            f"'{' '.join(map(str, sorted({*best.values(), promising} - {0})))}'.",
         )
     if (error := max(curve.fit_error for curve in curves.values())) > POOR_FIT:
         notes.warn(
@@ -104,7 +111,7 @@ def _tuned(
             Speedup(batch=batch, draft_length=length, speedup=measured[batch][length])
             for batch, length in best.items()
         ],
-        "engine_settings": plan.commands.to_paste(ranges),
+        "engine_settings": plan.commands.to_paste(ranges, entries[0].launch.engine_version),
         "estimates": [
             Speedup(batch=batch, draft_length=length, speedup=curve.measured.get(length, speedup))
             for batch, curve in curves.items()
@@ -112,8 +119,8 @@ def _tuned(
             if 0 < length <= last
         ],
         "drift": drift,
-        "acceptance": acceptance and acceptance.model_copy(update={"kv_tokens": analysis.kv_tokens}),
-        "fitted_profile": _save_profile(plan, analysis, notes),
+        "acceptance": acceptance,
+        **_save_fit(plan, analysis.fitted_profile, acceptance, notes),
     }
 
 
@@ -135,6 +142,12 @@ def _note_drift(drift: float, is_measured: bool, notes: Notes) -> None:
 def _note_servers(entries: Sequence[Entry], sized_by_flag: bool, notes: Notes) -> None:
     for entry in entries:
         name = launch_name(entry.length)
+        if entry.launch.resumed:
+            notes.assume(
+                "resumed",
+                f"This run resumed an unfinished one, and reuses its timings of {name}. The models, the "
+                "engine, its environment and the GPU were the same, and plain decoding was timed again.",
+            )
         if entry.launch.failure:
             notes.warn("launch-failed", f"The server failed ({name}), so the answer rests on the others.")
         for timing in entry.timings:
@@ -147,13 +160,22 @@ def _note_servers(entries: Sequence[Entry], sized_by_flag: bool, notes: Notes) -
                 )
 
 
-def _save_profile(plan: LaunchPlan, analysis: FittedAnalysis, notes: Notes) -> str | None:
-    """A copy is always kept beside the logs. Returns the user's place for it, or else that copy's."""
-    saved = None
-    for place in filter(None, (str(plan.folder / "fitted.yaml"), plan.settings.save_profile)):
+def _save_fit(
+    plan: LaunchPlan, profile: Profile, acceptance: MeasuredAcceptance | None, notes: Notes
+) -> dict[str, str]:
+    """The fields that say where. The user's place for the profile comes before the copy beside the logs."""
+    saved = {}
+    try:
+        saved["fitted_profile"] = str(plan.files.write(_PROFILE, as_yaml(profile)))
+        if acceptance:
+            text = KeptAcceptance(acceptance=acceptance).model_dump_json(indent=2) + "\n"
+            saved["saved_acceptance"] = str(plan.files.write(_ACCEPTANCE, text))
+    except SpecplanError as error:
+        notes.warn("profile-not-saved", f"The fit was not saved beside the logs. {error}")
+    if place := plan.settings.save_profile:
         try:
-            save_profile(analysis.fitted_profile, Path(place))
-            saved = place
+            save_profile(profile, Path(place))
+            saved["fitted_profile"] = place
         except SpecplanError as error:
             notes.warn("profile-not-saved", f"The fitted profile was not saved. {error}")
     return saved

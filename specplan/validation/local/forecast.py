@@ -75,7 +75,8 @@ def forecast(
             float(evaluation.decode_speedup[index]),
             float(evaluation.accept_length[index]),
         )
-        prediction = Prediction(length, speedup, accept_length, float(evaluation.round_s[index]))
+        low, high = (float(end[index]) for end in evaluation.decode_speedup_range)
+        prediction = Prediction(length, speedup, accept_length, float(evaluation.round_s[index]), (low, high))
         options, imposed = replace(plain, draft_length=length), curve
         if tokens := setup.scenario.tree_tokens:
             shape = best_tree(curve, tokens, length)

@@ -11,7 +11,6 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.files import data_folder, write_text
 from specplan.core.progress import listener
-from specplan.core.records import Result
 from specplan.runner.decoder import Decoder
 from specplan.runner.faults import watching_device
 from specplan.runner.graphs import padded_context
@@ -20,6 +19,7 @@ from specplan.runner.models.model import Model
 from specplan.runner.records import Generation, Options
 from specplan.runner.replay import Replay, Start, replay
 from specplan.validation.local.models import LoadedPair
+from specplan.validation.report import KeptAcceptance
 
 SURVEY_DEPTH = 16
 _LOOKAHEAD_DEPTH = 4
@@ -78,10 +78,6 @@ def survey(pair: LoadedPair, prompts: Sequence[Sequence[int]], name: str = "prom
     return Survey(depth, list(map(len, outputs)), starts, [])
 
 
-class _KeptAcceptance(Result):
-    acceptance: MeasuredAcceptance
-
-
 @contextmanager
 def keeping(acceptance: MeasuredAcceptance) -> Iterator[None]:
     """If the block is interrupted or refused, save `acceptance` so that it need not be measured again."""
@@ -90,7 +86,7 @@ def keeping(acceptance: MeasuredAcceptance) -> Iterator[None]:
     except (KeyboardInterrupt, SpecplanError):
         path = data_folder() / "last-acceptance.json"
         with suppress(SpecplanError):  # a read-only folder must not hide why the run stopped
-            write_text(path, _KeptAcceptance(acceptance=acceptance).model_dump_json(indent=2) + "\n")
+            write_text(path, KeptAcceptance(acceptance=acceptance).model_dump_json(indent=2) + "\n")
             listener().note(f"The acceptance was measured and kept. To reuse it: --acceptance-from {path}")
         raise
 

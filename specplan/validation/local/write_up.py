@@ -22,6 +22,10 @@ _STALE_RATIO = 1.5
 """A plain step that is this far from its prediction suggests that the profile no longer holds."""
 _WIDE_RATIO = 1.25
 """An engine's predicted speedup that is this far from the runner's gets a warning."""
+_BORROWED = (
+    f"It came from the built-in prompts, which are unlike yours. Give {LEAST_TO_SPLIT} or more, or pass this "
+    "report as --acceptance-from."
+)
 _EAGER = (
     "Launches then set the time, which the prediction leaves out. To judge the plan, run it on your engine "
     "with --launch."
@@ -95,7 +99,8 @@ def _verdict(
             else:
                 runs.append(run)
     recommended = {expected.plain.batch: expected.recommended for expected in evidence.forecasts}
-    verdict, reason = conclude(runs, recommended, lossless, settings.tolerance)
+    guess = _BORROWED if corpus.borrowed else None
+    verdict, reason = conclude(runs, recommended, lossless, settings.tolerance, guess=guess)
     if lossless is False:
         return verdict, reason
     if excused:
@@ -113,12 +118,6 @@ def _verdict(
     # Other work on the machine cannot explain a miss in acceptance.
     if evidence.busy_warnings and all(abs(1 / factor - 1) <= settings.tolerance for factor in missed):
         return Verdict.INCONCLUSIVE, f"{reason} But the machine was busy, so the timings prove nothing."
-    costs_held = all(abs(1 / (run.cost_factor or 1) - 1) <= settings.tolerance for run in runs)
-    if corpus.borrowed and costs_held:
-        return Verdict.INCONCLUSIVE, (
-            f"{reason} Acceptance came from the built-in prompts, which are unlike yours. Give "
-            f"{LEAST_TO_SPLIT} or more, or pass this report as --acceptance-from."
-        )
     return verdict, reason
 
 

@@ -122,8 +122,11 @@ class Analysis:
         else:
             accept_length = self._tokens_per_step(acceptance, timing)
         pairs = zip(baseline.step_samples_s, timing.samples_s, strict=False)  # either may have stopped early
+        speedup, tokens, round_s, low, high = (
+            float(one[-1]) for one in (*columns, *prediction.speedup_range)
+        )
         return judged_run(
-            Prediction(length, *(float(column[-1]) for column in columns)),
+            Prediction(length, speedup, tokens, round_s, (low, high)),
             baseline,
             tokens_per_s=timing.batch / timing.token_s,
             accept_length=accept_length,

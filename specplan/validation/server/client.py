@@ -2,13 +2,14 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.names import EngineName
 from specplan.core.secrets import without_secrets
-from specplan.engines.http import StatusError, endpoint, fetch_lines, shown
+from specplan.engines.http import StatusError, endpoint, error_text, fetch_lines, shown
 from specplan.engines.readers.prometheus import Scrape
 from specplan.engines.readers.sources import metrics_lines
 from specplan.engines.table import all_engines, get_engine
@@ -19,6 +20,8 @@ from specplan.validation.settings import ValidationSettings
 _OWNERS = {engine.api.owner: name for name, engine in all_engines().items() if engine.api.owner}
 _NOT_THERE = (404, 405, 501)
 _ALTERNATIVES = 5
+_VERSIONS = {"/version": "version", "/server_info": "version", "/props": "build_info"}
+"""The path and the key: vLLM's and TensorRT-LLM's, then SGLang's, then llama.cpp's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,12 @@ class Server:
             return Scrape(metrics_lines(self.url, self.settings.timeout_s, is_engine=True))
         except SpecplanError:
             return Scrape()
+
+    def version(self) -> str | None:
+        for path, key in _VERSIONS.items():
+            with suppress(SpecplanError, LookupError, TypeError):
+                return error_text(_json(endpoint(self.url, path), self.settings.timeout_s)[key])
+        return None
 
     @property
     def _completions(self) -> str:

@@ -10,6 +10,7 @@ from specplan.validation.report import REQUESTS, Validation, Verdict
 from specplan.validation.server.analysis import Analysis
 from specplan.validation.verdict import conclude
 
+_TYPICAL = "It was a typical figure, not this drafter's."
 _NO_ACCEPTANCE = (
     "No acceptance is known for this method, so the prediction counts only its cost. Give --alpha, "
     "--accept-length or --acceptance-from."
@@ -36,9 +37,13 @@ def report_on(
     planned = [run for run in runs if run.draft_length not in explored]
     others = [run for run in runs if run.draft_length in explored]
     per_batch = [sum(run.batch == batch for run in planned) for batch in experiment.batches]
-    verdict, reason = conclude(planned, recommended, lossless, tolerance, others)
+    guess = _TYPICAL if experiment.acceptance_origin == "typical" else None
+    verdict, reason = conclude(planned, recommended, lossless, tolerance, others, guess)
     if runs and setup.expectation is None and lossless is not False:
         verdict, reason = Verdict.INCONCLUSIVE, _NO_ACCEPTANCE
+    elif verdict is Verdict.REFUTED and experiment.uncosted and lossless is not False:
+        verdict = Verdict.INCONCLUSIVE
+        reason += f" But specplan cannot predict the cost of {' or '.join(experiment.uncosted)}."
     elif verdict is Verdict.CONFIRMED and (interrupted or len(set(per_batch)) > 1):
         verdict, reason = Verdict.INCONCLUSIVE, "The plan held, but not everything was measured."
     elif verdict is Verdict.CONFIRMED and others:

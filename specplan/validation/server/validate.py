@@ -8,6 +8,7 @@ from specplan.core.notes import Notes
 from specplan.core.progress import listener
 from specplan.engines.http import endpoint
 from specplan.engines.readers.tally import Tally
+from specplan.hardware.catalogue import shipped_name
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup, Setup
 from specplan.speculation.lengths import require_length, taken_lengths
@@ -21,7 +22,7 @@ from specplan.validation.server.requests import RequestSet
 from specplan.validation.server.timing import Timing, WarmServer, Waves, take_turns
 from specplan.validation.settings import ValidationSettings
 
-_PLAIN, _SPECULATIVE, _CONTROLS = "Baseline", "Speculative", "Controls"
+_PLAIN, _SPECULATIVE, _CONTROLS, _ENGINE = "Baseline", "Speculative", "Controls", "Engine version"
 """Labels among a report's conditions."""
 
 
@@ -31,11 +32,17 @@ def validate_servers(settings: ValidationSettings) -> Validation:
     waves = Waves(RequestSet.of(settings), settings.max_new_tokens, context=None)
     conditions = {_CONTROLS: "repeated prompts are numbered, and a known engine's default samplers are off"}
     stored: dict[int, Timing] = {}
+    earlier = None
     if settings.baseline_from:
-        conditions[_PLAIN], stored = _stored_baseline(settings.baseline_from, waves, settings.batches)
+        earlier, stored = _stored_baseline(settings.baseline_from, waves, settings.batches)
+        conditions[_PLAIN] = f"{earlier.conditions[_PLAIN]}, measured earlier"
     urls = {_PLAIN: settings.baseline_url, _SPECULATIVE: settings.speculative_url}
     servers = {side: connect(url, settings) for side, url in urls.items() if url}
     conditions |= {side: f"{server.model} at {server.name}" for side, server in servers.items()}
+    if version := (servers.get(_PLAIN) or servers[_SPECULATIVE]).version():
+        conditions[_ENGINE] = version
+    if earlier:
+        _require_same_server(earlier, servers[_SPECULATIVE], version, settings)
     setup = _setup(settings, servers)
 
     timed, interrupted = _measure(waves, servers, settings)
@@ -107,8 +114,8 @@ def _checked(settings: ValidationSettings) -> ValidationSettings:
     return settings.model_copy(update={"draft_length": settings.draft_lengths[0], "draft_lengths": None})
 
 
-def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[str, dict[int, Timing]]:
-    """The server in the report that `--baseline-from` names, and its timing at each batch size."""
+def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[Validation, dict[int, Timing]]:
+    """The report that `--baseline-from` names, and its timing at each batch size."""
     data = read_mapping(Path(location))
     report = Validation.parse(data, location) if "baselines" in data else None
     remedy = "`specplan validate --baseline-url URL --output FILE`"
@@ -144,7 +151,29 @@ def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[s
             f"{location} has no baseline at batch {missing[0]}, only at {', '.join(map(str, timings))}. "
             "Choose among those with --batch, or measure it again."
         )
-    return f"{report.conditions[_PLAIN]}, measured earlier", timings
+    return report, timings
+
+
+def _require_same_server(
+    earlier: Validation, server: Server, version: str | None, settings: ValidationSettings
+) -> None:
+    """As far as the report and this run both say."""
+    then = earlier.scenario
+    pairs: dict[str, tuple[object, object]] = {
+        "served model": (earlier.conditions[_PLAIN].rpartition(" at ")[0], server.model),
+        "engine": (then.engine, server.engine),
+        "engine version": (earlier.conditions.get(_ENGINE), version),
+        "--model": (Path(then.model).name, Path(settings.model).name),
+        "--gpu": (shipped_name(then.gpu or ""), shipped_name(settings.gpu or "")),
+        "--weight-dtype": (then.weight_dtype, settings.weight_dtype),
+        "--kv-dtype": (then.kv_dtype, settings.kv_dtype),
+    }
+    for name, (before, now) in pairs.items():
+        if before and now and before != now:
+            raise SpecplanError(
+                f"{settings.baseline_from} was timed with {name} {before}, and this run has {now}. Time this "
+                "deployment's plain server with `specplan validate --baseline-url URL --output FILE`."
+            )
 
 
 def _setup(settings: ValidationSettings, servers: dict[str, Server]) -> Setup:

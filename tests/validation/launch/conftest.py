@@ -74,6 +74,7 @@ def stand_in(tmp_path, examples, monkeypatch):
     monkeypatch.delenv("SPECPLAN_API_KEY", raising=False)
     folder, prompts = tmp_path / "stand-in", tmp_path / "prompts.txt"
     folder.mkdir()
+    (folder / "version").write_text("0.32.0")
     prompts.write_text("".join(f"Explain topic number {number}.\n" for number in range(8)))
     head = tmp_path / "head"
     head.mkdir()

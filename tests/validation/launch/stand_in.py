@@ -96,6 +96,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/health":
             self.answer(503 if FAULT == "never ready" else 200)
+        elif self.path == "/version" and (version := RECORDS / "version").exists():
+            self.answer(200, json.dumps({"version": version.read_text()}))
         elif self.path == "/v1/models":
             self.answer(200, json.dumps({"data": [{"id": "served", "owned_by": OWNER}]}))
         elif self.path == ("/prometheus/metrics" if OWNER == "tensorrt_llm" else "/metrics"):

@@ -1,6 +1,7 @@
 """`validate --launch` from end to end, on a stand-in engine that runs as a real process."""
 
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +12,6 @@ import pytest
 
 import specplan
 from specplan import SpecplanError
-from specplan.validation.launch.journal import Journal
 from specplan.validation.server.timing import Waves
 
 
@@ -21,6 +21,13 @@ def lengths(report):
 
 def value(start, flag):
     return start["arguments"][start["arguments"].index(flag) + 1]
+
+
+def followed(cli, run):
+    """The plan that the page's last command gives."""
+    return cli(
+        *shlex.split(run.out.rpartition("\nspecplan ")[2].replace("\\\n", "")), "--format", "json"
+    ).json
 
 
 def cliff(length):
@@ -53,12 +60,17 @@ def test_a_right_prediction_is_confirmed_and_its_profile_plans(stand_in, cli, tm
     assert all(value(start, "--host") == "127.0.0.1" for start in stand_in.starts)
     assert all("Starting to load" in Path(one["log"]).read_text() for one in report["launches"])
 
+    assert report["engine_settings"]["version"] == "vLLM 0.32.0"
     pasted = report["engine_settings"]["command"]
     assert pasted in run.out
     assert f'"num_speculative_tokens":{report["best_draft_length"]}' in pasted
     assert "--behaviour" in pasted
     assert "--port" not in pasted
     assert run.err.index("--speculative-config") < run.err.index("Launch 1")
+
+    advised = followed(cli, run)
+    assert (advised["draft_length"], advised["warnings"]) == (report["best_draft_length"], [])
+    assert any("fitted to a deployment" in one for one in advised["assumptions"])
 
     fitted = plan | {"gpu": profile, "alpha": None, "acceptance_from": saved, "context": 115}
     for length in (2, 8):
@@ -91,6 +103,7 @@ def test_a_changed_output_refutes(stand_in):
     stand_in.behave(words={"5": "ward "})
     report = specplan.validate(**stand_in.settings, draft_length=5, max_launches=2)
     assert (report.verdict, report.lossless) == ("refuted", False)
+    assert (report.engine_settings, report.best_draft_length, report.fitted_profile) == (None, None, None)
     low, high = report.runs[0].measured_range
     assert high / low > 1.05**2  # the drift was not measured, so some is assumed
 
@@ -153,6 +166,56 @@ def test_random_weights_start_from_configs_with_forced_acceptance(stand_in, engi
     assert "dummy" not in report.engine_settings.command
 
 
+def test_the_advice_after_random_weights_works(stand_in, cli):
+    arguments = [*stand_in.settings["server_args"], "--tokenizer", "some/tokenizer"]
+    run = cli("validate", *stand_in.flags(random_weights=True, server_args=arguments, max_launches=2))
+    assert followed(cli, run)["scenario"]["alpha"] == 0.7
+
+
+def test_a_miss_in_a_typical_acceptance_says_so(stand_in):
+    stand_in.behave(alpha=0.45)
+    report = specplan.validate(**stand_in.settings | {"alpha": None}, max_launches=2)
+    assert (report.verdict, report.runs[0].error > 0.3) == ("inconclusive", True)
+    assert "only the acceptance missed. It was a typical figure" in report.reason
+
+
+def test_a_flag_that_cannot_be_costed_refutes_nothing(stand_in):
+    stand_in.behave(loss)
+    arguments = [*stand_in.settings["server_args"], "--enforce-eager"]
+    report = specplan.validate(**stand_in.settings | {"server_args": arguments}, max_launches=2)
+    assert (report.verdict, report.best_draft_length) == ("inconclusive", 0)
+    assert report.reason.endswith("cannot predict the cost of --enforce-eager.")
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments", "meant"),
+    [
+        ("vllm", "--tensor-parallel-size 4 --quantization fp8", {"tp": 4, "weight_dtype": "fp8"}),
+        ("vllm", "-tp=2 --kv_cache_dtype fp8_e4m3 --dtype half", {"tp": 2, "kv_dtype": "fp8"}),
+        ("vllm", "--dtype float32 --kv-cache-dtype auto", {"weight_dtype": "fp32"}),
+        ("sglang", "--tp 2 --mem-fraction-static 0.7", {"tp": 2, "memory_fraction": 0.7}),
+        ("trtllm", "--tp_size 2", {"tp": 2}),
+        ("llama.cpp", "-ngl 20 -ctk q8_0 -ctv q8_0", {"gpu_layers": 20, "kv_dtype": "q8_0"}),
+    ],
+)
+def test_server_args_are_part_of_the_prediction(stand_in, engine, arguments, meant):
+    settings = stand_in.settings | {"engine": engine, "dry_run": True, "server_args": None}
+    theirs, ours = (
+        specplan.validate(**settings | {"server_args": arguments}),
+        specplan.validate(**settings, **meant),
+    )
+    assert (theirs.scenario, theirs.estimates) == (ours.scenario, ours.estimates)
+    assert theirs.estimates != specplan.validate(**settings).estimates
+    assert theirs.launches[0].command.count("-size ") <= 1
+
+
+def test_one_failure_is_told_once(stand_in, cli):
+    stand_in.behave(faults={"6": "dies loading", "3": "dies loading"})
+    run = cli("validate", *stand_in.flags(draft_length=6))
+    assert (run.code, (run.out + run.err).count("OutOfMemoryError")) == (2, 1)
+    assert "again" not in run.err
+
+
 def test_tensorrt_llm_gets_its_settings_file_and_is_read_at_its_own_path(stand_in):
     stand_in.behave(owner="tensorrt_llm")
     report = specplan.validate(**stand_in.settings | {"engine": "trtllm"}, draft_length=3, max_launches=2)
@@ -189,32 +252,6 @@ def test_a_failure_at_one_length_keeps_the_others(stand_in, cli, tmp_path):
     ]
     assert run.json["best_draft_length"] == 3
     assert "illegal memory access" in page.read_text()
-
-
-def test_a_second_run_goes_on_after_ctrl_c_and_a_third_starts_again(stand_in, monkeypatch):
-    settings = stand_in.settings | {"batch": [1, 2], "draft_length": 4, "max_launches": 2}
-    put = Journal.put
-
-    def interrupt(journal, index, entry):
-        put(journal, index, entry)
-        if entry.length and entry.timings:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Journal, "put", interrupt)
-        stopped = specplan.validate(**settings)
-    assert "Run the same command again" in stopped.interrupted
-    assert (stopped.verdict, [run.batch for run in stopped.runs]) == ("inconclusive", [1])
-    assert not stand_in.survivors()
-
-    resumed = specplan.validate(**settings)
-    assert (resumed.interrupted, lengths(resumed), len(stand_in.starts)) == (None, [0, 4], 3)
-    assert resumed.runs[0] == stopped.runs[0]
-    assert [run.batch for run in resumed.runs] == [1, 2]
-
-    stand_in.behave(faults={"0": "dies loading"})
-    with pytest.raises(SpecplanError, match="The plain server failed"):
-        specplan.validate(**settings)
 
 
 def wait_for(condition):
@@ -270,6 +307,9 @@ def test_server_command_replaces_the_program(stand_in, engine, given, start):
         ({"server_command": "no-such-engine"}, "no program named no-such-engine"),
         ({"server_args": "--port=8000"}, "free loopback port"),
         ({"server_args": "'unclosed"}, "cannot be split"),
+        ({"server_args": "--speculative_config.num_speculative_tokens 2"}, "plain server too"),
+        ({"server_args": "-tp 2", "tp": 4}, "has -tp 2, but --tp is 4"),
+        ({"weight_dtype": "int4"}, "Give --model a checkpoint in int4"),
         ({"launch": None}, "add --launch"),
         ({"baseline_from": "plain.json"}, "starts its own servers"),
         ({"draft": None, "method": "eagle3"}, "give it as --draft"),

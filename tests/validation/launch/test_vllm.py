@@ -65,6 +65,7 @@ def keep(tmp_path):
 
 @contextmanager
 def serving(plan, command, log):
+    log.unlink(missing_ok=True)
     with running(command, log) as process:
         try:
             process.wait_until_ready("vLLM", plan.commands.launcher.stages, START_S)

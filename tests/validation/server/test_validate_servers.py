@@ -315,3 +315,24 @@ def test_a_stored_baseline_holds_no_reply_and_still_shows_where_one_differs(
     other = start(word=f"{word[:differs_at]}#{word[differs_at + 1 :]}", **DRAFTING)
     report = validate(None, other, baseline_from=saved, max_new_tokens=9)
     assert (report.lossless, report.runs[0].divergences[0].position) == (False, position)
+
+
+def test_a_stored_baseline_of_another_deployment_is_refused(start, validate, tmp_path, examples):
+    saved = tmp_path / "baseline.json"
+    saved.write_text(validate(start()).model_dump_json())
+    for server, changes, named in [
+        ({"models": ("other",)}, {}, "served model served"),
+        ({"owner": "sglang"}, {}, "engine vllm"),
+        ({}, {"model": examples / "qwen3-32b.json"}, "--model llama-3.1-8b.json"),
+        ({}, {"gpu": "h200"}, "--gpu h100-sxm"),
+    ]:
+        with pytest.raises(SpecplanError, match=f"was timed with {named}"):
+            validate(None, start(**server, **DRAFTING), baseline_from=saved, **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "start_of"), [("r.csv", "batch,"), ("r.html", "<!doctype"), ("r.json", "{")]
+)
+def test_output_from_python_follows_its_suffix(name, start_of, start, examples, tmp_path):
+    specplan.validate(model=examples / "llama-3.1-8b.json", baseline_url=start().url, output=tmp_path / name)
+    assert (tmp_path / name).read_text().lower().startswith(start_of)
