@@ -57,7 +57,7 @@ def parse_dtype(text: str, *, fp4: Dtype | None = None) -> Dtype | None:
     """
     word = text.strip().lower().removeprefix("torch.")
     bare = re.sub(r"[-_. ]", "", word)
-    if re.match(r"(fp|float)[-_. ]?8(\b|_|e\dm\d)", word):  # fp8_block, float8_e4m3fn and the like
+    if re.match(r"(fp?|float)[-_. ]?8(\b|_|e\dm\d)", word):  # fp8_block, float8_e4m3fn and the like
         return Dtype.FP8
     return fp4 if bare == "fp4" else _SPELLINGS.get(bare)
 

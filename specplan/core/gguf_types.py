@@ -38,10 +38,10 @@ FILE_TYPES = {
     12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K",
     19: "IQ2_XXS", 20: "IQ2_XS", 21: "Q2_K_S", 22: "IQ3_XS", 23: "IQ3_XXS", 24: "IQ1_S", 25: "IQ4_NL",
     26: "IQ3_S", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0",
-    37: "TQ2_0", 38: "MXFP4_MOE", 40: "Q1_0", 41: "Q2_0",
+    37: "TQ2_0", 38: "MXFP4_MOE", 39: "NVFP4", 40: "Q1_0", 41: "Q2_0", 42: "F8_E4M3",
 }  # fmt: skip
 """The mix that each value of a header's `general.file_type` stands for."""
-MIXES = tuple(name for name in FILE_TYPES.values() if name not in ("F32", "F16", "BF16"))
+MIXES = tuple(name for name in FILE_TYPES.values() if name not in ("F32", "F16", "BF16", "NVFP4", "F8_E4M3"))
 """The quantised mixes that `llama-quantize` writes."""
 
 _K_QUANTS = {
@@ -68,7 +68,7 @@ def parse_gguf_type(text: str) -> GgufType | None:
 def type_in_file_name(name: str) -> str | None:
     """The type that a GGUF file's name gives, such as UD-Q4_K_XL or BF16."""
     found = re.findall(
-        r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d_\w+|B?F(?:16|32)|(?:MX|NV)FP4\w*))[.-]", name.upper()
+        r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d_\w+|B?F(?:16|32)|F8_E4M3|(?:MX|NV)FP4\w*))[.-]", name.upper()
     )
     return found[-1] if found else None
 

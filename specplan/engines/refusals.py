@@ -29,6 +29,12 @@ def first_obstacle(spec: ServerSpec, placement: Placement, notes: Notes) -> str 
             _target_obstacles(spec, placement, engine), _drafter_obstacles(spec, placement, engine)
         )
         notes.warn("engine-refuses", *obstacles)
+    if key := spec.target.uncounted_key:
+        obstacles.append(
+            f"{key} gives {spec.target.name} weights that specplan cannot count, so it cannot say that the "
+            "model fits, or how fast it runs."
+        )
+        notes.warn("uncounted-weights", obstacles[-1])
     mismatch = why_unusable(spec.drafter.method, spec.target, spec.draft) if spec.drafter else None
     return mismatch or next(iter(obstacles), None)
 

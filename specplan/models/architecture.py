@@ -177,6 +177,8 @@ class DrafterSpec:
     """The number of layers in the target that it was trained for."""
     last_layer_read: int | None = None
     """The highest number among the target's layers that it reads."""
+    speculators_layout: bool = False
+    """Its config is as the speculators library writes it."""
 
 
 @dataclass(frozen=True)
@@ -191,8 +193,16 @@ class Architecture:
     tied_embeddings: bool = False
     other_parameters: int = 0
     """Weights outside the layers, embeddings and output head: position tables and the final norm."""
+    table_parameters: int = 0
+    """Those of n-gram embedding tables, which engines keep in host memory. They are not in `parameters`."""
+    uncounted_key: str | None = None
+    """A key of the config that adds weights that we cannot count."""
+    vision_size: tuple[int, int] | None = None
+    """The layers and width of the checkpoint's image encoder, each 0 if it is not stated by that name."""
     precision: Precision = field(default_factory=Precision)
     max_positions: int | None = None
+    rope_type: str | None = None
+    """How its rotary positions are scaled, if they are."""
     mtp_layers: int = 0
     encoder_layers: tuple[Layer, ...] = ()
     drafter: DrafterSpec | None = None

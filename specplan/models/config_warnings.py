@@ -7,24 +7,24 @@ from typing import Any
 from specplan.models.fields import Fields, as_flag, as_number
 from specplan.models.keys import MEANINGS, intended
 
-UNMODELLED = {
+_UNCOUNTED = {
     "attention_hidden_size": "attention at another width, or shared between layers",
+    "num_codebooks": "audio codebooks",
+    "patch_in_forward": "byte patches",
+    "attention_experts": "experts inside attention",
+    "cca_time0": "convolutions inside attention",
+    "qk_dim_factor": "xLSTM cells in place of attention",
+}
+UNMODELLED = _UNCOUNTED | {
     "n_recurrent_loops": "layers that run more than once",
     "loop_num_passes": "layers that run more than once",
     "total_ut_steps": "layers that run more than once",
     "H_cycles": "stacks that run more than once",
-    "num_codebooks": "audio codebooks",
-    "patch_in_forward": "byte patches",
     "keep_window_size": "a learned attention mask",
-    "ple_layer_ids": "n-gram embedding tables",
-    "attention_experts": "experts inside attention",
-    "cca_time0": "convolutions inside attention",
     "ngram": "extra streams that predict later tokens",
     "mem_len": "memory of earlier segments, with relative attention",
-    "qk_dim_factor": "xLSTM cells in place of attention",
-    "engram_layer_ids": "large n-gram tables in GPU or host memory",
 }
-"""Keys that switch on a mechanism that specplan recognises but does not cost."""
+"""Keys that switch on a mechanism that specplan recognises but does not cost. The first few add weights."""
 
 # In a model that is typed by hand, each of the keys on the right does nothing without the one on the left.
 _NEEDED_BY = {
@@ -62,6 +62,10 @@ def bears_structure(key: str) -> bool:
     return (
         key not in MEANINGS and bool(_STRUCTURAL.search(key.rpartition(".")[2])) and not _HARMLESS.search(key)
     )
+
+
+def uncounted_key(fields: Fields) -> str | None:
+    return next((key for key in _UNCOUNTED if is_set(fields.flat.get(key, fields.peek(key)))), None)
 
 
 def warn_about_config(fields: Fields, is_drafter: bool) -> None:

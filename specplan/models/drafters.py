@@ -168,6 +168,7 @@ def head_spec(config: Mapping[str, Any], method: Method, source: str) -> Drafter
         method,
         max_draft_length=depth,
         block_size=block,
+        speculators_layout="speculators_model_type" in config,
         draft_vocab_size=count("draft_vocab_size", "truncated_vocab_size"),
         target_hidden_size=count("target_hidden_size", "backbone_hidden_size"),
         target_layers_read=layers_read or (3 if method in (Method.EAGLE3, Method.PEAGLE) else None),

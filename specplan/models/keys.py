@@ -24,6 +24,12 @@ _SPELLINGS = {
     "learned_positions": "",
     "hidden_size_per_layer_input": "",
     "vocab_size_per_layer_input": "",
+    "ple_layer_ids": "",
+    "ple_embed_dim": "",
+    "ngram_vocab_size_base": "",
+    "engram_layer_ids": "",
+    "engram_num_embeddings": "",
+    "engram_head_dim": "",
     "hc_count": "",
     "hc_lowrank": "",
     "num_nextn_predict_layers": """mtp_num_hidden_layers num_mtp_modules num_mtp_layers

@@ -82,6 +82,9 @@ def layer_plans(fields: Fields) -> list[LayerPlan]:
     words = _layer_types(fields, count)
     for index in _indices(fields, "cross_attention_layers", count):
         words[index] = "cross_attention"
+    if fields.has("index_topk") and {*words} == {"linear_attention", "full_attention"}:
+        # Qwen4's checkpoints call their sparse layers full, and transformers reads them so.
+        words = [word.replace("full", "indexed") for word in words]
     mixers = {word: _mixer(fields, word) for word in dict.fromkeys(words)}
     if Mixer.NONE in mixers.values():  # each layer is one block
         feeds = [(word in ("mlp", "-"), word in _EXPERT_WORDS) for word in words]

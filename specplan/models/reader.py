@@ -12,7 +12,7 @@ from specplan.core.gguf_types import parse_gguf_type
 from specplan.core.methods import Method
 from specplan.models.architecture import Architecture, DrafterSpec
 from specplan.models.attention import shares_one_kv_head
-from specplan.models.config_warnings import warn_about_config
+from specplan.models.config_warnings import uncounted_key, warn_about_config
 from specplan.models.drafters import drafter_spec, unread_drafting_keys, with_bundled_dspark
 from specplan.models.fields import MAX_POSITIONS, Fields, as_number
 from specplan.models.keys import MEANINGS
@@ -91,6 +91,7 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
     warn_about_config(fields, is_drafter=drafter is not None)
     return replace(
         model,
+        vision_size=_vision_size(config),
         has_own_code=bool(config.get("auto_map")),
         unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
         defaults=tuple(fields.defaults.values()),
@@ -116,8 +117,11 @@ def read_sizes(fields: Fields, drafter: DrafterSpec | None = None) -> Architectu
         tied_embeddings=tied,
         encoder_layers=encoder_layers(fields, layers),
         other_parameters=_outside_layers(fields, len(layers), tied, max_positions),
+        table_parameters=_table_parameters(fields),
+        uncounted_key=uncounted_key(fields),
         precision=read_precision(fields, layers, tied),
         max_positions=max_positions,
+        rope_type=_rope(fields)[0],
         mtp_layers=mtp_layers or 0,
         drafter=drafter,
         variant_of=str(fields.config.get("variant_of") or "") or None,
@@ -171,13 +175,53 @@ def _max_positions(fields: Fields) -> int | None:
     if stated is not None and (stated == -1 or stated > MAX_POSITIONS):  # two ways to write "no limit"
         return None
     limit = fields.optional(name, least=1)
-    rope = fields.flat.get("rope_scaling") or fields.flat.get("rope_parameters")
-    if limit and isinstance(rope, Mapping) and (rope.get("rope_type") or rope.get("type")) == "yarn":
+    kind, rope = _rope(fields)
+    if limit and kind == "yarn":
         trained = as_number(rope.get("original_max_position_embeddings")) or limit
         stretched = trained * (as_number(rope.get("factor")) or 1)
         if math.isfinite(stretched):
             return int(min(max(limit, stretched), MAX_POSITIONS))
     return limit
+
+
+def _rope(fields: Fields) -> tuple[str | None, Mapping[str, Any]]:
+    """The kind of RoPE scaling, and its settings."""
+    rope = fields.flat.get("rope_scaling") or fields.flat.get("rope_parameters")
+    rope = rope if isinstance(rope, Mapping) else {}
+    kind = rope.get("rope_type") or rope.get("type")
+    return (str(kind) if kind and kind != "default" else None), rope
+
+
+def _vision_size(config: Mapping[str, Any]) -> tuple[int, int] | None:
+    if not isinstance(encoder := config.get("vision_config"), Mapping):
+        return None
+    layers, width = (encoder.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    return layers if isinstance(layers, int) else 0, width if isinstance(width, int) else 0
+
+
+def _table_parameters(fields: Fields) -> int:
+    """Qwen's per-layer n-gram embeddings, whose heads divide the width between them, or DeepSeek's Engram."""
+    total = 0
+    if layers := set(fields.numbers("ple_layer_ids")):
+        width = fields.size("ple_embed_dim", fields.size("hidden_size"))
+        total += len(layers) * _table_rows(fields, "ngram_vocab_size_base") * width
+    if fields.numbers("engram_layer_ids"):
+        total += _table_rows(fields, "engram_num_embeddings") * fields.size("engram_head_dim")
+    if total:
+        fields.warn(
+            f"Its n-gram tables hold {total / 1e9:,.1f}B more parameters. They are counted in the host's "
+            "memory, where vLLM and SGLang keep them, and looking them up is not costed."
+        )
+    return total
+
+
+def _table_rows(fields: Fields, name: str) -> int:
+    """A table has more rows than any other size may have."""
+    given = fields.peek(name)
+    rows = [as_number(one) for one in (given if isinstance(given, list) else [given])]
+    if not rows or not all(one and 0 < one < 2**40 for one in rows):
+        raise fields.fault(name, "it should give the rows of the n-gram tables. Correct it")
+    return int(sum(filter(None, rows)))
 
 
 def _outside_layers(fields: Fields, layers: int, tied: bool, max_positions: int | None) -> int:

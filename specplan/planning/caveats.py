@@ -136,7 +136,7 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
             f"What is offloaded takes {units.size(memory.host_bytes)} of the host's RAM, and this plan holds "
             "only if that much is free. Give yours as --host-memory-gib.",
         )
-    if memory.fits:
+    if memory.fits or setup.target.uncounted_key:
         if memory.host_bytes and host:
             needed = units.size(memory.host_bytes)
             notes.assume(

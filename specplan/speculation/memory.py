@@ -28,7 +28,9 @@ class MemoryUse:
 
     @property
     def weight_bytes(self) -> float:
-        return memory.weight_bytes(self.placement.layout, self.target, self.placement.budget.holds_embedding)
+        layout, budget = self.placement.layout, self.placement.budget
+        tables = self._table_bytes / layout.gpus if budget.unified or budget.on_cpu else 0
+        return memory.weight_bytes(layout, self.target, budget.holds_embedding) + tables
 
     @cached_property
     def drafter_bytes(self) -> float:
@@ -49,7 +51,7 @@ class MemoryUse:
         """Those that fit, over all attention groups. Times the context, it is the capacity in tokens."""
         layout, each = self.placement.layout, self._sequence_bytes(context, drafted)
         room: Numbers = layout.attention_dp * np.maximum(self.free_bytes(batch), 0) / np.maximum(each, 1)
-        if not layout.uses_host or self.host_memory_bytes is None:
+        if not (layout.uses_host or self._host_table_bytes) or self.host_memory_bytes is None:
             return room
         whole, budget = self._without_host, self.placement.budget
         if budget.unified:  # what leaves the GPU's share stays in the same memory
@@ -61,12 +63,13 @@ class MemoryUse:
         return np.minimum(room, np.maximum(free, 0) / np.maximum(on_host, 1))
 
     def host_bytes(self, context: Numbers, drafted: Numbers, sequences: Numbers) -> Numbers:
-        """The weights that the layout leaves on the host, and their layers' cache."""
+        """The n-gram tables, the weights that the layout leaves on the host, and their layers' cache."""
         if not self.placement.layout.uses_host:
-            return 0.0
+            return self._host_table_bytes
         whole = self._without_host
         cache = whole._sequence_bytes(context, drafted) - self._sequence_bytes(context, drafted)
-        return self.placement.layout.gpus * (whole.weight_bytes - self.weight_bytes + sequences * cache)
+        offloaded = whole.weight_bytes - self.weight_bytes + sequences * cache
+        return self._host_table_bytes + self.placement.layout.gpus * offloaded
 
     def bytes_for_tokens(self, context: int, tokens: int) -> float:
         """The size of a cache that its engine would log as `tokens`, when it holds sequences of `context`."""
@@ -74,6 +77,16 @@ class MemoryUse:
         # An engine with a separate pool of states logs only the other pool.
         each = entries + states if self.placement.budget.state_share is None else entries or states
         return float(each * (tokens + 0.5) / context)  # the half survives rounding down
+
+    @property
+    def _table_bytes(self) -> int:
+        """A quantised checkpoint has its tables in fp8."""
+        return self.target.table_parameters * (1 if self.target.precision.quantized else 2)
+
+    @property
+    def _host_table_bytes(self) -> int:
+        budget = self.placement.budget
+        return 0 if budget.unified or budget.on_cpu else self._table_bytes
 
     @property
     def _held(self) -> tuple[Held, ...]:

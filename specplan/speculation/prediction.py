@@ -51,12 +51,12 @@ class Prediction:
 
     @cached_property
     def fits(self) -> Mask:
-        return self.served.cached <= self.room
+        return (self.served.cached <= self.room) & (self.server.target.uncounted_key is None)
 
     @cached_property
     def fits_with_drafter(self) -> Mask:
         """What a plan reports: a drafter that does not fit may be why the answer is 0."""
-        return self.served.cached <= self.room_with_drafter
+        return (self.served.cached <= self.room_with_drafter) & (self.server.target.uncounted_key is None)
 
     @cached_property
     def taken(self) -> Mask:

@@ -139,6 +139,21 @@ def test_every_part_of_a_split_model_is_read(tmp_path):
     assert read_model(str(first.parent)).precision == whole.precision
 
 
+@pytest.mark.parametrize(("number", "bits"), [(39, 4.5), (42, 8)])
+def test_a_first_part_alone_may_state_a_float_type(tmp_path, monkeypatch, number, bits):
+    write = gguf.GGUFWriter.write_header_to_file
+
+    def with_type(writer):
+        writer.add_file_type(number)
+        write(writer)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", with_type)
+    first, *later = write_split(tmp_path, "small")
+    for path in later:
+        path.unlink()
+    assert read_model(str(first)).precision.format_of(Role.MLP).bits == pytest.approx(bits, abs=0.01)
+
+
 def test_a_first_part_alone_takes_its_type_from_its_name_and_says_so(tmp_path):
     first, *later = write_split(tmp_path, "small-Q5_K_S")
     for path in later:

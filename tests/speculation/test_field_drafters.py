@@ -85,7 +85,31 @@ def test_deepseek_v41():
     owners = [index for index, block in enumerate(attention) if block.compression and not block.borrows_cache]
     assert owners == [2, 8, 14, 20]
     assert all(block.indexer.top_k == 512 for block in attention[2:])
-    assert any("engram_layer_ids" in warning for warning in target.warnings)
+    assert target.table_parameters == (384_006_168 + 384_016_682) * 256
+
+
+def test_an_ngram_table_is_counted_where_the_engines_keep_it():
+    target = model("target-ngram-table")
+    assert target.table_parameters == 20_000_000 * 16 * 160
+    assert [b.indexer.top_k for b in target.blocks if isinstance(b, Attention)] == [2048]
+
+    def memory(**settings):
+        path = str(FIELD / "target-ngram-table.json")
+        return specplan.recommend(model=path, weight_dtype="nvfp4", method="mtp", **settings).memory
+
+    assert not memory(gpu="gb10", tp=1, engine="sglang").fits
+    assert memory(gpu="b200", host_memory_gib=48).host_bytes == 51.2e9
+    assert [memory(gpu="b200", host_memory_gib=gib).fits for gib in (47, 48)] == [False, True]
+
+
+@pytest.mark.parametrize("engine", [None, "vllm"])
+def test_a_model_with_weights_that_we_cannot_count_is_never_said_to_fit(engine):
+    target = config("target-8b", attention_experts=8)
+    plan = specplan.recommend(model=target, method="eagle3", gpu="h100", engine=engine)
+    assert not plan.memory.fits
+    assert plan.engine_settings is None
+    assert "attention_experts" in plan.obstacle
+    assert not any("does not fit" in warning for warning in plan.warnings)
 
 
 def test_kimi_k3_has_its_real_size(data):

@@ -130,6 +130,8 @@ class Commands:
             return list(command.program)
         program = [str(at_home(given[0])) if given[0].startswith("~") else given[0], *given[1:]]
         needs_python = rest[:1] == ["-m"]
+        if needs_python and Path(given[-1]).name == rest[1].partition(".")[0]:
+            return [*program, "serve"]  # the package's own program, as in `sglang serve`
         if given[-1:] == rest[-1:] or (needs_python and not Path(given[-1]).name.startswith("python")):
             return program
         return [*program, *rest]

@@ -35,7 +35,7 @@ class Wave:
     """The most requests that were decoding at once."""
     tally: Tally
     shows_drafts: bool
-    """Whether the server reports its drafts. If it does, an empty tally means that nothing was drafted."""
+    """Whether the server reports its drafts. If it does, a tally may have steps and no draft."""
 
 
 def run_wave(server: Server, prompts: Sequence[Prompt]) -> Wave:
@@ -125,7 +125,7 @@ def _from_metrics(before: Scrape, after: Scrape, decoded: int, server: Server) -
     """What the counters gained. Without counters, the latest accept length applied to `decoded` tokens."""
     if before.has_counters and after.has_counters:
         tally = after.since(before).tally()
-        return replace(tally, steps=max(decoded - tally.accepted, 0)) if tally.drafted > 0 else Tally()
+        return replace(tally, steps=max(decoded - tally.accepted, 0))
     try:
         mean = (
             None

@@ -290,6 +290,7 @@ def test_a_dry_run_starts_and_writes_nothing(stand_in, cli, specplan_home):
         ("vllm", "/env/bin/vllm", "/env/bin/vllm serve /"),
         ("vllm", "uv run vllm serve", "uv run vllm serve /"),
         ("sglang", "/env/bin/python3", "/env/bin/python3 -m sglang.launch_server --model-path"),
+        ("sglang", "/env/bin/sglang", "/env/bin/sglang serve --model-path"),
         ("sglang", "sglang serve", "sglang serve --model-path"),
         ("llama.cpp", "build/bin/llama-server", "build/bin/llama-server -m"),
     ],

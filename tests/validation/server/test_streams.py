@@ -3,9 +3,10 @@
 import pytest
 
 from specplan import SpecplanError
+from specplan.engines.readers.prometheus import Scrape
 from specplan.validation.report import Divergence
 from specplan.validation.server.lossless import compare_replies, logit_gap, reply_hash
-from specplan.validation.server.measure import decode_time_s
+from specplan.validation.server.measure import _from_metrics, decode_time_s
 from specplan.validation.server.reply import Mark, read_events, reply_of
 
 
@@ -91,3 +92,13 @@ def test_the_tokens_of_a_tool_call_are_timed_like_any_others():
     events = [(1, call(name="go")), (2, call(arguments='{"a"')), (3, call(arguments=": 1}")), usage(5)]
     reply = reply_of(events, 0, "server")
     assert (reply.text, reply.marks) == ('go{"a": 1}', [(1, 1), (2, 3), (3, 5)])
+
+
+def test_the_steps_of_a_wave_with_no_draft_count():
+    def scrape(drafts, accepted):
+        counts = {"drafts": drafts, "draft_tokens": 4 * drafts, "accepted_tokens": accepted}
+        return Scrape(f"vllm:spec_decode_num_{name}_total {count}" for name, count in counts.items())
+
+    drafting = _from_metrics(scrape(0, 0), scrape(20, 40), 140, None)
+    idle = _from_metrics(scrape(20, 40), scrape(20, 40), 100, None)
+    assert ((drafting + idle).steps, (drafting + idle).rounds) == (200, 20)
