@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import ConfigDict, Field
+from pydantic import AliasPath, ConfigDict, Field
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import read_mapping
@@ -29,11 +29,6 @@ class StoredPlan(Record):
         return self.tp and self.tp * self.layer_split
 
 
-class _StoredSplit(Record):
-    model_config = ConfigDict(extra="ignore")
-    layer_split: int = Field(1, ge=1)
-
-
 class _Stored(Result):
     """The keys that we need from a saved result: `scenarios` from `check`, the others from `recommend`."""
 
@@ -46,7 +41,7 @@ class _Stored(Result):
     """Version 1 of a plan has it as `speedup`."""
     gpu: str | None = None
     tp: int | None = Field(None, ge=1)
-    scenario: _StoredSplit | None = None
+    layer_split: int = Field(1, ge=1, validation_alias=AliasPath("scenario", "layer_split"))
 
 
 def stored_plans(path: Path | None, names: list[str]) -> dict[str, StoredPlan]:
@@ -63,7 +58,7 @@ def stored_plans(path: Path | None, names: list[str]) -> dict[str, StoredPlan]:
             time_per_token_s=stored.baseline_step_s / (stored.decode_speedup or stored.speedup or 1),
             gpu=stored.gpu,
             tp=stored.tp,
-            layer_split=stored.scenario.layer_split if stored.scenario else 1,
+            layer_split=stored.layer_split,
         )
     if missing := [name for name in names if name not in plans]:
         raise SpecplanError(

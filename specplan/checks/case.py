@@ -15,8 +15,8 @@ from specplan.cost.layout import divides
 from specplan.designs.settings import Axis
 from specplan.designs.template import Template
 from specplan.models.architecture import Architecture
-from specplan.models.reader import key_path, load_config, read_target
-from specplan.models.sources import CONFIG_FILES
+from specplan.models.reader import key_path, read_target
+from specplan.models.sources import CONFIG_FILES, load_config
 from specplan.planning import explain
 from specplan.planning.recommend import recommend_for
 from specplan.planning.recommendation import Memory, Recommendation

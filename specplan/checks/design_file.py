@@ -107,12 +107,12 @@ def read_design(file: Path) -> tuple[list[DeclaredScenario], Path | None]:
     text = read_text(file)
     data = parse_mapping(text, str(file))
     _refuse_misplaced(data, file)
-    _refuse_blank_checks(text, data, file)
+    lines, found = key_lines(text), []
+    _refuse_blank_checks(text.splitlines(), lines, data, file)
     design = DesignFile.parse(data, str(file))
     names = [scenario.name for scenario in design.scenarios]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SpecplanError(f"{file} has two scenarios named {repeated[0]}. Rename one.")
-    lines, found = key_lines(text), []
     scenarios: list[dict[str, Any]] = data.get("scenarios") or [{}]
     for index, (name, own) in enumerate(zip(names or [UNNAMED], scenarios, strict=True)):
         with naming(file, name):
@@ -138,9 +138,8 @@ def _refuse_misplaced(data: dict[str, Any], file: Path) -> None:
                 raise SpecplanError(f"{file}: {key} is a list. Give each value an entry under `scenarios`.")
 
 
-def _refuse_blank_checks(text: str, data: dict[str, Any], file: Path) -> None:
+def _refuse_blank_checks(written: list[str], lines: dict[str, int], data: dict[str, Any], file: Path) -> None:
     """YAML reads a limit that was left out as `null`, which would switch its check off unnoticed."""
-    lines, written = key_lines(text), text.splitlines()
     parts = {"": data} | {f"scenarios.{index}.": one for index, one in enumerate(data.get("scenarios") or [])}
     for prefix, part in parts.items():
         checks = part.get("checks")

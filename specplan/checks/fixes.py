@@ -21,7 +21,7 @@ from specplan.designs.buildable import unusual_sizes
 from specplan.designs.experts import FOLLOWERS, ExpertSizer
 from specplan.designs.search import mix_periods
 from specplan.designs.settings import USUAL_TOLERANCE, Axis
-from specplan.designs.template import MIX_AXES, Sizes, nearest_first, power_of_two
+from specplan.designs.template import MIX_AXES, Sizes, nearest_first, period_of, power_of_two
 from specplan.models.fields import Fields
 
 Passes = Callable[[Change], bool]
@@ -145,7 +145,7 @@ def _written(value: Value | list[str] | None) -> str:
     """A long list is given as the pattern that it repeats."""
     if not isinstance(value, list):
         return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
-    period = next(step for step in range(1, len(value) + 1) if value[step:] == value[: len(value) - step])
+    period = period_of(value)
     runs = ((len(list(run)), word) for word, run in groupby(value[:period]))
     pattern = ", ".join(f"{count} × {word}" if count > 1 else word for count, word in runs)
     return f"[{pattern}] repeated over {len(value)} layers" if period < len(value) else f"[{pattern}]"

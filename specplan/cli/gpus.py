@@ -27,8 +27,7 @@ def command(
     from specplan.hardware.local import find_gpu
     from specplan.render.gpus import print_catalogue, print_profile
 
-    result = Catalogue(gpus=shipped_profiles()) if name is None else find_gpu(name)[0]
-    if isinstance(result, Catalogue):
-        deliver(result, output_format, None, print_catalogue)
+    if name is None:
+        deliver(Catalogue(gpus=shipped_profiles()), output_format, None, print_catalogue)
     else:
-        deliver(result, output_format, None, print_profile)
+        deliver(find_gpu(name)[0], output_format, None, print_profile)

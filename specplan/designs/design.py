@@ -23,8 +23,8 @@ from specplan.designs.search import ALTERNATIVES, Search, Sizing, choose_axes, q
 from specplan.designs.settings import LISTED, Axis, DesignSettings, each_load
 from specplan.designs.template import MIX_AXES, Template
 from specplan.models.architecture import Architecture
-from specplan.models.reader import load_config, read_config, with_values
-from specplan.models.sources import model_name
+from specplan.models.reader import read_config, with_values
+from specplan.models.sources import load_config, model_name
 from specplan.planning.ceiling import attention_share, group_size
 from specplan.setup.input_files import input_files
 from specplan.setup.inputs import Inputs

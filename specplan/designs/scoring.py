@@ -19,7 +19,6 @@ from specplan.designs.cached_device import CachedDevice
 from specplan.designs.gain import gpu_s_by_part
 from specplan.designs.result import Score, ServingLoad, TileFill, TileFills
 from specplan.designs.settings import DesignSettings
-from specplan.designs.template import main_experts
 from specplan.engines.build import build, costing_of
 from specplan.engines.layouts import smallest_layout
 from specplan.models.architecture import Architecture
@@ -170,7 +169,7 @@ def _scores(setup: DraftingSetup, loads: list[ServingLoad]) -> tuple[list[Score]
 
 def experts_read(setup: DraftingSetup, requests: float, tokens: float) -> float | None:
     """The distinct routed experts in one layer, for a verify pass of `tokens` in each of the requests."""
-    moe, novelty = main_experts(setup.target), setup.server.placement.serving.routing_novelty
+    moe, novelty = setup.target.main_experts, setup.server.placement.serving.routing_novelty
     if moe is None:
         return None
     return float(active_experts(moe.experts, moe.top_k, requests * setup.load.streams, tokens, novelty))

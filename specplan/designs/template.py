@@ -59,7 +59,7 @@ _LAYERS_BY_NUMBER = (
 
 
 def shape_of(model: Architecture) -> Shape:
-    main, moe = model.main_attention, main_experts(model)
+    main, moe = model.main_attention, model.main_experts
     shared = _shared_width(moe)
     experts = [block.expert_width for block in model.blocks if isinstance(block, Moe)]
     dense = [m.inputs for b in model.blocks if isinstance(b, Mlp) for m in b.matrices if m.split == "inputs"]
@@ -78,10 +78,6 @@ def shape_of(model: Architecture) -> Shape:
         linear_layers=sum(n for block, n in model.blocks.items() if isinstance(block, Recurrent)),
         latent_rank=main.value_dim if main and main.value_in_key and not main.compression else 0,
     )
-
-
-def main_experts(model: Architecture) -> Moe | None:
-    return next((block for block in model.blocks if isinstance(block, Moe)), None)
 
 
 def _shared_width(moe: Moe | None) -> int:
@@ -110,8 +106,8 @@ class Template:
         self._fields = Fields(config, model.name)
         self._attention = [block for block in model.blocks if isinstance(block, Attention)]
         self.latent = any(block.value_in_key for block in self._attention)
-        self.has_experts = any(isinstance(block, Moe) for block in model.blocks)
-        self.shared_width = _shared_width(main_experts(model))
+        self.has_experts = model.main_experts is not None
+        self.shared_width = _shared_width(model.main_experts)
         self._layer_types = layer_mix.layer_types(model)
         self.keys = dict(KEYS)
         if self.has_experts and self._fields.peek("moe_intermediate_size"):
@@ -363,6 +359,9 @@ def _resized(items: list[Any], count: int) -> list[Any]:
     """Shorten a per-layer list to `count`, or extend it by repeating the pattern of its second half."""
     if len(items) == count:
         return items
-    half = items[len(items) // 2 :]
-    period = next(step for step in range(1, len(half) + 1) if half[step:] == half[: len(half) - step])
-    return (items + items[-period:] * count)[:count]
+    return (items + items[-period_of(items[len(items) // 2 :]) :] * count)[:count]
+
+
+def period_of(items: list[Any]) -> int:
+    """The length of the shortest pattern that the list repeats."""
+    return next(step for step in range(1, len(items) + 1) if items[step:] == items[: len(items) - step])

@@ -88,7 +88,7 @@ def _adjusted(recipient: _Recipient, section: Section, values: dict[str, float])
 
 def _weighted_mean(ours: _Traits, fits: Sequence[tuple[Profile, OpFit]]) -> dict[str, float]:
     """Each parameter's geometric mean over the donors, as it would be on memory without inline ECC."""
-    weights = [_kinship(ours, _traits(donor)) for donor, _ in fits]
+    weights = [_donor_weight(ours, _traits(donor)) for donor, _ in fits]
     logs: dict[str, float] = {}
     for weight, (donor, fit) in zip(weights, fits, strict=True):
         for name, value in fit:
@@ -97,7 +97,7 @@ def _weighted_mean(ours: _Traits, fits: Sequence[tuple[Profile, OpFit]]) -> dict
     return {name: math.exp(log) for name, log in logs.items()}
 
 
-def _kinship(ours: _Traits, theirs: _Traits) -> float:
+def _donor_weight(ours: _Traits, theirs: _Traits) -> float:
     if ours == theirs:
         return _GENERATION_WEIGHT
     return float(_TRAIT_WEIGHT ** ((ours.hbm == theirs.hbm) + (ours.asynchronous == theirs.asynchronous)))

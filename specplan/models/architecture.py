@@ -244,6 +244,11 @@ class Architecture:
         return max(blocks, key=lambda block: (block.window is None, self.blocks[block]), default=None)
 
     @cached_property
+    def main_experts(self) -> Moe | None:
+        """The first mixture of experts. None for a dense model."""
+        return next((block for block in self.blocks if isinstance(block, Moe)), None)
+
+    @cached_property
     def parameters(self) -> int:
         vocabulary = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         layers = sum(count * block_parameters(block) for block, count in self.blocks.items())

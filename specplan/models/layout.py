@@ -94,10 +94,11 @@ def layer_plans(fields: Fields) -> list[LayerPlan]:
     own_sizes = map(operator.add, layer_sizes(fields, count), _ratios(fields, count))
     borrowed = _cache_borrowers(fields, count), _index_borrowers(fields, count)
     rows = list(zip(words, feeds, *borrowed, own_sizes, strict=True))
-    plans = {
-        (word, feed, *rest): LayerPlan(mixers[word], *feed, word == parallel, *rest)
-        for word, feed, *rest in set(rows)
-    }
+
+    def plan(word: str, feed: tuple[bool, bool], cache: bool, index: bool, sizes: LayerSizes) -> LayerPlan:
+        return LayerPlan(mixers[word], *feed, word == parallel, cache, index, sizes)
+
+    plans = {row: plan(*row) for row in set(rows)}
     return [plans[row] for row in rows]
 
 

@@ -21,8 +21,6 @@ from specplan.models.refusals import refuse_other_files
 from specplan.models.sources import load_config, model_name
 from specplan.models.stack import decoder_layers, encoder_layers
 
-__all__ = ["key_path", "load_config", "read_config", "read_model", "read_sizes", "read_target", "with_values"]
-
 
 def read_model(location: str) -> Architecture:
     """The model or drafter in a config file, a GGUF file, a model folder or a hub repository."""

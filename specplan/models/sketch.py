@@ -72,10 +72,9 @@ def _common_keys(model: Architecture, fields: Fields) -> dict[str, Any]:
 
 def _family_configs(model: Architecture, fields: Fields) -> Iterator[dict[str, Any]]:
     """The families that may have this model's layers, the plainest first, each with its own keys."""
-    attention = model.main_attention
+    attention, moe = model.main_attention, model.main_experts
     if attention is None:
         return
-    moe = next((block for block in model.blocks if isinstance(block, Moe)), None)
     widths = {m.role: m.inputs for block in model.blocks for m in block.matrices if m.split == "inputs"}
     shared_width = widths.get(Role.SHARED_EXPERT, 0)
     dense = [i for i, layer in enumerate(model.layers) if not any(isinstance(b, Moe) for b in layer)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from specplan.core.dtypes import UNQUANTIZED, WEIGHT_FORMATS, Dtype, WeightType
 from specplan.core.gguf_types import GgufType, is_publishers_mix
 from specplan.core.notes import Notes
-from specplan.models.architecture import Architecture, Moe, Role
+from specplan.models.architecture import Architecture, Role
 
 _FEED_FORWARD = (Role.MLP, Role.EXPERT, Role.SHARED_EXPERT)
 _LAYERS = (Role.ATTENTION, Role.RECURRENT, *_FEED_FORWARD)
@@ -25,15 +25,15 @@ def with_weight_dtype(
     if dtype in UNQUANTIZED:
         plain = replace(precision, dtype=dtype, quantized=(), from_gguf_file=False)
         return replace(model, precision=plain)
-    has_experts = any(isinstance(block, Moe) for block in model.blocks)
-    if gguf and (mix := _usual_mix(dtype, has_experts)):
+    mix = GgufType("MXFP4_MOE") if dtype is Dtype.MXFP4 and model.main_experts else _USUAL_MIXES.get(dtype)
+    if gguf and mix:
         notes.assume("weight-dtype", f"{dtype} is taken to mean {mix} in llama.cpp. Give your file's type.")
         return _with_mix(model, mix, notes)
     if not gguf and any(weight.name == dtype for _, weight in precision.quantized):
         return model
 
     roles: tuple[Role, ...] = _LAYERS
-    if dtype in (Dtype.NVFP4, Dtype.MXFP4) and has_experts:
+    if dtype in (Dtype.NVFP4, Dtype.MXFP4) and model.main_experts:
         roles = _FEED_FORWARD
         notes.assume(
             "weight-dtype",
@@ -48,10 +48,6 @@ def with_weight_dtype(
     weight = replace(WEIGHT_FORMATS[dtype], tensor_type=dtype.upper() if gguf else None)
     quantized = tuple((role, weight) for role in roles)
     return replace(model, precision=replace(precision, dtype=rest, quantized=quantized, from_gguf_file=False))
-
-
-def _usual_mix(dtype: Dtype, has_experts: bool) -> GgufType | None:
-    return GgufType("MXFP4_MOE") if dtype is Dtype.MXFP4 and has_experts else _USUAL_MIXES.get(dtype)
 
 
 def _with_mix(model: Architecture, mix: GgufType, notes: Notes) -> Architecture:

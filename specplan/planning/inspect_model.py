@@ -91,7 +91,6 @@ def summarize(model: Architecture) -> Inspection:
     attention, precision, drafter = model.main_attention, model.precision, model.drafter
     own = model.bundled_drafter.drafter if model.bundled_drafter else None
     counted = model.kind == "decoder"
-    has_experts = any(isinstance(block, Moe) for block in model.blocks)
     return Inspection(
         name=model.name,
         model_type=model.model_type,
@@ -103,7 +102,7 @@ def summarize(model: Architecture) -> Inspection:
         kv_heads=attention.kv_heads if attention else None,
         group_size=attention.group_size if attention else None,
         parameters=model.parameters if counted else None,
-        active_parameters=model.active_parameters if counted and has_experts else None,
+        active_parameters=model.active_parameters if counted and model.main_experts else None,
         kv_bytes_per_token=_kv_bytes_per_token(model),
         max_positions=model.max_positions,
         mtp_layers=model.mtp_layers,

@@ -80,10 +80,10 @@ def print_pass_calibration(result: PassCalibration, saved_as: Path | None) -> No
     _show_saving(page, saved_as)
 
 
-def _show_saving(page: Page, saved_as: Path | None) -> None:
+def _show_saving(page: Page, saved_as: Path | None, flags: str = "") -> None:
     page.verbatim()
     if saved_as:
-        page.verbatim(f"Saved. Plan with --gpu {shlex.quote(str(saved_as))}")
+        page.verbatim(f"Saved. Plan with --gpu {shlex.quote(str(saved_as))}{flags}")
     else:
         page.text("Nothing was saved. Add --output FILE to keep this profile.")
 
@@ -91,11 +91,6 @@ def _show_saving(page: Page, saved_as: Path | None) -> None:
 def print_deployment_calibration(result: DeploymentCalibration, saved: Path | None) -> None:
     page, fit = Page(), result.fit
     page.text(f"Fitted {fit.model} on {fit.engine or 'its engine'}, {result.profile.name}.", "bold")
-    if saved:
-        engine = f" --engine {fit.engine}" if fit.engine else ""
-        page.text(f"Plan with it by adding --gpu {shlex.quote(str(saved))}{engine}.")
-    else:
-        page.text("Nothing was saved: add --output FILE, and then plan with --gpu FILE.")
 
     page.heading("Time of a plain step (length 0) or a round")
     rows = [
@@ -115,6 +110,7 @@ def print_deployment_calibration(result: DeploymentCalibration, saved: Path | No
         ("", "Start", "Fitted"), [("Kernel times", *(times(one.kernel_factor) for one in both)), *costs]
     )
     page.notes(result.warnings)
+    _show_saving(page, saved, f" --engine {fit.engine}" if fit.engine else "")
 
 
 def _spread(errors: Array) -> str:

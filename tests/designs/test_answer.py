@@ -12,7 +12,8 @@ from specplan.designs.buildable import unusual_sizes
 from specplan.designs.gain import gain_with_range
 from specplan.designs.settings import Axis
 from specplan.designs.template import Template, shape_of
-from specplan.models.reader import load_config, read_model
+from specplan.models.reader import read_model
+from specplan.models.sources import load_config
 from specplan.render.design import print_design
 from specplan.speculation.server import Errors
 

@@ -8,7 +8,8 @@ import yaml
 import specplan
 from specplan import SpecplanError
 from specplan.models.architecture import Role
-from specplan.models.reader import load_config, read_model
+from specplan.models.reader import read_model
+from specplan.models.sources import load_config
 
 SKETCH = "layers: 4\nhidden_size: 256\nquery_heads: 8\nkv_heads: 2\nmlp_width: 512\nvocab_size: 1e3\n"
 

@@ -8,7 +8,6 @@ from specplan.cost.layout import Layout
 from specplan.engines.flags import Command, Flags, above
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.spec import Remedy, ServerSpec
-from specplan.models.architecture import Moe
 from specplan.speculation.server import Server
 
 _USUAL_MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XXS", "IQ2_M")
@@ -31,13 +30,12 @@ def remedies(spec: ServerSpec, layout: Layout) -> list[Remedy]:
     ]
     if spec.profile.unified_memory or spec.profile.kind == "cpu":
         return found  # there is no other memory to move weights to
-    routed = any(isinstance(block, Moe) for block in target.blocks)
     cards = range(layout.layer_split + 1, min(_MOST_CARDS, layers) + 1) if layout.tp == 1 else range(0)
     return [
         *found,
         Remedy(
             "cpu_moe_layers",
-            range(layers + 1 if routed else 0),
+            range(layers + 1 if target.main_experts else 0),
             "--cpu-moe-layers {} (--n-cpu-moe), which is slower",
         ),
         Remedy("gpu_layers", range(layers, 0, -1), "--gpu-layers {} (-ngl), which is much slower"),

@@ -17,7 +17,7 @@ from specplan.engines.serving import local_serving
 from specplan.engines.spec import Costing, ServerSpec
 from specplan.hardware.profile import APPLE, Profile, usual_cpu
 from specplan.hardware.rates import link
-from specplan.models.architecture import Architecture, Moe, Role
+from specplan.models.architecture import Architecture, Role
 from specplan.speculation.server import Errors
 
 SERVING = local_serving(Overheads())
@@ -81,8 +81,7 @@ def _backend(scenario: Scenario, profile: Profile) -> ComputeBackend:
 
 def _main_type(target: Architecture) -> str:
     """The tensor type of the feed-forward matrices, which hold most of the weights."""
-    routed = any(isinstance(block, Moe) for block in target.blocks)
-    return tensor_type(target.precision.format_of(Role.EXPERT if routed else Role.MLP))
+    return tensor_type(target.precision.format_of(Role.EXPERT if target.main_experts else Role.MLP))
 
 
 def _offload(profile: Profile, costs: Costs) -> Offload:

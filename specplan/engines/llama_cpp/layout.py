@@ -7,7 +7,7 @@ from specplan.core.settings import Scenario
 from specplan.cost.layout import Layout, divides
 from specplan.engines.spec import ServerSpec
 from specplan.hardware.profile import APPLE, Profile
-from specplan.models.architecture import Architecture, Moe
+from specplan.models.architecture import Architecture
 
 
 def layout(spec: ServerSpec, notes: Notes) -> Layout:
@@ -51,7 +51,7 @@ def _check(given: Layout, scenario: Scenario, target: Architecture, profile: Pro
         )
     if scenario.ep > 1 or scenario.attention_dp > 1:
         notes.warn("unused-setting", "ep and attention_dp do nothing: llama.cpp has neither.")
-    if scenario.cpu_moe_layers and not any(isinstance(block, Moe) for block in target.blocks):
+    if scenario.cpu_moe_layers and not target.main_experts:
         notes.warn("unused-setting", f"cpu_moe_layers does nothing: {target.name} has no experts.")
 
 

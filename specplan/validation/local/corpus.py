@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from specplan.core.errors import SpecplanError
 from specplan.core.notes import Notes
 from specplan.core.settings import MAX_TOKENS
-from specplan.models.architecture import Architecture, Moe
+from specplan.models.architecture import Architecture
 from specplan.validation.local.models import tokenize
 from specplan.validation.prompts import Prompt, read_prompts, split_prompts
 from specplan.validation.settings import ValidationSettings
@@ -99,6 +99,6 @@ def _random(
     check_memory(length)
     draw, count = random.Random(settings.seed), max(settings.timed_prompts or 1, *settings.batches)
     # Equal rows would share their experts. A dense model's time is the same, and one prefill serves them all.
-    distinct = count if any(isinstance(block, Moe) for block in target.blocks) else 1
+    distinct = count if target.main_experts else 1
     prompts = [draw.choices(range(target.vocab_size), k=length) for _ in range(distinct)]
     return Corpus(prompts * (count // distinct), [], f"{count} of {length:,} random tokens")

@@ -6,7 +6,6 @@ from importlib.metadata import version
 
 from specplan.core.notes import Notes
 from specplan.core.units import times
-from specplan.models.architecture import Moe
 from specplan.profiler.identity import identify
 from specplan.validation.local.confirm import BatchResult
 from specplan.validation.local.corpus import LEAST_TO_SPLIT, Corpus
@@ -161,7 +160,7 @@ def _notes(settings: ValidationSettings, pair: LoadedPair, corpus: Corpus, evide
                 "unused-setting", f"--{key.replace('_', '-')} was ignored: the runner has no such option."
             )
     batch = max(settings.batches)
-    if len(corpus.timed) < batch and any(isinstance(block, Moe) for block in setup.target.blocks):
+    if len(corpus.timed) < batch and setup.target.main_experts:
         notes.warn(
             "repeated-prompts",
             f"A batch of {batch} repeats its prompts. Equal rows share their experts, so it runs faster than "
@@ -192,7 +191,7 @@ def engine_warning(one: EnginePrediction) -> str | None:
 
 
 def _experts_kernel(pair: LoadedPair, expected: Forecast) -> str | None:
-    if not any(isinstance(block, Moe) for block in expected.setup.target.blocks):
+    if not expected.setup.target.main_experts:
         return None
     return pair.target.kernel.experts_name if pair.target.has_kernel_experts else "transformers' own code"
 

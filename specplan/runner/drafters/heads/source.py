@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
-from specplan.models.reader import load_config
+from specplan.models.sources import load_config
 from specplan.runner.drafters.heads.config import HeadConfig
 from specplan.runner.drafters.heads.layouts import our_name
 from specplan.runner.models.checkpoints import locate, reading
