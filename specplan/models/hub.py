@@ -2,24 +2,44 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import HfApi, HfFileSystem, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    HfFileSystem,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from specplan.core.errors import SpecplanError
 from specplan.core.gguf_types import type_in_file_name
+from specplan.core.progress import listener
 from specplan.models.gguf import gguf_config, model_files
+
+Answer = TypeVar("Answer")
 
 # The bases of the hub's error are OSError and the error of whichever HTTP library this release of it uses.
 _FAILURES: tuple[type[Exception], ...] = (ValueError, *errors.HfHubHTTPError.__bases__)
 _REQUEST_BYTES = 2**21
 """How much of a GGUF file each request fetches. A header with a large tokenizer takes about four."""
+_QUIET_S, _ANSWER_S, _TRANSFER_S = 2.0, 15.0, 120.0
+"""How long before a wait is shown, and the most for a first answer and for a config or a header."""
+_LIMITS = {
+    429: "the hub's rate limit was reached (HTTP 429). Wait a few minutes, run hf auth login",
+    402: "the hub says that your quota is used up (HTTP 402). Check your account's plan",
+}
 _DRAFTER_FILE = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3?)[-/]", re.IGNORECASE)
 
 
@@ -29,7 +49,9 @@ def download_config(repository: str, revision: str | None, names: Sequence[str])
         for name in names:
             if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision), str):
                 return Path(cached)
-        return _download(repository, revision, names)
+        require_hub(repository, revision)
+        with _no_progress_bars():
+            return _within(_TRANSFER_S, repository, lambda: _download(repository, revision, names))
     except _FAILURES as error:
         raise SpecplanError(_explain(repository, revision, error)) from None
 
@@ -38,7 +60,50 @@ def read_gguf_config(repository: str, revision: str | None, tag: str) -> dict[st
     """The config of the GGUF model that `tag` names. A copy in the hub's cache needs no request."""
     if cached := _cached_gguf(repository, revision, tag):
         return gguf_config(cached)
+    require_hub(repository, revision)
+    return _within(_TRANSFER_S, repository, lambda: _read_header(repository, revision, tag))
+
+
+def require_hub(repository: str, revision: str | None) -> None:
+    """Refuse if the hub is silent or limits us. The library would quietly retry either for minutes."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+    def ask() -> None:
+        get_hf_file_metadata(hf_hub_url(repository, "config.json", revision=revision), timeout=2 * _ANSWER_S)
+
+    try:
+        _within(_ANSWER_S, repository, ask)
+    except _FAILURES as error:
+        if _status(error) in _LIMITS:  # any other fault is for the real request to explain
+            raise SpecplanError(_explain(repository, revision, error)) from None
+
+
+def _within(limit_s: float, repository: str, work: Callable[[], Answer]) -> Answer:
+    """Some of the library's requests have no time-out, so they run in a thread that can be left behind."""
+    answer: Future[Answer] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(work())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if wait([answer], _QUIET_S).not_done:
+        listener().note(f"Waiting for the hub to send {repository}, for up to {limit_s:g} s...")
+    if wait([answer], limit_s - _QUIET_S).not_done:
+        raise SpecplanError(
+            f"The hub did not send {repository} within {limit_s:g} s. Check the network, any proxy and "
+            "HF_ENDPOINT, or pass a local copy."
+        )
+    return answer.result()
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+
+
+def _read_header(repository: str, revision: str | None, tag: str) -> dict[str, Any]:
     hub = HfFileSystem(skip_instance_cache=True)
     root = f"{repository}@{quote(revision, safe='')}" if revision else repository
 
@@ -95,16 +160,14 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 def _download(repository: str, revision: str | None, names: Sequence[str]) -> Path:
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    with _no_progress_bars():
-        for name in names:
-            with suppress(errors.RemoteEntryNotFoundError):
-                path = Path(hf_hub_download(repository, name, revision=revision))
-                # ModelOpt checkpoints state their format in a file of its own.
-                if re.search("(?i)fp[48]", repository):
-                    with suppress(errors.EntryNotFoundError):
-                        hf_hub_download(repository, "hf_quant_config.json", revision=revision)
-                return path
+    for name in names:
+        with suppress(errors.RemoteEntryNotFoundError):
+            path = Path(hf_hub_download(repository, name, revision=revision))
+            # ModelOpt checkpoints state their format in a file of its own.
+            if re.search("(?i)fp[48]", repository):
+                with suppress(errors.RemoteEntryNotFoundError):
+                    hf_hub_download(repository, "hf_quant_config.json", revision=revision)
+            return path
     raise SpecplanError(
         f"The hub repository {repository} has no config.json or params.json. "
         f"Pass the model that it was made from, or add the type of a GGUF file: {repository}:Q4_K_M."
@@ -120,7 +183,8 @@ def _explain(repository: str, revision: str | None, error: BaseException) -> str
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repository} has no revision {revision}. Check the branch, tag or commit."
-    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    if (status := _status(error)) in _LIMITS:
+        return f"{repository} could not be fetched: {_LIMITS[status]}, {own_copy}."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
         401,
         403,

@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 from http.server import BaseHTTPRequestHandler
 
 import pytest
@@ -70,6 +71,8 @@ def hub(small, serve_hub):
             errors = {
                 "gated": (403, "GatedRepo"),
                 "absent": (404, "RepoNotFound"),
+                "busy": (429, ""),
+                "spent": (402, ""),
                 "bare": (404, "EntryNotFound"),
             }
             status, code = errors.get(self.path.split("/")[2], (200, ""))
@@ -102,11 +105,34 @@ def test_a_hub_id_fetches_only_the_config_and_only_once(hub, read):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("gated", "is gated. Accept"), ("absent", "no such model"), ("bare", "has no config.json")],
+    [
+        ("gated", "is gated. Accept"),
+        ("absent", "no such model"),
+        ("bare", "has no config.json"),
+        ("busy", "rate limit"),
+        ("spent", "quota"),
+    ],
 )
 def test_hub_failures_are_explained(hub, name, message):
     with pytest.raises(SpecplanError, match=message):
         read_model(f"org/{name}")
+
+
+@pytest.mark.parametrize("model", ["org/silent", "org/silent:Q4_K_M"])
+def test_a_silent_hub_is_waited_for_aloud_and_not_for_ever(model, serve_hub, cli, monkeypatch):
+    done = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            done.wait(30)
+
+    serve_hub(Handler)
+    monkeypatch.setattr("specplan.models.hub._QUIET_S", 0.01)
+    monkeypatch.setattr("specplan.models.hub._ANSWER_S", 0.2)
+    run = cli("inspect", "--model", model)
+    done.set()
+    assert run.err.startswith("Waiting for the hub to send org/silent")
+    assert (run.code, "did not send org/silent within 0.2 s" in run.err) == (2, True)
 
 
 def test_offline(hub, monkeypatch):

@@ -14,6 +14,7 @@ from transformers.utils import logging
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, read_mapping
 from specplan.core.inline_config import InlineConfig
+from specplan.models.hub import require_hub
 from specplan.models.sketch import transformers_config
 from specplan.models.sources import hub_reference, load_config
 
@@ -65,6 +66,11 @@ class _LateBar(tqdm):
 @cache
 def _download(hub_id: str, revision: str | None, weights: bool) -> Path:
     patterns = [*_SMALL_FILES, *(["*.safetensors"] if weights else [])]
+    refusal = None
+    try:
+        require_hub(hub_id, revision)
+    except SpecplanError as error:  # a copy in the cache still serves
+        refusal = error
     try:
         return Path(
             huggingface_hub.snapshot_download(
@@ -73,10 +79,11 @@ def _download(hub_id: str, revision: str | None, weights: bool) -> Path:
                 allow_patterns=patterns,
                 ignore_patterns=["*/*", "consolidated*"],
                 tqdm_class=_LateBar,
+                local_files_only=refusal is not None,
             )
         )
     except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
-        raise SpecplanError(
+        raise refusal or SpecplanError(
             f"{hub_id} is not a local path, and could not be downloaded from the hub: {summary(error)} "
             "Check the name and the network; for a gated model, run `hf auth login`."
         ) from None
