@@ -68,6 +68,16 @@ def _parse_json(text: str, source: str) -> Any:
 
 
 def _parse_relaxed_json(text: str, source: str) -> Any:
+    if re.search(r"^[\s\[]*\{\s*'|\b(True|False|None)\b", text):  # Python's parser is 100 times as fast
+        with (
+            suppress(ValueError, SyntaxError, TypeError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            tree = ast.parse(text.strip(), mode="eval")
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Dict):
+                    _require_unique(node, source)
+            return json.loads(json.dumps(ast.literal_eval(tree)))
     import json5
 
     try:
@@ -77,17 +87,18 @@ def _parse_relaxed_json(text: str, source: str) -> Any:
         place = re.search(r":(\d+) Unexpected .* at column (\d+)", str(error), re.DOTALL)
         if place is None:
             raise
-    if re.search(r"\b(True|False|None)\b", text):
-        with (
-            suppress(ValueError, SyntaxError, TypeError, MemoryError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
     line, column = int(place[1]), int(place[2])
     # YAML reads {gpu: h100}, and JSON with # comments. It gets no other JSON, as it lets slips pass.
-    if "#" in text.split("\n")[line - 1][:column][-2:] or re.match(r"[\s\[{]+\w+ *:", text):
+    is_yaml = "#" in text.split("\n")[line - 1][:column][-2:] or re.match(r"[\s\[{]+\w+ *:", text)
+    if is_yaml and not re.search(r"(?m)^[^#\n]*\s/[/*]\s", text):  # it would take such a comment for a value
         return _parse_yaml(text.expandtabs(), source)
     raise _invalid_json(text, source, line, column)
+
+
+def _require_unique(node: ast.Dict, source: str) -> None:
+    keys = [getattr(key, "value", None) for key in node.keys]
+    if len(set(keys)) < len(keys):
+        _unique(list(zip(map(str, keys), map(ast.dump, node.values), strict=True)), source)
 
 
 def _invalid_json(text: str, source: str, line: int, column: int) -> SpecplanError:

@@ -198,3 +198,10 @@ def test_a_newer_schema_is_refused_before_its_keys():
     assert Result.parse({"schema_version": "1"}).schema_version == 1
     with pytest.raises(SpecplanError, match=r"report.json has schema_version 2.*Upgrade"):
         Result.parse({"schema_version": 2, "new_key": 0}, "report.json")
+
+
+def test_a_printed_dict_may_not_repeat_a_key_and_no_comment_becomes_a_value():
+    with pytest.raises(SpecplanError, match="gives a twice"):
+        parse_mapping("{'a': 1, 'b': None, 'a': 2}", "file")
+    with pytest.raises(SpecplanError, match="not valid JSON"):
+        parse_mapping('{"a": 1, # one\n"b": 2 // two\n}', "file")

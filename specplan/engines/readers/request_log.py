@@ -20,7 +20,10 @@ from specplan.core.traffic import Lengths, Traffic
 
 _SAMPLE_SIZE = 256
 _MOONCAKE_KEY = "hash_ids"
-_CHUNK_ROWS = 2**11
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2**11, 2**21
+_MOST_TICKS = 2**17
+_TICKS_S = (1, 10, 60, 3600, 86_400)
+"""Arrivals are counted by the first of these that gives few enough counts."""
 _PEAK_WINDOWS_S = (60, 10)
 """The peak is taken over the first of these that fits into the log twice."""
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -57,22 +60,32 @@ def read_table(lines: Iterator[str], place: str) -> Traffic:
         return {(index,): name.strip() for index, name in enumerate(cells)}
 
     with table_rows(lines, place, lambda cells: bool(_find("prompt", names(cells)))) as (header, rows):
-        return _read(_chunks(filter(None, rows)), names(header), place)
+        return _read(_chunks(filter(None, rows), lambda row: len("".join(row))), names(header), place)
 
 
 def read_json_lines(lines: Iterator[str], place: str) -> Traffic:
     rows = (line for line in lines if line.lstrip().startswith(("{", "[")))
-    return _read_object_chunks(map(_parsed, _chunks(rows)), place)
+    return _read_object_chunks(map(_parsed, _chunks(rows, len)), place)
 
 
 def read_objects(rows: Sequence[Any], place: str) -> Traffic:
-    return _read_object_chunks(_chunks(rows), place)
+    return _read_object_chunks(_chunks(rows, lambda _: 0), place)
 
 
 def _read_object_chunks(chunks: Iterator[list[Any]], place: str) -> Traffic:
-    """The fields are those of the first chunk's rows, since a request that failed lacks some."""
-    first = next(chunks, [])
+    """The fields are those of the first rows, since a request that failed lacks some."""
+    first: list[Any] = []
+    for chunk in chunks:
+        first += map(_without_texts, chunk)
+        if len(first) >= _CHUNK_ROWS:
+            break
     return _read(chain([first], chunks), dict(leaf for row in first for leaf in _leaves(row)), place)
+
+
+def _without_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_texts(child) for key, child in value.items()}
+    return [] if isinstance(value, list) else value[:100] if isinstance(value, str) else value
 
 
 def lengths_of(values: Floats, counts: Floats) -> Lengths:
@@ -83,9 +96,19 @@ def lengths_of(values: Floats, counts: Floats) -> Lengths:
     return Lengths(mean=mean, p50=p50, p90=p90, p99=p99, variation=deviation / mean)
 
 
-def _chunks(rows: Iterable[Any]) -> Iterator[list[Any]]:
+def _chunks(rows: Iterable[Any], characters: Callable[[Any], int]) -> Iterator[list[Any]]:
+    """Rows that hold their prompts are long, so a chunk has fewer of them."""
     rest = iter(rows)
-    return iter(lambda: list(islice(rest, _CHUNK_ROWS)), [])
+    chunk: list[Any] = []
+    size = 0
+    while few := list(islice(rest, 16)):
+        chunk += few
+        size += sum(map(characters, few))
+        if len(chunk) >= _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _parsed(lines: list[str]) -> list[Any]:
@@ -187,6 +210,7 @@ class _Requests:
         self.prompts: Counter[float] = Counter()
         self.outputs: Counter[float] = Counter()
         self.by_second: Counter[float] = Counter()
+        self._tick_s = 1
         self.first_s, self.last_s = math.inf, -math.inf
         self._random = np.random.default_rng(0)
         self._sample = np.empty((0, 3))  # a random key, the prompt, the output
@@ -195,7 +219,12 @@ class _Requests:
         times_s = times_s[np.isfinite(times_s)]
         self.prompts.update(prompts.tolist())
         self.outputs.update(outputs.tolist())
-        self.by_second.update(np.floor(times_s).tolist())
+        self.by_second.update((times_s // self._tick_s * self._tick_s).tolist())
+        if len(self.by_second) > _MOST_TICKS and self._tick_s < _TICKS_S[-1]:
+            self._tick_s = _TICKS_S[_TICKS_S.index(self._tick_s) + 1]
+            fine, self.by_second = self.by_second, Counter()
+            for second, count in fine.items():
+                self.by_second[second // self._tick_s * self._tick_s] += count
         self.first_s, self.last_s = times_s.min(initial=self.first_s), times_s.max(initial=self.last_s)
         rows = np.vstack(
             [self._sample, np.column_stack([self._random.random(len(prompts)), prompts, outputs])]
