@@ -26,6 +26,8 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _POOR_MEDIAN_ERROR = 0.2
 _FEW_ROWS = 10
 _ABOVE_PEAK = 1.1
+_ABOVE_MEASURED = 2
+"""A measured profile holds what our kernels reached, which better ones can pass."""
 _FAR_SLOWER = 5
 
 
@@ -78,7 +80,22 @@ def any_calibration(
     profile = profile_of(gpu)
     if not texts:
         raise SpecplanError("There are no timings to fit. Give at least one kernel table (--timings FILE).")
-    return calibrate_to(profile, [open_table(path, text) for path, text in texts.items()])
+    calibration = calibrate_to(profile, [open_table(path, text) for path, text in texts.items()])
+    _require_under_peak(calibration)
+    return calibration
+
+
+def _require_under_peak(calibration: Calibration) -> None:
+    profile = calibration.profile
+    assert profile.kernels
+    for section in (one.section for one in calibration.errors):
+        fit = dict(profile.kernels.get(section) or ())
+        share = max(fit.get(key, 0) for key in ("bandwidth_share", "flops_share", "link_share"))
+        if share > (_ABOVE_MEASURED if profile.measurements else _ABOVE_PEAK):
+            raise SpecplanError(
+                f"The timings of {' '.join(section)} beat the {profile.name}'s peak rates. Check --gpu "
+                "and the unit (µs), and that the timer waited for the GPU."
+            )
 
 
 def calibrate_to(profile: Profile, tables: Sequence[Table], donors: Donors = None) -> Calibration:
@@ -95,7 +112,7 @@ def calibrate_to(profile: Profile, tables: Sequence[Table], donors: Donors = Non
         source += f" Before that: {profile.kernels.source}"
     kernels = fitted.kernels.model_copy(update={"origin": Origin.FITTED, "source": source})
     fitted = fitted.model_copy(update={"kernels": kernels})
-    return Calibration(fitted, errors, [*skipped, *_fit_warnings(fitted, errors)])
+    return Calibration(fitted, errors, [*skipped, *_fit_warnings(errors)])
 
 
 def _kernel_tables(tables: Sequence[Table]) -> tuple[list[Table], list[str]]:
@@ -144,15 +161,10 @@ def _identity(name: str) -> str:
     return shipped_name(name) or re.sub(r"[\W_]", "", name.lower())
 
 
-def _fit_warnings(profile: Profile, errors: Sequence[SectionErrors]) -> Iterator[str]:
-    assert profile.kernels
+def _fit_warnings(errors: Sequence[SectionErrors]) -> Iterator[str]:
     for section in errors:
         name, median = " ".join(section.section), np.median(np.abs(section.after))
-        fit = profile.kernels.get(section.section)
-        assert fit
-        if any(value > _ABOVE_PEAK for key, value in fit if key.endswith("_share")):
-            yield f"{name}: the timings beat the profile's peak rates. Check the GPU and the unit (µs)."
-        elif (slower := 1 / np.median(1 + section.before)) > _FAR_SLOWER:
+        if (slower := 1 / np.median(1 + section.before)) > _FAR_SLOWER:
             yield (
                 f"{name}: the timings are {slower:,.0f} times what this GPU should take. Check the GPU and "
                 "the unit (µs), and that each row times one call."

@@ -10,9 +10,12 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.files import as_path, read_mapping
 from specplan.core.settings import ACCEPTANCE_KEYS, MAX_DRAFT_LENGTH
+from specplan.engines.corrections import active_bytes
+from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.engine_fit import EngineCosts, EngineFit
 from specplan.hardware.local import CPU, find_gpu
 from specplan.hardware.profile import Profile
+from specplan.hardware.reachable import require_reachable
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import Setup
 from specplan.validation.deployment_fit import (
@@ -26,6 +29,16 @@ from specplan.validation.report import Baseline, Validation
 
 _POOR_FIT = 0.1
 _FAR_OFF = 3
+_OF_THE_SERVER = {
+    "weight_dtype",
+    "kv_dtype",
+    "ep",
+    "attention_dp",
+    "attention_backend",
+    "backend",
+    "gpu_layers",
+    "cpu_moe_layers",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +104,11 @@ def _ran_on_cpu(report: Validation) -> bool | None:
 def _profile_for(reports: Mapping[Path, Validation], given: Profile | None) -> tuple[Profile, list[str]]:
     """The profile to fit, and what was assumed to choose it. It must be of the kind of device that ran."""
     first = next(iter(reports.values()))
+    cards = {shipped_name(report.scenario.gpu or "") or "" for report in reports.values()} - {""}
+    if len(cards) > 1:
+        raise SpecplanError(
+            f"The reports are of different GPUs ({', '.join(sorted(cards))}). Fit each alone."
+        )
     named = first.scenario.gpu or (CPU if _ran_on_cpu(first) else None)
     profile, assumed = (given, []) if given else find_gpu(named)
     for path, report in reports.items():
@@ -119,16 +137,32 @@ def _timings(path: Path, report: Validation, profile: Profile) -> list[MeasuredS
                 "in which validate ran."
             ) from None
 
-    return measured_steps(report.baselines, report.runs, setup_at)
+    steps = measured_steps(report.baselines, report.runs, setup_at)
+    for step in steps:
+        target, tp = step.setup.target, step.setup.layout.tp
+        require_reachable(profile, str(path), step.measured_s, active_bytes(target), target.name, tp)
+    return steps
 
 
 def _require_one_deployment(timings: Sequence[MeasuredStep]) -> None:
     setups = [timing.setup for timing in timings]
-    found = {f"{one.target.name} on {one.engine or 'any engine'}, tp {one.layout.tp}" for one in setups}
+    found = {_deployment(one) for one in setups}
+    drafters = {
+        one.drafter.description
+        for one, step in zip(setups, timings, strict=True)
+        if step.draft_length and one.drafter
+    }
+    found = found if len(found) > 1 else drafters
     if len(found) > 1:
         raise SpecplanError(
             f"The reports are of different deployments ({'; '.join(sorted(found))}). Fit each alone."
         )
+
+
+def _deployment(setup: Setup) -> str:
+    given = setup.scenario.model_dump(mode="json", include=_OF_THE_SERVER, exclude_defaults=True)
+    changed = "".join(f", {key} {value}" for key, value in given.items())
+    return f"{setup.target.name} on {setup.engine or 'any engine'}, tp {setup.layout.tp}{changed}"
 
 
 def _noise_warnings(reports: dict[Path, Validation]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -33,13 +33,14 @@ _LONG_NAMES = {
 _SETTINGS = (
     "backends", "gpu_info", "n_threads", "n_gpu_layers", "n_cpu_moe", "flash_attn", "type_k", "type_v",
     "split_mode", "tensor_split", "devices", "tensor_buft_overrides", "no_kv_offload",
-    "gpu", "device", "quant",
+    "gpu", "device", "quant", "cpu_info", "build_commit", "model_type", "poll", "main_gpu",
 )  # fmt: skip
 """Timings that differ in one of these are not one curve."""
 _BACKENDS = {
     "cuda": ComputeBackend.CUDA, "rocm": ComputeBackend.ROCM, "hip": ComputeBackend.ROCM,
     "vulkan": ComputeBackend.VULKAN, "metal": ComputeBackend.METAL, "mtl": ComputeBackend.METAL,
 }  # fmt: skip
+_SWITCHES = {"true": "1", "on": "1", "false": "0", "off": "0"}
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "mib": 2**20, "gib": 2**30}
 _TEST = re.compile(r"(pp|tg) ?(\d+)(\+tg ?\d+)?(?: ?@ ?d(\d+))?")
 _MICRO_BATCH = 512
@@ -52,9 +53,15 @@ class Timed:
     """A curve, with what its source says of the machine."""
 
     curve: PassCurve
+    tests: list[str]
+    """A name for each of the curve's timings, equal for two that should take the same time."""
     gpu_name: str = ""
     threads: int | None = None
     noisy: bool = False
+    settings: dict[str, str] = field(default_factory=dict)
+    """Those of `_SETTINGS` that the source gives."""
+    omits_defaults: bool = False
+    """llama-bench's Markdown has a column only for a setting that was changed."""
 
 
 def read_pass_timings(path: Path, text: str) -> list[Timed]:
@@ -119,11 +126,17 @@ def _markdown(text: str) -> list[_Rows]:
     return _grouped(rows)
 
 
+def _by_line(pattern: str, text: str) -> Iterator[tuple[int, re.Match[str]]]:
+    line, counted = 1, 0
+    for match in re.finditer(pattern, text):
+        line, counted = line + text.count("\n", counted, match.start()), match.start()
+        yield line, match
+
+
 def _json_objects(path: Path, text: str) -> _Rows:
     """Every flat object, so that an array, JSON Lines and a run that was interrupted all read alike."""
     rows = []
-    for match in re.finditer(r"\{[^{}]*\}", text):
-        line = text.count("\n", 0, match.start()) + 1
+    for line, match in _by_line(r"\{[^{}]*\}", text):
         if len(set(re.findall(r'"(\w+)" *:', match[0])) & set(_KNOWN)) < 2:
             continue
         values = parse_value(match[0], f"{path}, in the object from line {line},")
@@ -142,9 +155,9 @@ def _cell(value: Any) -> str:
 
 def _sql_rows(text: str) -> _Rows:
     rows = []
-    for match in re.finditer(r"INSERT INTO \w+ \(([^)]*)\) VALUES \((.*)\);", text):
+    for line, match in _by_line(r"INSERT INTO \w+ \(([^)]*)\) VALUES \((.*)\);", text):
         names, values = match[1].split(", "), re.findall(r"'([^']*)'", match[2])
-        rows.append((text.count("\n", 0, match.start()) + 1, dict(zip(names, values, strict=False))))
+        rows.append((line, dict(zip(names, values, strict=False))))
     return rows
 
 
@@ -209,7 +222,7 @@ def _tests(table: Table) -> Iterator[tuple[int, int, int]]:
 def _bench(table: Table) -> Timed:
     speeds = _speeds(table, _first(table, "samples_ts", "avg_ts", "t_s"))
     widths = np.minimum(*(table.numbers(name, default=_MICRO_BATCH) for name in ("n_ubatch", "n_batch")))
-    timings = []
+    timings, tests, embeddings = [], [], table.text("embeddings")
     for row, (prompt, generated, depth) in enumerate(_tests(table)):
         if bool(prompt) == bool(generated):
             continue  # -pg times a prompt and a reply together
@@ -217,8 +230,11 @@ def _bench(table: Table) -> Timed:
         total = prompt or generated
         tokens = round(total / passes)
         # Only a prompt's last token goes through the output head, unless embeddings were asked for.
-        logits = tokens if table.text("embeddings")[row] == "1" else int(not prompt or passes == 1)
+        logits = tokens if embeddings[row] == "1" else int(not prompt or passes == 1)
         context, time_s = depth + (total - tokens) // 2, total / speeds[row] / passes
+        tests.append(
+            f"{'pp' if prompt else 'tg'}{total} at a depth of {depth}{', with embeddings' * (logits > 1)}"
+        )
         timings.append(_timing(table, row, tokens=tokens, context=context, logits=logits, time_s=time_s))
     if not timings:
         raise SpecplanError(f"{table.path} has no test of passes alone. Run llama-bench with -p 1-17 -n 0.")
@@ -237,7 +253,18 @@ def _bench(table: Table) -> Timed:
         cpu_moe_layers=_whole(table, "n_cpu_moe") or 0,
         timings=timings,
     )
-    return Timed(curve, table.text("gpu_info")[0], _whole(table, "n_threads"), _is_noisy(table, speeds))
+    is_markdown, settings = "test" in table.columns, _settings(table)
+    if is_markdown:
+        settings["model_type"] = table.text("model")[0].lower()
+    noisy = _is_noisy(table, speeds)
+    return Timed(
+        curve, tests, table.text("gpu_info")[0], _whole(table, "n_threads"), noisy, settings, is_markdown
+    )
+
+
+def _settings(table: Table) -> dict[str, str]:
+    cells = {name: table.text(name)[0].lower() for name in _SETTINGS if name in table.columns}
+    return {name: _SWITCHES.get(cell, cell) for name, cell in cells.items()}
 
 
 def _is_noisy(table: Table, speeds: list[float]) -> bool:
@@ -247,6 +274,10 @@ def _is_noisy(table: Table, speeds: list[float]) -> bool:
     return (
         median(float(one[1]) / speed if one else 0 for one, speed in zip(found, speeds, strict=True)) > _NOISY
     )
+
+
+def _named(timings: list[PassTiming]) -> list[str]:
+    return [f"{one.sequences} × {one.tokens} tokens at a context of {one.context or 0}" for one in timings]
 
 
 def _batched_bench(table: Table) -> Timed:
@@ -264,7 +295,7 @@ def _batched_bench(table: Table) -> Timed:
     if not timings:
         raise SpecplanError(f"{table.path} times no generation. Run llama-batched-bench with -ntg 32.")
     curve = PassCurve(source=table.path.name, engine=EngineName.LLAMA_CPP, timings=timings)
-    return Timed(curve, threads=_whole(table, "n_threads"))
+    return Timed(curve, _named(timings), threads=_whole(table, "n_threads"), settings=_settings(table))
 
 
 def _plain(table: Table) -> Timed:
@@ -280,6 +311,7 @@ def _plain(table: Table) -> Timed:
     else:
         times_s = rows / _speeds(table, _first(table, *_SPEEDS))
     contexts = table.numbers("context", default=-1, least=0)
+    model = {"model": table.text("model")[0]} if "model" in table.columns else {}
     timings = [
         _timing(
             table,
@@ -292,4 +324,6 @@ def _plain(table: Table) -> Timed:
         )
         for row, tokens in enumerate(rows // sequences)
     ]
-    return Timed(PassCurve(source=table.path.name, timings=timings))
+    return Timed(
+        PassCurve(source=table.path.name, timings=timings), _named(timings), settings=_settings(table) | model
+    )

@@ -1,18 +1,29 @@
 """Store timings of whole passes in a profile, so that plans follow them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from math import inf
 
 from specplan.calibration.pass_timings import Timed
 from specplan.calibration.predict_timings import Gpu, profile_of
 from specplan.core.errors import SpecplanError
 from specplan.core.names import ComputeBackend
+from specplan.core.units import seconds
 from specplan.hardware.catalogue import load_profile, match_nvml_name, shipped_name
 from specplan.hardware.local import CPU, saved_profile
 from specplan.hardware.pass_curve import PassCurve
 from specplan.hardware.profile import Profile, usual_cpu
+from specplan.hardware.reachable import require_reachable
 
 _USUAL_THREADS = 8
+_UNLIKE = 1.5
+"""Two times of one test that differ by this factor are not repeats."""
+_LEAST_ACTIVE_SHARE = 0.02
+"""Of its weights, the sparsest mixture of experts reads more than this in a pass."""
+_TINY_BYTES = 70e6
+"""A model of 135M parameters in 4 bits."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,9 @@ class PassCalibration:
 
 def calibrate_passes(gpu: Gpu | None, timed: Sequence[Timed]) -> PassCalibration:
     profile = _profile_for(gpu, timed)
-    curves = [_on(profile, curve) for curve in _merged([one.curve for one in timed])]
+    curves = [_on(profile, curve) for curve in _merged(timed)]
+    for curve in curves:
+        _require_reachable(curve, profile, timed)
     # A curve that names no model stands for any target, so it neither keeps earlier ones nor is kept.
     named = {_model_of(curve) for curve in curves if curve.parameters}
     earlier = [
@@ -41,26 +54,67 @@ def _model_of(curve: PassCurve) -> tuple[str, str]:
     return f"{curve.parameters or 0:.2g}", f"{curve.weight_bytes or 0:.2g}"
 
 
-def _merged(curves: list[PassCurve]) -> list[PassCurve]:
+def _merged(timed: Sequence[Timed]) -> list[PassCurve]:
     """One curve for each model. Timings that name none are taken to be of the largest that is named."""
-    largest = max(curves, key=lambda curve: curve.parameters or 0)
-    groups: dict[tuple[str, str], list[PassCurve]] = {_model_of(largest): []}
-    for curve in sorted(curves, key=lambda curve: not curve.parameters):
-        groups.setdefault(_model_of(curve if curve.parameters else largest), []).append(curve)
+    largest = max((one.curve for one in timed), key=lambda curve: curve.parameters or 0)
+    groups: dict[tuple[str, str], list[Timed]] = {_model_of(largest): []}
+    for one in sorted(timed, key=lambda one: not one.curve.parameters):
+        groups.setdefault(_model_of(one.curve if one.curve.parameters else largest), []).append(one)
     merged = []
-    for first, *rest in groups.values():
-        for other in rest:
-            settings = ("backend", "kv_dtype", "gpu_layers", "cpu_moe_layers")
-            pairs = {key: {getattr(first, key), getattr(other, key)} - {None} for key in settings}
-            if key := next((key for key, values in pairs.items() if len(values) > 1), None):
-                raise SpecplanError(
-                    f"{first.source} and {other.source} time one model with a different {key}. "
-                    "Give the timings of the one that you serve with."
-                )
-        sources = " and ".join(dict.fromkeys(one.source for one in (first, *rest)))
-        timings = [timing for one in (first, *rest) for timing in one.timings]
-        merged.append(first.model_copy(update={"source": sources, "timings": timings}))
+    for group in groups.values():
+        for one, other in combinations(group, 2):
+            _require_alike(one, other)
+        sources = " and ".join(dict.fromkeys(one.curve.source for one in group))
+        _require_one_speed(group, sources)
+        timings = [timing for one in group for timing in one.curve.timings]
+        merged.append(group[0].curve.model_copy(update={"source": sources, "timings": timings}))
     return merged
+
+
+def _require_alike(one: Timed, other: Timed) -> None:
+    ours, theirs = ({"program": each.curve.engine or "unknown", **each.settings} for each in (one, other))
+    keys = (
+        ours.keys() | theirs.keys() if one.omits_defaults and other.omits_defaults else ours.keys() & theirs
+    )
+    for key in sorted(keys):
+        if (values := [each.get(key, "the default") for each in (ours, theirs)])[0] != values[1]:
+            raise SpecplanError(
+                f"{one.curve.source} and {other.curve.source} time one model with a different {key} "
+                f"({' and '.join(values)}). Give the timings of the one that you serve with."
+            )
+
+
+def _require_one_speed(group: list[Timed], sources: str) -> None:
+    """Runs may differ in what no column shows."""
+    by_test = defaultdict(list)
+    for one in group:
+        for test, timing in zip(one.tests, one.curve.timings, strict=True):
+            by_test[test].append(timing.time_s)
+    for test, times_s in by_test.items():
+        if max(times_s) > _UNLIKE * min(times_s):
+            raise SpecplanError(
+                f"In {sources}, the test of {test} takes both {seconds(min(times_s))} and "
+                f"{seconds(max(times_s))}, so these are runs of unlike setups, or of a busy machine. "
+                "Keep those of the one that you serve with."
+            )
+
+
+def _require_reachable(curve: PassCurve, profile: Profile, timed: Sequence[Timed]) -> None:
+    """Whatever the model is. A plan, which knows the model, checks again."""
+    reported = _named_gpu(timed)
+    if (
+        reported
+        and shipped_name(profile.name)
+        and reported.bandwidth_bytes_per_s != profile.bandwidth_bytes_per_s
+    ):
+        raise SpecplanError(
+            f"{curve.source} times the {reported.name}, not the {profile.name}. Leave out --gpu."
+        )
+    least_bytes = max(
+        (curve.weight_bytes or 0) * _LEAST_ACTIVE_SHARE, min(curve.weight_bytes or inf, _TINY_BYTES)
+    )
+    fastest_s = min(timing.time_s for timing in curve.timings)
+    require_reachable(profile, curve.source, fastest_s, least_bytes, "even a small model")
 
 
 def _on(profile: Profile, curve: PassCurve) -> PassCurve:
@@ -93,9 +147,6 @@ def _profile_for(gpu: Gpu | None, timed: Sequence[Timed]) -> Profile:
 
 
 def _warnings(profile: Profile, curves: list[PassCurve], timed: Sequence[Timed]) -> Iterator[str]:
-    reported = _named_gpu(timed)
-    if reported and reported.bandwidth_bytes_per_s.value != profile.bandwidth_bytes_per_s.value:
-        yield f"The timings are of the {reported.name}, and are stored for the {profile.name}. Check --gpu."
     for curve in curves:
         if curve.widest <= 1:
             yield (

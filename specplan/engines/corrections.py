@@ -16,6 +16,7 @@ from specplan.engines.spec import ServerSpec
 from specplan.engines.table import get_engine
 from specplan.hardware.engine_fit import EngineCosts
 from specplan.hardware.pass_curve import PassCurve
+from specplan.hardware.reachable import require_reachable
 from specplan.models.architecture import Architecture, Role
 from specplan.speculation.server import Errors
 
@@ -88,16 +89,18 @@ def _along_curves(
     scenario, target, draft = spec.scenario, spec.target, spec.draft
     own = _curve_of(target, curves) or next((c for c in curves if c.parameters is None), None)
     curve = own or max(curves, key=lambda one: one.parameters or 0)
-    timings = curve.timings
-    if own is None:
-        scale = _file_bytes(target) / (curve.weight_bytes or _file_bytes(target))
+    timings, scale = curve.timings, _file_bytes(target) / (curve.weight_bytes or _file_bytes(target))
+    if own is None or abs(1 / scale - 1) > _SAME_TYPE:
         timings = [timing.model_copy(update={"time_s": scale * timing.time_s}) for timing in timings]
+    if own is None:
         notes.warn(
             "pass-curve",
             f"The profile's timings are of {curve.model}, not of {target.name}. They are scaled by the size "
             "of the weights, which is rough, and wrong for a mixture of experts. Time this model too.",
         )
     else:
+        fastest_s, read_bytes = min(timing.time_s for timing in curve.timings), active_bytes(target) / scale
+        require_reachable(spec.profile, curve.source, fastest_s, read_bytes, target.name, placement.layout.tp)
         _note_differences(curve, scenario, target, placement, notes)
     notes.assume(
         "kernel-origin",
@@ -121,6 +124,11 @@ def _along_curves(
         replace(draft_placement, serving=serving, correction=draft_correction),
         Errors(_COST_ERROR, _COST_ERROR) if own and curve.widest > 1 else None,
     )
+
+
+def active_bytes(model: Architecture) -> float:
+    """Of the weights in the layers, those that every pass reads."""
+    return layer_bytes(Layout(), model) * model.active_parameters / model.parameters
 
 
 def _file_bytes(model: Architecture) -> float:
@@ -165,6 +173,6 @@ def _note_differences(
     if timed:
         notes.warn(
             "pass-curve",
-            f"The timings were taken with {'; '.join(timed)}. The plan keeps their times whatever its own "
-            "settings are: make the two agree.",
+            f"The timings were taken with {'; '.join(timed)}. The plan scales their times by the size "
+            "of the weights, and for nothing else: make the two agree.",
         )

@@ -57,14 +57,13 @@ def test_stray_spikes_hardly_move_the_fit(tmp_path):
     assert worst_unseen_error(specplan.calibrate("h20", [path]), tmp_path) < 0.1
 
 
-def test_timings_that_beat_the_datasheet_are_followed_with_a_warning(tmp_path):
+def test_timings_that_beat_the_datasheet_are_refused(tmp_path):
     def fast_us(m, n, k):
         return roofline_us(m, n, k, bytes_per_s=4e12) / 1.6
 
     path = gemm_table(tmp_path / "gemm.csv", sizes=range(4096, 17000, 2500), latency_us=fast_us)
-    result = any_calibration("h20", [path], [])
-    assert worst_unseen_error(result.profile, tmp_path, fast_us) < 0.1
-    assert "beat the profile's peak rates" in result.warnings[0]
+    with pytest.raises(SpecplanError, match=r"beat the h20's peak rates.*unit"):
+        any_calibration("h20", [path], [])
 
 
 def test_only_the_timed_ops_change(allreduce):

@@ -99,7 +99,7 @@ def test_a_baseline_alone_fits_the_step_and_says_so(report, true_s):
     assert "only the plain step" in result.warnings[0]
 
 
-@pytest.mark.parametrize("factor", [0.2, 50])
+@pytest.mark.parametrize("factor", [5, 50])
 def test_a_server_on_other_hardware_is_still_fitted_but_flagged(factor, report):
     path = report(4, batches=[1])
     data = json.loads(path.read_text())
@@ -132,6 +132,9 @@ def test_refusals(settings, report, cli):
     for arguments, message in [
         ([settings["model"]], "not a validation report"),
         ([report(2), "--from-validation", report(3, engine="sglang")], "different deployments"),
+        ([report(2), "--from-validation", report(6, weight_dtype="fp8")], "different deployments"),
+        ([report(2), "--from-validation", report(7, gpu="h200")], "different GPUs"),
+        ([report(2), "--gpu", "l4"], "just to read the weights"),
         ([report(4, model="gone.json")], "gone.json"),
         ([report(5), "--output", report(5)], "would replace"),
         ([report(5), "--timings", "gemm.csv"], "one at a time"),

@@ -162,3 +162,63 @@ def test_the_command_saves_a_profile_and_warns_of_what_is_missing(cli, write, tm
     assert "add -p 1-17" in " ".join(done.out.split())
     plan = specplan.recommend(model=LLAMA, gpu=tmp_path / "mine.yaml", weight_dtype="Q4_K_M")
     assert verify_ms(plan)[1] == pytest.approx(8)
+
+
+def markdown(speeds, **columns):
+    head = {
+        "model": "llama 8B Q4_K - Medium",
+        "size": "4.58 GiB",
+        "params": "8.03 B",
+        "backend": "CUDA",
+    } | columns
+    rows = [
+        [*head, "test", "t/s"],
+        *([*head.values(), f"pp{n}", f"{speed} ± 0.1"] for n, speed in speeds.items()),
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "message"),
+    [
+        (markdown({1: 90}, fa="1"), markdown({2: 150}, fa="0"), r"flash_attn \(1 and 0\)"),
+        (markdown({1: 90}, fa="1"), markdown({2: 150}), "flash_attn .1 and the default"),
+        (markdown({1: 90}, fa="1"), bench_rows({2: 11}, flash_attn=False), "flash_attn"),
+        (markdown({1: 90}), markdown({2: 150}, model="llama 8B Q4_0"), "model_type"),
+        (bench_rows({1: 9}, build_commit="a"), bench_rows({2: 11}, build_commit="b"), "build_commit"),
+        (bench_rows({1: 9}), bench_rows({2: 11}, gpu_info="NVIDIA GeForce RTX 4090"), "gpu_info"),
+        (bench_rows({1: 9}), "tokens,pass_ms\n2,11\n", "program"),
+        ("tokens,pass_ms\n1,30\n", "tokens,pass_ms\n1,60\n", "unlike setups"),
+    ],
+)
+def test_unlike_runs_are_not_blended_in_two_files_or_in_one(write, one, other, message):
+    with pytest.raises(SpecplanError, match=message):
+        specplan.calibrate("3090", [write(one), write(other, "other.txt")])
+    if type(one) is type(other) and "program" not in message:
+        with pytest.raises(SpecplanError, match="that you serve with"):
+            specplan.calibrate(
+                "3090", write(one + (other.partition("\n")[2] if "unlike" in message else other))
+            )
+
+
+def test_like_runs_are_joined_whatever_their_format(write):
+    files = [write(markdown({1: 90}, fa="1")), write(bench_rows({2: 12}, flash_attn=True), "more.json")]
+    assert [one.tokens for one in specplan.calibrate("3090", files).pass_curves[0].timings] == [1, 2]
+
+
+def test_timings_that_the_card_cannot_reach_are_refused(write):
+    with pytest.raises(SpecplanError, match="no point between the thousands"):
+        specplan.calibrate("3090", write("tokens;pass_us\n1;29.000\n2;31.000\n"))
+    with pytest.raises(SpecplanError, match="times the rtx-3090, not the rtx-4090"):
+        specplan.calibrate("4090", write(bench_rows(BUMPY_MS)))
+    # Its layers are 4.2 GB in Q4_K_M and 14 GB in bf16, which take 4.5 and 15 ms at 936 GB/s.
+    profile = specplan.calibrate("3090", write("tokens,pass_ms\n1,7\n"))
+    assert specplan.recommend(model=LLAMA, gpu=profile, weight_dtype="Q4_K_M").baseline_step_s < 0.008
+    with pytest.raises(SpecplanError, match=r"needs 14.9 ms just to read.*--weight-dtype"):
+        specplan.recommend(model=LLAMA, gpu=profile)
+
+
+def test_a_plan_in_another_type_does_not_take_the_timed_ones_speed(write):
+    profile = specplan.calibrate(timings=write(bench_rows(BUMPY_MS)))
+    plan = specplan.recommend(model=LLAMA, gpu=profile, weight_dtype="Q8_0")
+    assert verify_ms(plan)[1] == pytest.approx(10 * 8.54 / 4.91, rel=0.02)  # the files' sizes in GB
