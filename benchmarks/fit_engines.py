@@ -31,20 +31,23 @@ Values = Mapping[str, Numbers]
 PRIORS = {  # a first guess, and its likely log error
     "step_s": (3e-4, 0.7),
     "sequence_s": (1e-5, 0.7),
-    "round_s": (5e-4, 0.7),
+    "round_s": (3e-4, 0.7),
+    "sync_s": (5e-4, 0.7),
     "draft_pass_s": (2e-4, 0.7),
-    "draft_layer_s": (1e-4, 0.7),
+    "layer_launch_s": (1e-4, 0.7),
+    "state_launch_s": (4e-4, 0.7),
     "state_token_s": (2e-6, 0.7),
     "token_s": (5e-6, 0.7),
     "routing_novelty": (0.7, 0.5),
     "launch_share": (0.7, 0.5),
+    "portable_rate": (25e9, 0.7),
     "amd_launch": (1.0, 0.5),
     "cdna3_rate": (1.0, 0.5),
 }
 ASSUMED = {"tree_pass_s": 1e-4, "sustained_share": 0.9, "cdna4_rate": 1.0}
 """Only one source drafts trees. Sustained shares from 0.8 to 1 explain the runs about equally well.
 Left free, the MI355X's rate would pass its peak bandwidth."""
-_AMD_RATES = {"mi300x": "cdna3_rate", "mi325x": "cdna3_rate", "mi355x": "cdna4_rate"}
+_AMD_RATES = {"mi300x": "cdna3_rate", "mi325x": "cdna3_rate", "mi350x": "cdna4_rate", "mi355x": "cdna4_rate"}
 _AMD_SOURCE = "Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX."
 _BY_MODEL = ("decode-dominated", "prefill-heavy", "data-parallel")
 _NOISE = 0.08
@@ -66,6 +69,7 @@ def shipped_values() -> dict[str, float]:
         **overheads,
         "routing_novelty": fitted.ROUTING_NOVELTY,
         "launch_share": fitted.LAUNCH_SHARE,
+        "portable_rate": fitted.PORTABLE_BYTES_PER_S,
         "amd_launch": carried.launch,
         "cdna3_rate": carried.rate,
     }
@@ -90,7 +94,7 @@ class Planner:
             if rate := _AMD_RATES.get(profile.name):
                 factors = CarriedFactors.model_construct(launch=values["amd_launch"], rate=values[rate])
                 profile = profile.model_copy(update={"kernels": KernelFit(carried=factors)})
-            shares = values["launch_share"], values["sustained_share"]
+            shares = values["launch_share"], values["sustained_share"], values["portable_rate"]
             self._devices[profile.name] = ServedDevice(profile, resolve_fits(profile), *shares)
         return self._devices[profile.name]
 
@@ -281,7 +285,8 @@ from specplan.cost.serving import Overheads
 
 SERVER_OVERHEADS = Overheads(
 {overheads})
-{shares}
+{shares}PORTABLE_BYTES_PER_S = {values["portable_rate"] / 1e9:g}e9{remarks["portable_rate"]}
+
 # Log errors on sources that were left out of the fit. speculation/server.py says what each is of.
 SLOWER_ERROR = {errors.slower}
 FASTER_ERROR = {errors.faster}

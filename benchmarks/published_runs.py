@@ -1,6 +1,7 @@
 """Published serving runs as specplan scenarios: times of plain decoding, and speedups of speculation."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -26,12 +27,25 @@ Measure = Literal["step", "time per token", "decode speedup", "token speedup", "
 
 _SETTINGS = ("method", "tp", "ep", "attention_dp", "weight_dtype", "kv_dtype", "batch", "context")
 _DRAFT_SETTINGS = ("draft_length", "tree_tokens", "accept_length")
+_MODEL_FOLDERS = ("serving/models", "published/models", "desktop/models", "rigs/models", "configs")
 _UNSTATED_CONTEXT = 1024
 """For the model cards that give only a limit of 4,096 tokens of reasoning."""
 _WITHOUT_PREFILL = ("station",)
 """Labelled as loaded, but at batch 128 the prompts alone would need more than the measured time per token."""
 _SORTING_SAMPLER_VERSION = "0.11.0"
 """The runs that log their cache name only a commit. Its memory accounting is this release's."""
+_RELEASES = {
+    "vllm16035": "0.8.4",  # April 2025
+    "vllm-h100-llama8b": "0.9.2",  # July 2025
+    "vllm-h100-qwen3-32b": _SORTING_SAMPLER_VERSION,
+    "sglang-h200": "0.5.6",  # December 2025, recalled
+    "bunya": "0.5.16",  # July 2026
+    "cadamcat": "0.28.0",  # that of the source's other runs
+    "club": "0.28.0",  # nightly builds of mid-2026
+}
+"""For the sweeps that name no release: that of their date. Any other is taken to run the current one."""
+_BACKENDS = {"alesha.*bf16kv": "TRITON_ATTN"}
+"""The table leaves it out, but the launch command that the source gives for one of these sweeps names it."""
 _PUBLISHERS = {
     "tomasruizt": "tomasruizt",
     "SpecForge": "specforge",
@@ -88,17 +102,30 @@ class Run:
 
 @cache
 def _model(data: Path, name: str) -> Architecture:
-    folders = [
-        data / folder for folder in ("serving/models", "published/models", "desktop/models", "configs")
-    ]
+    folders = [data / folder for folder in _MODEL_FOLDERS]
     return read_model(str(next(folder / name for folder in folders if (folder / name).exists())))
 
 
 def _setup(target: Architecture, row: dict[str, str], draft: Architecture | None = None, **given) -> Setup:
     engine = row["engine"] if row["engine"] in set(EngineName) else None
     settings = {key: row.get(key) or None for key in (*_SETTINGS, *_DRAFT_SETTINGS)} | given
+    if engine:
+        settings["engine_version"] = settings.get("engine_version") or _release(row)
     scenario = Scenario(model=target.name, engine=engine, **settings)
-    return resolve(scenario, target=target, draft=draft, profile=load_profile(row["gpu"]))
+    setup = resolve(scenario, target=target, draft=draft, profile=load_profile(row["gpu"]))
+    # Their commands are not ours, so they are taken to capture only the engine's default graphs.
+    device, serving = setup.server.placement.device, setup.server.placement.serving
+    serving = replace(serving, graphs=serving.graphs._replace(raised=False))
+    return replace(setup, server=build(setup.spec, setup.layout, Notes(), Costing(device, serving)))
+
+
+def _release(row: dict[str, str]) -> str | None:
+    stated = re.match(r"\d+\.\d+(\.\d+)?", row.get("engine_version", ""))
+    return stated[0] if stated else _by_sweep(_RELEASES, row)
+
+
+def _by_sweep(table: dict[str, str], row: dict[str, str]) -> str | None:
+    return next((value for sweep, value in table.items() if re.match(sweep, row.get("sweep", ""))), None)
 
 
 def _shape(prompt: str, output: str) -> dict[str, int]:
@@ -208,8 +235,30 @@ def speedup_cases(data: Path) -> list[Run]:
     return runs
 
 
+def rig_cases(data: Path) -> list[Run]:
+    """vLLM on further rigs. None prefills other requests meanwhile, so only a throughput includes prompts.
+
+    Two runs that specplan refuses to plan are left out: PARD, and a draft model with another vocabulary.
+    """
+    runs: list[Run] = []
+    for row in read_rows(data / "rigs" / "serving.csv"):
+        if row["method"] == "pard":
+            continue
+        whole = row["basis"] == "e2e" and "warm prefix cache" not in row["notes"]
+        shape = _shape(row["prompt_tokens"], row["output_tokens"]) if whole else {}
+        backend = _by_sweep(_BACKENDS, row)
+        runs += _case(data, row, row["sweep"].split("-")[0], "cases", attention_backend=backend, **shape)
+    return [run for run in runs if not run.setup.obstacle]
+
+
 def fitted_runs(data: Path) -> list[Run]:
-    return [*speedup_cases(data), *loaded_servers(data), *data_parallel_steps(data), *amd_steps(data)]
+    return [
+        *speedup_cases(data),
+        *rig_cases(data),
+        *loaded_servers(data),
+        *data_parallel_steps(data),
+        *amd_steps(data),
+    ]
 
 
 def consumer_cards(data: Path) -> list[Run]:

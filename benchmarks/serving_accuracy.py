@@ -14,7 +14,7 @@ from specplan.core.methods import Method
 from specplan.cost.device import Heads, OpTime
 from specplan.cost.serving import Overheads
 from specplan.hardware.profile import Profile
-from specplan.hardware.rates import NODE_GPUS, flop_rate, link
+from specplan.hardware.rates import flop_rate, gpus_in_node, link
 from specplan.speculation.prediction import TIE
 
 
@@ -121,7 +121,7 @@ class _Datasheet:
         return 2 * self.all_to_all(message_bytes, gpus)
 
     def all_to_all(self, sent_bytes, gpus):
-        return sent_bytes / link(self._profile, min(gpus, NODE_GPUS))[1]
+        return sent_bytes / link(self._profile, min(gpus, gpus_in_node(self._profile)))[1]
 
     def small_ops(self, _count, _moved_bytes):
         return 0.0

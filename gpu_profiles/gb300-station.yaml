@@ -12,4 +12,5 @@ flops_per_s:
   fp8: {value: 5.0e+15, origin: datasheet}
   nvfp4: {value: 1.5e+16, origin: datasheet}
 l2_bytes: {value: 132120576, origin: datasheet}
+node_gpus: 1
 tile_rows: {value: 128, origin: assumed}

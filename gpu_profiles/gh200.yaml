@@ -12,4 +12,5 @@ flops_per_s:
   fp8: {value: 1.978e+15, origin: datasheet}
 l2_bytes: {value: 62914560, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
+node_gpus: 1
 tile_rows: {value: 128, origin: assumed}

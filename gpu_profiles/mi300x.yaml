@@ -2,6 +2,7 @@ schema_version: 1
 name: mi300x
 source: AMD's datasheet figures, recalled and not rechecked. sm_count is compute units, and the link is
   Infinity Fabric. The 256 MB cache behind L2 is not modelled.
+architecture: gfx942
 sm_count: {value: 304, origin: datasheet}
 memory_bytes: {value: 206158430208, origin: datasheet}
 bandwidth_bytes_per_s: {value: 5.3e+12, origin: datasheet}
@@ -15,7 +16,7 @@ tile_rows: {value: 128, origin: assumed}
 kernels:
   origin: fitted
   source: Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX.
-  carried: {launch: 1.33, rate: 0.679}
+  carried: {launch: 1.37, rate: 0.754}
   linear: {}
   attention: {}
   latent_attention: {}

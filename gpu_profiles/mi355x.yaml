@@ -3,6 +3,7 @@ name: mi355x
 source: Memory, compute units (sm_count) and L2 from AMD's ROCm documentation. Rates and the Infinity
   Fabric link as listed by SemiAnalysis InferenceX. The 256 MB cache behind L2 is not modelled. The 4-bit
   rate is that of mxfp4.
+architecture: gfx950
 sm_count: {value: 256, origin: datasheet}
 memory_bytes: {value: 309237645312, origin: datasheet}
 bandwidth_bytes_per_s: {value: 8.0e+12, origin: datasheet}
@@ -17,7 +18,7 @@ tile_rows: {value: 128, origin: assumed}
 kernels:
   origin: fitted
   source: Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX.
-  carried: {launch: 1.33, rate: 1}
+  carried: {launch: 1.37, rate: 1}
   linear: {}
   attention: {}
   latent_attention: {}

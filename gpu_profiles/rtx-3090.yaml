@@ -14,4 +14,5 @@ l2_bytes: {value: 6291456, origin: datasheet}
 nvlink_bytes_per_s: {value: 5.6e+10, origin: datasheet}
 nvlink_gpus: 2
 pcie_bytes_per_s: {value: 3.2e+10, origin: datasheet}
+peer_to_peer: false
 tile_rows: {value: 128, origin: assumed}

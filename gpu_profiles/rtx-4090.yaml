@@ -12,4 +12,5 @@ flops_per_s:
   fp8: {value: 3.3e+14, origin: datasheet}
 l2_bytes: {value: 75497472, origin: datasheet}
 pcie_bytes_per_s: {value: 3.2e+10, origin: datasheet}
+peer_to_peer: false
 tile_rows: {value: 128, origin: assumed}

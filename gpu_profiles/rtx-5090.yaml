@@ -13,4 +13,5 @@ flops_per_s:
   nvfp4: {value: 1.676e+15, origin: datasheet}
 l2_bytes: {value: 100663296, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
+peer_to_peer: false
 tile_rows: {value: 128, origin: assumed}

@@ -1,5 +1,6 @@
 """The time of one attention layer, for a decode step, a verify step or a prefill."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +37,12 @@ def attention_time(
     query_tokens: Numbers,
     context: Numbers,
     rereads: Rereads = Rereads(),  # noqa: B008 (a tuple cannot change)
+    portable_bytes_per_s: Numbers = math.inf,
 ) -> OpTime:
-    """Memory is read by the whole GPU, while each block takes in and multiplies its entries on one SM."""
+    """Memory is read by the whole GPU, while each block takes in and multiplies its entries on one SM.
+
+    A block of a portable kernel takes them in at `portable_bytes_per_s`, however idle the GPU is.
+    """
     fit = gpu.fit
     group_size, width = heads.query_heads / heads.kv_heads, heads.key_dim + heads.value_dim
     blocks, tile_rows = tiling(kernel, group_size, query_tokens)
@@ -52,15 +57,16 @@ def attention_time(
     # Entries that the busiest SM reads. Without split-KV a block takes a whole context, in whole waves.
     waves = batch * blocks * (heads.kv_heads / gpu.sm_count)
     walked = waves * context + np.minimum(context, fit.chunk_tokens)
-    pieces = np.minimum(context / fit.chunk_tokens, gpu.sm_count)
-    merge_s = fit.merge_s * np.log2(np.maximum(pieces, 1))
+    pieces = np.maximum(np.minimum(context / fit.chunk_tokens, kernel.most_splits or gpu.sm_count), 1)
     if kernel.split_kv_tokens is not None:
         splits = (query_tokens <= kernel.split_kv_tokens) & (kernel.packs | (group_size > 1))
-        walked, merge_s = np.where(splits, walked, np.ceil(waves) * context), merge_s * splits
+        walked, pieces = np.where(splits, walked, np.ceil(waves) * context), np.where(splits, pieces, 1)
+    merge_s = fit.merge_s * np.log2(pieces)
 
-    entry_s = heads.entry_bytes / fit.sm_bytes_per_s + tile_rows * (
-        2 * width * gpu.sm_count / gpu.flops_per_s
-    )
-    compute_s = walked * entry_s
+    multiply_s = tile_rows * (2 * width * gpu.sm_count / gpu.flops_per_s)
+    compute_s = walked * (heads.entry_bytes / fit.sm_bytes_per_s + multiply_s)
+    if kernel.portable:
+        one_block_s = context / pieces * (heads.entry_bytes / portable_bytes_per_s + multiply_s)
+        compute_s = np.maximum(compute_s, one_block_s)
     total_s = fit.launch_s + fit.block_s * waves + merge_s + gpu.overlapped(memory_s, compute_s)
     return OpTime(total_s, memory_s, compute_s)

@@ -14,6 +14,10 @@ class AttentionKernel:
     """The most query tokens for which it still splits the context among idle SMs. None means no limit."""
     token_per_block: bool = False
     """For a kernel that does not pack: a thread block takes one token's heads, not one head's tokens."""
+    most_splits: int | None = None
+    """The most pieces into which it splits a context. None means as many as there are SMs."""
+    portable: bool = False
+    """It is written for any GPU and keeps few loads in flight, so that each block reads slowly."""
 
     def with_largest_tile(self, rows: int) -> "AttentionKernel":
         return (

@@ -15,15 +15,18 @@ from specplan.cost.matmul import experts_time, linear_time
 from specplan.cost.roofline import Roofline, cached_share, ridge_rows
 from specplan.hardware.kernel_fit import AllReduceFit, OpFit, Section, SmallOpFit
 from specplan.hardware.profile import Profile, Quantity
-from specplan.hardware.rates import NODE_GPUS, flop_rate, link, weight_kind
+from specplan.hardware.rates import flop_rate, gpus_in_node, link, weight_kind
 
 SMALL_OPS = Section("small_ops", "bf16")
 
+_PLAIN = Section("linear", "bf16")
 _LATENT_VALUE_DIM = 512
 # Assumed between nodes: a 400 Gb/s port, of which 80% is reached, for each GPU of an NVLink node or else for
 # the whole node; and a latency for each doubling of the nodes.
 _PORT_BYTES_PER_S = 40e9
 _NETWORK_HOP_S = 15e-6
+_RING = Section("all_reduce", "pcie_4")
+"""The fewest PCIe cards on which the engines run NCCL's ring. For two they have a kernel of their own."""
 
 
 class FittedDevice:
@@ -33,12 +36,15 @@ class FittedDevice:
     With `benchmark`, an op is timed as kernel tables time it: alone in a loop, with L2 warm.
     """
 
+    portable_bytes_per_s: Numbers = math.inf
+
     def __init__(self, profile: Profile, fits: Mapping[Section, OpFit], *, benchmark: bool = False) -> None:
         self.profile = profile
         self._l2_bytes = profile.l2_bytes.value if profile.l2_bytes else 1.0
         self._warm_l2_bytes = self._l2_bytes if benchmark else 0.0
         self._fits: Mapping[Section, Any] = fits
         self._rooflines: dict[tuple[Section, Dtype], Roofline[Any]] = {}
+        self._nodes: dict[int, _Node] = {}
 
     def linear(self, rows: Numbers, inputs: Numbers, outputs: Numbers, weight: WeightFormat) -> OpTime:
         kind = weight_kind(self.profile, weight)
@@ -51,7 +57,8 @@ class FittedDevice:
         latent = heads.value_dim >= _LATENT_VALUE_DIM and heads.key_dim > heads.value_dim
         values = heads.key_dim if latent else heads.key_dim + heads.value_dim
         section = attention_section(latent, heads.entry_bytes / values)
-        return attention_time(self.roofline(section), kernel, heads, batch, query_tokens, context)
+        gpu, portable = self.roofline(section), self.portable_bytes_per_s
+        return attention_time(gpu, kernel, heads, batch, query_tokens, context, portable_bytes_per_s=portable)
 
     def experts(
         self,
@@ -91,16 +98,28 @@ class FittedDevice:
         return node.latency_s(sent_bytes) + np.maximum(near_s, far_s)
 
     def _node(self, gpus: int) -> "_Node":
-        node_gpus = min(gpus, max(NODE_GPUS, self.profile.nvlink_gpus))
+        if gpus not in self._nodes:
+            self._nodes[gpus] = self._joined(gpus)
+        return self._nodes[gpus]
+
+    def _joined(self, gpus: int) -> "_Node":
+        node_gpus = min(gpus, gpus_in_node(self.profile))
         section, link_bytes_per_s = link(self.profile, node_gpus)
         fit: AllReduceFit = self._fits[section]
+        if not self.profile.peer_to_peer and node_gpus > 1:
+            # Each step of the ring is written to the host's memory and read back: two crossings of PCIe.
+            # Two cards take a third of the steps of four, and are given half of their latency.
+            fit = self._fits[_RING] if node_gpus == 2 else fit
+            slower = min(node_gpus / 2, 2)
+            fit = fit.model_copy(update={"launch_s": slower * fit.launch_s, "setup_s": slower * fit.setup_s})
+            link_bytes_per_s /= 2
         ports = node_gpus if section.kind.startswith("nvlink") else 1
         return _Node(node_gpus, fit, fit.link_share * link_bytes_per_s, ports * _PORT_BYTES_PER_S)
 
     def small_ops(self, count: float, moved_bytes: Numbers) -> Numbers:
         """Activations were just written, so they do come from L2 while they fit in it."""
         fit: SmallOpFit = self._fits[SMALL_OPS]
-        memory_rate = self.roofline(Section("linear", "bf16")).bytes_per_s
+        memory_rate = self.roofline(_PLAIN).bytes_per_s
         cache_rate: Numbers = np.maximum(memory_rate, fit.sm_bytes_per_s * self.profile.sm_count.value)
         hits = cached_share(moved_bytes, self._l2_bytes * (count or 1))
         return count * fit.launch_s + moved_bytes * (hits / cache_rate + (1 - hits) / memory_rate)
@@ -113,12 +132,11 @@ class FittedDevice:
         """The rates that the kernels of `section` reach when they multiply in `dtype`."""
         if (section, dtype) not in self._rooflines:
             profile, fit = self.profile, self._fits[section]
-            plain = Section("linear", "bf16")
-            timed = Section("linear", section.kind) if section.op in ("linear", "experts") else plain
+            timed = Section("linear", section.kind) if section.op in ("linear", "experts") else _PLAIN
             self._rooflines[section, dtype] = Roofline(
                 fit,
                 profile.sm_count.value,
-                self._reached(profile.bandwidth_bytes_per_s, "bandwidth_share", section, plain),
+                self._reached(profile.bandwidth_bytes_per_s, "bandwidth_share", section, _PLAIN),
                 self._reached(flop_rate(profile, dtype), "flops_share", section, timed),
                 self._warm_l2_bytes,
             )

@@ -29,6 +29,8 @@ class Placement:
     budget: Budget = field(default_factory=Budget)
     offload: Offload | None = None
     correction: Correction | None = None
+    backend: str | None = None
+    """The engine's name for the attention backend that runs `kernel`."""
 
     def heads(self, block: Attention) -> Heads:
         """One GPU's heads. Once there are more GPUs than KV heads, those are replicated and G falls."""

@@ -19,8 +19,14 @@ class ServedDevice(FittedDevice):
     """
 
     def __init__(
-        self, profile: Profile, fits: Mapping[Section, OpFit], launch_share: float, sustained_share: float
+        self,
+        profile: Profile,
+        fits: Mapping[Section, OpFit],
+        launch_share: float,
+        sustained_share: float,
+        portable_bytes_per_s: float,
     ) -> None:
+        self.portable_bytes_per_s = portable_bytes_per_s
         per_sm = flop_rate(profile, Dtype.BF16).value / profile.sm_count.value
         sustained = sustained_share if per_sm > _POWER_BOUND_FLOPS_PER_SM else 1.0
         super().__init__(profile, {key: _served(fit, launch_share, sustained) for key, fit in fits.items()})

@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat
 
 from specplan.core.names import Origin
 from specplan.core.records import Record
+from specplan.cost.graphs import Graphs
 
 
 class Overheads(Record):
@@ -16,11 +17,15 @@ class Overheads(Record):
     sequence_s: NonNegativeFloat = 0
     """Added to every step for each running sequence."""
     round_s: NonNegativeFloat = 0
-    """Added to each speculative round: accepting, rolling back, waiting for the device."""
+    """Added to each speculative round: accepting and rolling back."""
+    sync_s: NonNegativeFloat = 0
+    """Added to each round by an engine that waits for the accepted tokens before it prepares the next."""
     draft_pass_s: NonNegativeFloat = 0
     """Preparing each pass of the drafter."""
-    draft_layer_s: NonNegativeFloat = 0
-    """Launching each layer of a draft pass. The GPU works meanwhile, so only a fast pass waits for it."""
+    layer_launch_s: NonNegativeFloat = 0
+    """Launching a layer outside a full graph. The GPU works meanwhile, so only a fast pass waits for it."""
+    state_launch_s: NonNegativeFloat = 0
+    """Added to that for a recurrent layer, whose many kernels are launched one by one."""
     state_token_s: NonNegativeFloat = 0
     """Added in each recurrent layer for each drafted position, since a state advances one token at a time."""
     token_s: NonNegativeFloat = 0
@@ -42,6 +47,11 @@ class Serving:
     """The share of a standalone kernel's launch time that remains inside the engine's CUDA graph."""
     graph_step: int = 1
     """Token counts above this are padded to a multiple of it, to fit a captured CUDA graph."""
+    graphs: Graphs = Graphs()  # noqa: RUF009 (a tuple cannot change)
+    overlaps: bool = True
+    """The host prepares the next round while the GPU runs this one."""
+    always_verifies: bool = False
+    """Every round verifies the full length, even where a lookup found no draft for any sequence."""
     tensor_parallel: bool = True
     redrafts_verified: bool = True
     """A draft model's first pass rereads all the tokens just verified, not only the two it has not seen."""

@@ -7,7 +7,9 @@ from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.names import EngineName
 from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.layout import Layout
 from specplan.engines.engine import Backends
+from specplan.engines.spec import ServerSpec
 from specplan.engines.table import get_engine
 
 Capability = tuple[int, int] | None
@@ -37,6 +39,22 @@ def attention_kernel(
         engine, backend, compute_capability, latent, tree, Dtype.FP8 if fp8_cache else None
     )
     return _choices(engine, compute_capability, latent)[name]
+
+
+def backend_for(spec: ServerSpec, layout: Layout, kv_dtype: Dtype) -> str | None:
+    """The backend that the user named, or else the engine's choice for this model, GPU and cache."""
+    scenario, capability, main = spec.scenario, spec.profile.compute_capability, spec.target.main_attention
+    backends, given = get_engine(spec.engine).attention, scenario.attention_backend
+    if given is None and not isinstance(backends, Backends):
+        return None
+    latent = main is not None and main.value_in_key
+    if given is None and isinstance(backends, Backends) and backends.preferred:
+        preferred = backends.preferred(spec, layout, kv_dtype)
+        tree = scenario.tree_tokens is not None
+        if preferred and preferred in _able(spec.engine, capability, latent, tree, None):
+            return preferred
+    fp8 = kv_dtype if kv_dtype is Dtype.FP8 else None
+    return _backend_in_use(spec.engine, given, capability, latent, scenario.tree_tokens is not None, fp8)
 
 
 def backend_refusal(
@@ -104,7 +122,7 @@ def packing_backend(
 ) -> tuple[str, AttentionKernel] | None:
     """The name and kernel of the engine's first backend on this GPU that packs heads in a verify step."""
     choices = _choices(engine, compute_capability, latent)
-    packing = ((name, k) for name, k in choices.items() if k.packs and k.split_kv_tokens is None)
+    packing = ((name, k) for name, k in choices.items() if k.packs and k.split_kv_tokens not in (0, 1))
     return next(packing, None)
 
 

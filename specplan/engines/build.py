@@ -12,7 +12,7 @@ from specplan.core.settings import Scenario
 from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.engines.corrections import corrected
-from specplan.engines.costing import choose_kernel, errors_of, note_origins, usual_costing
+from specplan.engines.costing import choose_running, errors_of, note_link, note_origins, usual_costing
 from specplan.engines.limits import length_refusal, require_method
 from specplan.engines.memory import budget_for, cache_dtype
 from specplan.engines.refusals import first_obstacle
@@ -38,6 +38,8 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         spec, *_placements(spec, layout, costing, notes), notes
     )
     note_origins(spec.profile, placement.serving, spec.engine, notes)
+    if layout.tp > 1:
+        note_link(spec.profile, layout.tp, notes)
     refusal = drafter and partial(
         length_refusal,
         engine,
@@ -83,9 +85,11 @@ def _placements(
     spec: ServerSpec, layout: Layout, costing: Costing, notes: Notes
 ) -> tuple[Placement, Placement]:
     """The target's and the drafter's. A drafter is divided as the target is, but stays off the host."""
-    kv_dtype = cache_dtype(spec)
-    kernel, budget = choose_kernel(spec, kv_dtype), budget_for(spec, notes)
-    placement = Placement(costing.device, kernel, costing.serving, layout, kv_dtype, budget, costing.offload)
+    kv_dtype, budget = cache_dtype(spec), budget_for(spec, notes)
+    backend, kernel, serving, _ = choose_running(spec, layout, kv_dtype, costing.serving, budget.release)
+    placement = Placement(
+        costing.device, kernel, serving, layout, kv_dtype, budget, costing.offload, backend=backend
+    )
     return placement, replace(placement, layout=layout.without_host()) if layout.uses_host else placement
 
 

@@ -47,7 +47,8 @@ def with_costs(placement: Placement, costs: EngineCosts) -> Placement:
     factor, usual = costs.kernel_factor, placement.serving.overheads
     # These two are inside a pass, all of which the correction scales.
     inside = {"layer_s": costs.layer_s / factor, "state_token_s": usual.state_token_s / factor}
-    overheads = usual.model_copy(update=costs.model_dump(exclude={"kernel_factor"}) | inside)
+    # The fitted round holds any wait for the accepted tokens.
+    overheads = usual.model_copy(update=costs.model_dump(exclude={"kernel_factor"}) | inside | {"sync_s": 0})
     return replace(
         placement,
         serving=replace(placement.serving, overheads=overheads, origin=Origin.MEASURED),

@@ -7,17 +7,18 @@ from functools import lru_cache
 from specplan.core.dtypes import Dtype
 from specplan.core.names import EngineName, Origin
 from specplan.core.notes import Notes
-from specplan.cost.attention_kernel import AttentionKernel
+from specplan.cost.graphs import Graphs
 from specplan.cost.layout import Layout
 from specplan.cost.measured import MeasuredDevice, runner_overheads
 from specplan.cost.served import ServedDevice
 from specplan.cost.serving import Serving
 from specplan.engines import fitted
-from specplan.engines.backends import attention_kernel
-from specplan.engines.spec import Costing, ServerSpec
+from specplan.engines.backends import attention_kernel, backend_for
+from specplan.engines.spec import Costing, Running, ServerSpec
 from specplan.engines.table import get_engine
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.profile import Profile
+from specplan.hardware.rates import gpus_in_node, has_nvlink, link
 from specplan.speculation.server import Errors
 
 _DATASHEET_ERROR = 0.2
@@ -42,7 +43,7 @@ def usual_costing(spec: ServerSpec, _layout: Layout, notes: Notes) -> Costing:
         )
     serving = get_engine(engine).serving
     if profile.kind == "cpu":
-        serving = replace(serving, graph_step=1, pads_drafts=False)
+        serving = replace(serving, graph_step=1, graphs=Graphs(), pads_drafts=False, always_verifies=False)
     if profile.measurements is not None and get_engine(engine).runs_profiled_kernels:
         measured = replace(serving, overheads=runner_overheads(profile), origin=Origin.MEASURED)
         return Costing(MeasuredDevice(profile, resolve_fits(profile)), measured)
@@ -54,7 +55,9 @@ def usual_costing(spec: ServerSpec, _layout: Layout, notes: Notes) -> Costing:
 
 @lru_cache(maxsize=32)
 def _served_device(profile: Profile, launch_share: float) -> ServedDevice:
-    return ServedDevice(profile, resolve_fits(profile), launch_share, fitted.SUSTAINED_SHARE)
+    return ServedDevice(
+        profile, resolve_fits(profile), launch_share, fitted.SUSTAINED_SHARE, fitted.PORTABLE_BYTES_PER_S
+    )
 
 
 def errors_of(profile: Profile, serving: Serving) -> Errors:
@@ -67,24 +70,56 @@ def errors_of(profile: Profile, serving: Serving) -> Errors:
     return Errors(fitted.SLOWER_ERROR, fitted.FASTER_ERROR, step, unfitted, _VERIFY_ATTENTION_ERROR)
 
 
-def choose_kernel(spec: ServerSpec, kv_dtype: Dtype) -> AttentionKernel:
-    scenario, profile, main = spec.scenario, spec.profile, spec.target.main_attention
+def choose_running(
+    spec: ServerSpec, layout: Layout, kv_dtype: Dtype, serving: Serving, release: tuple[int, ...] | None
+) -> Running:
+    profile, main, tile = spec.profile, spec.target.main_attention, spec.scenario.tile
+    backend, as_run = backend_for(spec, layout, kv_dtype), get_engine(spec.engine).as_run
     kernel = attention_kernel(
         spec.engine,
-        scenario.attention_backend,
+        backend,
         profile.compute_capability,
         latent=main is not None and main.value_in_key,
-        tree=scenario.tree_tokens is not None,
-        fp8_cache=kv_dtype is Dtype.FP8,
         tile_rows=_profile_tile(profile, spec.engine),
     )
-    return kernel.with_largest_tile(scenario.tile) if scenario.tile else kernel
+    running = Running(backend, kernel, serving, release)
+    running = as_run(spec, running) if as_run else running
+    return running._replace(kernel=running.kernel.with_largest_tile(tile)) if tile else running
 
 
 def _profile_tile(profile: Profile, engine: EngineName | None) -> int:
     """The tile of the runner's own attention where the runner is the engine, or else the profile's."""
     measured = profile.measurements if get_engine(engine).runs_profiled_kernels else None
     return (measured and measured.attention.tile_rows) or round(profile.tile_rows.value)
+
+
+def note_link(profile: Profile, gpus: int, notes: Notes) -> None:
+    """Say what joins several GPUs, unless it is the NVLink that such a GPU is always sold with."""
+    in_node = min(gpus, gpus_in_node(profile))
+    if gpus > in_node:
+        ports = "each GPU" if in_node == 1 or has_nvlink(profile, in_node) else "each machine"
+        notes.assume(
+            "link",
+            f"A machine holds {in_node} × {profile.name}, so a network joins these {gpus}. It is assumed to "
+            f"give {ports} 400 Gb/s.",
+        )
+    elif not profile.peer_to_peer:
+        bridge = " or an NVLink bridge" if profile.nvlink_bytes_per_s else ""
+        notes.assume(
+            "link",
+            f"The cards are assumed to be on PCIe without peer-to-peer{bridge}, so that they talk through "
+            "the host's memory. If yours reach each other, set peer_to_peer in a copy of the profile.",
+        )
+    elif not has_nvlink(profile, gpus):
+        rate = f"{link(profile, gpus)[1] / 1e9:g} GB/s"
+        origin = "" if profile.pcie_bytes_per_s else ", since the profile names no link"
+        notes.assume("link", f"The cards are assumed to be joined by PCIe at {rate}, peer to peer{origin}.")
+    elif profile.nvlink_gpus == 2:
+        notes.assume(
+            "link",
+            "The two cards are assumed to have an NVLink bridge. If they have none, delete "
+            "nvlink_bytes_per_s in a copy of the profile.",
+        )
 
 
 def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, notes: Notes) -> None:

@@ -13,7 +13,7 @@ from specplan.cost.budget import Budget
 from specplan.cost.layout import Layout
 from specplan.cost.serving import Serving
 from specplan.engines.plan import EnginePlan, Written
-from specplan.engines.spec import Costing, Remedy, ServerSpec
+from specplan.engines.spec import Costing, Remedy, Running, ServerSpec
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import Drafter
 from specplan.speculation.server import Server
@@ -34,6 +34,8 @@ class Backends:
     """For multi-head and grouped-query attention."""
     latent: KernelTable | None = None
     """For latent attention (MLA). None if the engine uses the same kernels for both."""
+    preferred: Callable[[ServerSpec, Layout, Dtype], str | None] | None = None
+    """For a model and a KV type: the backend that replaces the generation's default, if one does."""
     for_trees: str | None = None
     """The backend that replaces the default for a tree of drafts, on the generations that have it."""
     chains_only: Collection[AttentionKernel | str] = ()
@@ -133,6 +135,8 @@ class Engine:
     """For an engine that divides a model in a way of its own: the layout that the settings ask for."""
     costing: Callable[[ServerSpec, Layout, Notes], Costing] | None = None
     """For an engine whose kernels do not follow the profile's. It reads `engine_version` itself."""
+    as_run: Callable[[ServerSpec, Running], Running] | None = None
+    """For an engine whose kernels, graphs or scheduling depend on the backend, the GPU or the release."""
     own_drafting: Callable[[Drafter, Architecture], Drafter] | None = None
     """A drafter for a target, as this engine runs it where that is not as the others do."""
     remedies: Callable[[ServerSpec, Layout], list[Remedy]] | None = None

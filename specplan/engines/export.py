@@ -10,7 +10,7 @@ from specplan.engines.engine import Engine
 from specplan.engines.limits import length_refusal, require_method
 from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, EngineSettings, Written
 from specplan.engines.table import get_engine
-from specplan.hardware.rates import NODE_GPUS
+from specplan.hardware.profile import NODE_GPUS
 
 _CONFIG_NAMES = ("config.json", "params.json")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")

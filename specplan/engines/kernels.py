@@ -1,6 +1,6 @@
 """The attention kernels, several of which more than one engine uses.
 
-The figures were read from the source of vLLM 0.35.0, SGLang 1.0.1,
+The figures were read from the source of vLLM 0.36.0, SGLang 1.0.1,
 FlashAttention 2.8.4 and 4.0, FlashInfer 0.7.8, FlashMLA and llama.cpp. Tiles are for a head size of 128.
 """
 
@@ -21,9 +21,13 @@ TRTLLM_GEN = AttentionKernel("trtllm-gen", (8, 16, 32, 64, 128))
 TRTLLM_GEN_MLA = AttentionKernel("trtllm-gen MLA", (8, 16, 32, 64), packs=False, token_per_block=True)
 # Its public timings show that it never splits the context.
 TRTLLM_MLA = AttentionKernel("TensorRT-LLM MLA", (64,), split_kv_tokens=0)
-TRITON = AttentionKernel("Triton", (16,), split_kv_tokens=8)
-# SGLang's Triton backend verifies with its prefill kernel. Only the MI350 series has a faster way.
-TRITON_EXTEND = AttentionKernel("SGLang's Triton", (64,), packs=False, split_kv_tokens=1)
+TRITON = AttentionKernel("Triton", (16,), split_kv_tokens=8, most_splits=16, portable=True)
+TRITON_MLA = AttentionKernel("Triton MLA", (16,), split_kv_tokens=8, portable=True)
+# These two verify with a prefill kernel.
+TRITON_EXTEND = AttentionKernel("SGLang's Triton", (64,), packs=False, split_kv_tokens=1, portable=True)
+ROCM_PAGED = AttentionKernel("ROCm's paged attention", (64,), packs=False, split_kv_tokens=1)
+TRITON_VERIFY = AttentionKernel("SGLang's Triton", (16,), packs=False, portable=True)
+AITER = AttentionKernel("AITER", (16, 32, 64, 128))  # its tiles are assumed
 LLAMA_CPP = AttentionKernel("llama.cpp MMA", (8, 16, 32, 64))
 SDPA = AttentionKernel("PyTorch SDPA", (64, 128), packs=False)
 RUNNER = AttentionKernel("specplan's attention", (64, 128))

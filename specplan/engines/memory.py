@@ -74,7 +74,7 @@ def _release(version: str | None, name: EngineName | None, notes: Notes) -> tupl
             "engine_version is the release of an engine: add --engine, such as --engine vllm."
         )
     # A build from a checkout with no tags calls itself 0.1.dev, whatever its age.
-    numbers = None if "0.1.dev" in version else re.search(r"(\d{1,4})\.(\d{1,4})", version)
+    numbers = None if "0.1.dev" in version else re.search(r"(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", version)
     if numbers is None:
         require_checkout(version, f"{engine.title}'s release, such as 0.19.0")
         notes.warn(
@@ -83,8 +83,8 @@ def _release(version: str | None, name: EngineName | None, notes: Notes) -> tupl
             f"{engine.title} {engine.version}. Give the nearest release, or the logged --kv-tokens.",
         )
         return None
-    release = int(numbers[1]), int(numbers[2])
-    if release[0] == 0 and release[1] < 3 and version.strip() == numbers[0]:
+    release = tuple(int(number) for number in numbers.groups() if number)
+    if release[0] == 0 and release[1] < 3 and len(release) == 2 and version.strip() == numbers[0]:
         raise SpecplanError(
             f"engine_version {version} may be {version}0 read as a number. Write it in full, as {version}0.0."
         )

@@ -124,7 +124,7 @@ def _cache_fault(spec: ServerSpec, placement: Placement, engine: Engine) -> str 
     main = spec.target.main_attention
     return backend_refusal(
         spec.engine,
-        scenario.attention_backend,
+        placement.backend,
         spec.profile.compute_capability,
         latent=main is not None and main.value_in_key,
         tree=scenario.tree_tokens is not None,

@@ -1,13 +1,22 @@
 """The two ways of serving that engines start from."""
 
 from specplan.core.names import Origin
+from specplan.cost.graphs import GraphMode, Graphs
 from specplan.cost.serving import Overheads, Serving
 from specplan.engines.fitted import LAUNCH_SHARE, ROUTING_NOVELTY, SERVER_OVERHEADS
 
 
-def fitted_serving() -> Serving:
+def fitted_serving(prefill: GraphMode = GraphMode.FULL) -> Serving:
     """For the data-centre engines, which share one fit to published runs."""
-    return Serving(SERVER_OVERHEADS, Origin.FITTED, ROUTING_NOVELTY, LAUNCH_SHARE, graph_step=8)
+    return Serving(
+        SERVER_OVERHEADS,
+        Origin.FITTED,
+        ROUTING_NOVELTY,
+        LAUNCH_SHARE,
+        graph_step=8,
+        graphs=Graphs(prefill=prefill),
+        always_verifies=True,
+    )
 
 
 def local_serving(overheads: Overheads) -> Serving:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
+from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.device import Device
 from specplan.cost.placement import Offload
 from specplan.cost.serving import Serving
@@ -50,6 +51,20 @@ class Costing(NamedTuple):
     """None for the errors of the data-centre engines' fit."""
     offload: Offload | None = None
     kernel_edge: int | None = None
+
+
+class Running(NamedTuple):
+    """How an engine runs a step."""
+
+    backend: str | None
+    """None for an engine that has no backends."""
+    kernel: AttentionKernel
+    serving: Serving
+    release: tuple[int, ...] | None
+    """None is the one that specplan exports to."""
+
+    def since(self, release: tuple[int, ...]) -> bool:
+        return self.release is None or self.release >= release
 
 
 class Remedy(NamedTuple):

@@ -12,6 +12,8 @@ from specplan.core.names import Origin
 from specplan.hardware.profile import APPLE, Profile
 
 _GIB = 2**30
+_CONSUMER = re.compile(r"(gtx|rtx|rx)-\d{4}(?!-ada)")
+"""GeForce and Radeon RX cards, as against those for workstations."""
 _SOURCE = (
     "Figures marked datasheet were checked against published tables, and the others are recalled. Matrix "
     "rates are worked out from the cores and the clock, which on a laptop varies with the power limit."
@@ -87,5 +89,6 @@ class Datasheet:
                 # Ampere's desktop cards are joined in pairs, by a bridge.
                 "nvlink_gpus": 2 if row["nvlink_gb_s"] and row["architecture"] == "8.6" else None,
                 "pcie_bytes_per_s": column("pcie_gb_s", 1e9),
+                "peer_to_peer": not _CONSUMER.match(self.name),
             }
         )

@@ -15,6 +15,7 @@ from specplan.hardware.measurements import Measurements
 from specplan.hardware.pass_curve import PassCurve
 
 APPLE = "apple"
+NODE_GPUS = 8
 
 
 class Quantity(Record):
@@ -86,6 +87,10 @@ class Profile(Result):
     nvlink_gpus: Annotated[int, Field(ge=2, le=1024)] = 8
     """The most GPUs that NVLink joins: 2 where it needs a bridge."""
     pcie_bytes_per_s: _BytesPerS | None = None
+    peer_to_peer: bool = True
+    """One card reaches another's memory. GeForce cards do so only with an NVLink bridge."""
+    node_gpus: Annotated[int, Field(ge=1, le=1024)] = NODE_GPUS
+    """The most GPUs in one machine. A network joins any more, unless NVLink does."""
     tile_rows: _Count = Field(default_factory=lambda: Quantity(value=128, origin=Origin.ASSUMED))
     kernels: KernelFit | None = None
     measurements: Measurements | None = None
@@ -100,6 +105,10 @@ class Profile(Result):
 
     def __hash__(self) -> int:
         return hash(self.name)  # its other fields hold dicts
+
+    @property
+    def is_amd(self) -> bool:
+        return (self.architecture or "").startswith("gfx")
 
     @property
     def is_radeon(self) -> bool:

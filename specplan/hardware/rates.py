@@ -5,8 +5,6 @@ from specplan.core.names import Origin
 from specplan.hardware.kernel_fit import Section, WeightKind
 from specplan.hardware.profile import Profile, Quantity
 
-NODE_GPUS = 8
-
 _SM_FP32_FLOPS_PER_S = 0.4e12  # 128 lanes of fused multiply-add at about 1.6 GHz
 _PCIE_BYTES_PER_S = 32e9  # sixteen lanes of PCIe 4, for a profile that names no link
 _SIXTEEN_BIT = (Dtype.BF16, Dtype.FP16)
@@ -45,10 +43,21 @@ def _native_rate(profile: Profile, dtype: Dtype) -> Quantity | None:
     return None
 
 
+def gpus_in_node(profile: Profile) -> int:
+    """The most GPUs that are joined without a network. One that shares its CPU's memory is alone."""
+    if profile.nvlink_bytes_per_s:
+        return max(profile.node_gpus, profile.nvlink_gpus)
+    return 1 if profile.unified_memory else profile.node_gpus
+
+
+def has_nvlink(profile: Profile, gpus: int) -> bool:
+    return profile.nvlink_bytes_per_s is not None and profile.peer_to_peer and gpus <= profile.nvlink_gpus
+
+
 def link(profile: Profile, gpus: int) -> tuple[Section, float]:
     """The all-reduce parameters for `gpus` in one node, and the one-way rate of the link that joins them."""
     size = 2 if gpus <= 2 else 4 if gpus <= 4 else 8
-    if profile.nvlink_bytes_per_s and gpus <= profile.nvlink_gpus:
+    if profile.nvlink_bytes_per_s and has_nvlink(profile, gpus):
         return Section("all_reduce", f"nvlink_{size}"), profile.nvlink_bytes_per_s.value
     pcie = profile.pcie_bytes_per_s
     return Section("all_reduce", f"pcie_{size}"), pcie.value if pcie else _PCIE_BYTES_PER_S

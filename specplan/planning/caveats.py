@@ -22,14 +22,12 @@ from specplan.setup.resolve import deploy
 from specplan.setup.setup import Setup
 from specplan.speculation.round import at
 
-_LONG_CONTEXT = 32_768
-
 
 def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     """What every plan whose longest draft is `length` says."""
     _note_backend(setup, length, notes)
     _note_depth(setup, length, notes)
-    _note_thin_evidence(setup, length, notes)
+    _note_graphs(setup, length, notes)
 
 
 def note_slower_requests(chosen: Candidate, notes: Notes) -> None:
@@ -42,18 +40,13 @@ def note_slower_requests(chosen: Candidate, notes: Notes) -> None:
         )
 
 
-def _note_thin_evidence(setup: Setup, length: int, notes: Notes) -> None:
-    """Say so where public runs are few and were slower than predicted (reports/accuracy.md)."""
-    if (
-        length
-        and setup.drafter
-        and setup.context >= _LONG_CONTEXT
-        and setup.server.placement.serving.origin is Origin.FITTED
-    ):
-        notes.assume(
-            "thin-evidence",
-            f"Few public runs speculate at {_LONG_CONTEXT:,} tokens of context or more, and most "
-            "gained far less than predicted. Confirm this plan with `specplan validate --launch`.",
+def _note_graphs(setup: Setup, length: int, notes: Notes) -> None:
+    graphs = setup.server.graphs
+    if length and graphs.verify is not graphs.plain:
+        notes.warn(
+            "graph-mode",
+            f"In this release, {setup.server.placement.backend} verifies with {graphs.verify} CUDA graphs, "
+            "so the host launches every layer and may set the pace. The current release keeps full graphs.",
         )
 
 
@@ -64,7 +57,6 @@ def leading_first(notes: Notes, influence: Mapping[str, float] | None = None) ->
 
 
 _LEADING = (
-    "thin-evidence",
     "gpu",
     "traffic",
     "request-rate",
@@ -105,6 +97,8 @@ def _note_backend(setup: Setup, length: int, notes: Notes) -> None:
     placement, main = setup.server.placement, setup.target.main_attention
     if placement.kernel.packs or main is None:
         return
+    if placement.kernel.portable and setup.scenario.attention_backend is None:
+        return  # the engine falls back to it only where no other takes this model
     other = packing_backend(setup.engine, setup.profile.compute_capability, latent=main.value_in_key)
     if other is None:
         return

@@ -53,7 +53,7 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
     filled = at(served.cached, index) / max(at(prediction.room, index), 1)
     context = grown((_LONGER_CONTEXT - 1) * in_round, (_LONGER_CONTEXT - 1) * in_step)
     context += log(min(max(_LONGER_CONTEXT * filled, 1), 2))
-    errors = setup.server.errors
+    errors, exchange_s = setup.server.errors, one.verify.part_s(Part.COMMUNICATION)
     return {
         **dict.fromkeys(
             ("typical-acceptance", "compared-acceptance", "acceptance-past-limit", "acceptance-depth"),
@@ -61,7 +61,7 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
         ),
         "tree-acceptance": acceptance / 2,
         "method": acceptance / 2,
-        "thin-evidence": _DOUBLED,  # such runs gained about half of what was predicted
+        "link": grown(at(exchange_s, index), at(exchange_s, 0)),
         "gpu": hardware,
         "host": hardware,
         "kernel-origin": decoding * float(doubt.slower[index]) / 2

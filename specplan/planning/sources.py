@@ -49,7 +49,7 @@ def _overheads(setup: Setup) -> str:
     each = {"step": times.step_s, "sequence": times.sequence_s, "layer": times.layer_s}
     if setup.drafter:
         each |= {"round": times.round_s, "draft pass": times.draft_pass_s, "drafted token": times.token_s}
-        each["layer that a drafter launches"] = times.draft_layer_s
+        each["layer that a drafter launches"] = times.layer_launch_s
     listed = ", ".join([f"{units.seconds(time_s)} a {unit}" for unit, time_s in each.items() if time_s])
     origin = "They are assumed: no published timings were fitted."
     if serving.origin is Origin.MEASURED:

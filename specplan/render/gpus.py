@@ -9,7 +9,7 @@ from specplan.core.units import size
 from specplan.hardware.catalogue import Catalogue, find_datasheet
 from specplan.hardware.kernel_fit import FIT_TYPES
 from specplan.hardware.profile import APPLE, Profile, Quantity
-from specplan.hardware.rates import flop_rate
+from specplan.hardware.rates import flop_rate, gpus_in_node
 from specplan.render.terminal import Page
 
 _GEFORCE = re.compile(r"[gr]tx-\d\d[5-9]0")
@@ -67,6 +67,10 @@ def _kernel_origin(profile: Profile) -> str:
 
 
 def _link(profile: Profile) -> str:
+    if gpus_in_node(profile) == 1:
+        return "network"
+    if not profile.peer_to_peer:
+        return "host"
     if not profile.nvlink_bytes_per_s:
         return "PCIe" if profile.pcie_bytes_per_s else "-"
     if profile.compute_capability is None:

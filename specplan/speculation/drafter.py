@@ -54,6 +54,8 @@ class Drafter:
     max_draft_length: int | None = None
     rows_per_position: int = 1
     """Verified rows for each position of depth: more than 1 where the target carries its own guesses."""
+    root_rows: int = 1
+    """Verified rows beside those: the last accepted token's."""
     exit_layer: int | None = None
     draft_experts: int | None = None
     assumptions: tuple[str, ...] = ()

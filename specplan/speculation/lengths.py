@@ -74,8 +74,9 @@ def drafts(server: Server, lengths: Sequence[int], curve: SurvivalCurve | None) 
     """What is drafted at each length, and the tokens that a round then gives: 1 with no `curve`."""
     curve, depth = curve or SurvivalCurve(0), np.array(lengths, dtype=float)
     if server.tree_tokens is None:
-        rows = server.drafter.rows_per_position if server.drafter else 1
-        return Draft(depth, 1 + rows * depth), curve.accept_lengths(max(lengths))[list(lengths)]
+        drafter = server.drafter
+        rows = np.maximum(drafter.root_rows + drafter.rows_per_position * depth, 1) if drafter else 1 + depth
+        return Draft(depth, rows), curve.accept_lengths(max(lengths))[list(lengths)]
     trees = [best_tree(curve, server.tree_tokens if length else 1, max(length, 1)) for length in lengths]
     verified = np.array([1.0 + len(tree.parents) for tree in trees])
     draft = Draft(depth, verified, np.array([tree.mean_width for tree in trees]), tree=True)

@@ -183,7 +183,8 @@ def _rounds(
     server: Server, draft: Draft, acceptance: Expectation | None, streams: int, context: Array
 ) -> Callable[[Array], tuple[Array, Round]]:
     """From the requests that decode: the mean seconds of a round, and a round in which some has a draft."""
-    share = max(acceptance.curve.drafting_share, 1e-6) if acceptance else 1.0
+    skips = acceptance and not server.placement.serving.always_verifies
+    share = max(acceptance.curve.drafting_share, 1e-6) if acceptance and skips else 1.0
     rollback_s = server.drafter.rollback_s if server.drafter else None
     last: list[tuple[Array, tuple[Array, Round]]] = []
 

@@ -1,11 +1,13 @@
 """One round of speculation: draft passes, a verify pass and the engine's overhead, against a plain step."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from specplan.cost.device import Numbers
 from specplan.cost.forward import forward
+from specplan.cost.graphs import GraphMode, launches_s, wait_s
 from specplan.cost.passes import PassSize, PassTime
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture, Attention
@@ -42,7 +44,26 @@ def verify_only(
     size = PassSize(batch, tokens, context, logits=tokens)
     scheduled = batch / placement.layout.attention_dp  # each data-parallel group has a scheduler of its own
     host_s = overheads.step_s + scheduled * overheads.sequence_s
-    return Round(0.0, forward(placement, target, size), host_s, size)
+    verify = forward(placement, target, size)
+    return Round(0.0, verify, host_s + launch_wait_s(placement, target, size, verify.total_s), size)
+
+
+def launch_wait_s(placement: Placement, target: Architecture, size: PassSize, pass_s: Numbers) -> Numbers:
+    """How long the GPU waits for the host in a pass of the target, by the graph that such a step has."""
+    graphs, overheads = placement.serving.graphs, placement.serving.overheads
+    prompts = size.prefill or size.reads_prompts
+    plain, verify = (graphs.prefill, graphs.prefill) if prompts else (graphs.plain, graphs.verify)
+    most_tokens = math.inf if graphs.raised and not prompts else graphs.most_tokens
+    if plain is verify is GraphMode.FULL and most_tokens == math.inf:
+        return 0.0
+    plain_s, verify_s, eager_s = (
+        launches_s(mode, target, overheads.layer_launch_s, overheads.state_launch_s)
+        for mode in (plain, verify, GraphMode.NONE)
+    )
+    captured_s = np.where(np.greater(size.tokens, 1), verify_s, plain_s)
+    return wait_s(
+        pass_s, np.where(size.rows / placement.layout.attention_dp > most_tokens, eager_s, captured_s)
+    )
 
 
 def speculative_round(server: Server, draft: Draft, batch: Numbers, context: Numbers) -> Round:
@@ -54,17 +75,17 @@ def speculative_round(server: Server, draft: Draft, batch: Numbers, context: Num
     per_launch_s = overheads.draft_pass_s + draft.tree * overheads.tree_pass_s
 
     draft_s: Numbers = 0.0
-    host_s = (
-        overheads.round_s + batch / placement.layout.attention_dp * (draft.verified - 1) * overheads.token_s
-    )
+    host_s: Numbers = overheads.round_s + (0 if placement.serving.overlaps else overheads.sync_s)
+    host_s = host_s + batch / placement.layout.attention_dp * (draft.verified - 1) * overheads.token_s
     for one in drafter.passes(draft):
         load = PassSize(batch, one.tokens, context, one.logits)
         pass_s = forward(server.draft_placement, one.network, load).total_s
         draft_s = draft_s + one.count * pass_s
-        # The host launches layers while the GPU runs them, so the slower of the two sets the pace.
-        launches_s = one.launched * len(one.network.layers) * overheads.draft_layer_s
-        host_s = host_s + one.count * (np.hypot(pass_s, launches_s) - pass_s)
-        host_s = host_s + one.count * one.launched * per_launch_s
+        if one.launched:
+            layers_s = launches_s(
+                GraphMode.PIECEWISE, one.network, overheads.layer_launch_s, overheads.state_launch_s
+            )
+            host_s = host_s + one.count * (per_launch_s + wait_s(pass_s, layers_s))
 
     drafts = np.greater(draft.depth, 0)
     return Round(drafts * draft_s, step.verify, step.overhead_s + drafts * host_s, step.size)

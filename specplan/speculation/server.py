@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from specplan.core.names import EngineName
+from specplan.cost.graphs import Graphs
 from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture
@@ -53,6 +54,10 @@ class Server:
     @property
     def layout(self) -> Layout:
         return self.placement.layout
+
+    @property
+    def graphs(self) -> Graphs:
+        return self.placement.serving.graphs
 
     @cached_property
     def memory(self) -> MemoryUse:

@@ -16,7 +16,7 @@ from specplan.cost.passes import PassSize, Prefill
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture
 from specplan.speculation.load import Requests
-from specplan.speculation.round import Round, encoder_s
+from specplan.speculation.round import Round, encoder_s, launch_wait_s
 from specplan.speculation.server import Server
 
 PREFILL_BUSY_SHARE = 0.7
@@ -129,14 +129,14 @@ class LoadedServer:
 
     def _chunk_s(self, one: Round, chunk: Prefill) -> Numbers:
         """What a chunk adds to a round. In the same pass it shares the weight reads, in its own it cannot."""
-        placement = self.server.placement
+        placement, target = self.server.placement, self.server.target
         if placement.serving.mixes_prefill:
-            return (
-                forward(placement, self.server.target, replace(one.size, prefill=chunk)).total_s
-                - one.verify.total_s
-            )
-        size = PassSize(0.0, 1.0, 0.0, 0.0, prefill=chunk)
-        return forward(placement, self.server.target, size).total_s + placement.serving.overheads.step_s
+            size = replace(one.size, prefill=chunk)
+            paid_s = one.verify.total_s + launch_wait_s(placement, target, one.size, one.verify.total_s)
+        else:
+            size, paid_s = PassSize(0.0, 1.0, 0.0, 0.0, prefill=chunk), -placement.serving.overheads.step_s
+        pass_s = forward(placement, target, size).total_s
+        return pass_s + launch_wait_s(placement, target, size, pass_s) - paid_s
 
     def _prefill_elsewhere(self, requests: Requests, concurrent: Array) -> tuple[Array, Array]:
         """Seconds to the first token, and GPU-seconds for each prompt, on GPUs that only prefill."""

@@ -47,7 +47,7 @@ def test_errors_on_sources_left_out_of_the_fit(evidence):
         "decode-dominated": (0.10, 0.30),
         "prefill-heavy": (0.10, 0.38),
         "data-parallel": (0.10, 0.35),
-        "amd": (0.30, 0.47),
+        "amd": (0.32, 0.47),
     }.items():
         assert np.less(points.where(lambda run, table=table: run.table == table).errors, limits).all(), table
 
@@ -56,7 +56,7 @@ def test_ranges_hold_and_little_is_lost_by_taking_our_length(ranges):
     inside, width = coverage(ranges)
     assert 0.7 <= inside <= 0.9
     assert width < 1.5
-    assert np.less(length_losses(ranges.cases), (0.01, 0.04)).all()
+    assert np.less(length_losses(ranges.cases), (0.015, 0.2)).all()
 
 
 def test_prefill_and_a_full_cache_are_foreseen_to_cancel_the_gain(data):

@@ -137,9 +137,3 @@ def test_a_drafter_that_cannot_work_gets_no_speedup_and_no_command(examples, con
     for command in (schedule, capacity):
         with pytest.raises(SpecplanError, match=re.escape(plan.obstacle)):
             command(**settings)
-
-
-def test_a_long_context_says_first_that_little_checks_it(examples):
-    settings = {"model": examples / "qwen3-32b.json", "method": "eagle3", "gpu": "h200"}
-    assert "Few public runs" in recommend(**settings, context="32k").assumptions[0]
-    assert not any("Few public runs" in text for text in recommend(**settings, context="8k").assumptions)

@@ -69,4 +69,4 @@ def test_a_draft_pass_waits_for_a_host_that_launches_its_layers_slowly(server):
     bare = server()
     alone_s = pass_s(bare, bare.drafter.held[0].network, 2, 1)
     waited_s = np.hypot(alone_s, 32 * 1e-3) - alone_s
-    assert round_s(server(draft_layer_s=1e-3), 1) - round_s(bare, 1) == pytest.approx(waited_s)
+    assert round_s(server(layer_launch_s=1e-3), 1) - round_s(bare, 1) == pytest.approx(waited_s)

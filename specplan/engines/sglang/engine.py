@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 
+from specplan.cost.graphs import GraphMode
 from specplan.engines.engine import Engine, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.sglang.backends import BACKENDS
 from specplan.engines.sglang.export import write
 from specplan.engines.sglang.limits import LIMITS
 from specplan.engines.sglang.memory import SglangBudget
+from specplan.engines.sglang.running import as_run
 
 ENGINE = Engine(
     title="SGLang",
     version="1.0.1",
     attention=BACKENDS,
-    serving=replace(fitted_serving(), mixes_prefill=False),
+    serving=replace(fitted_serving(GraphMode.PIECEWISE), mixes_prefill=False),
+    as_run=as_run,
     limits=LIMITS,
     budget=SglangBudget,
     write=write,

@@ -1,8 +1,10 @@
 """TensorRT-LLM's record."""
 
+from specplan.cost.graphs import GraphMode
 from specplan.engines.engine import Engine, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.trtllm.backends import BACKENDS
+from specplan.engines.trtllm.drafting import own_drafting
 from specplan.engines.trtllm.export import write
 from specplan.engines.trtllm.limits import LIMITS
 from specplan.engines.trtllm.memory import TrtllmBudget
@@ -11,7 +13,8 @@ ENGINE = Engine(
     title="TensorRT-LLM",
     version="1.4 (main at 028d35a)",
     attention=BACKENDS,
-    serving=fitted_serving(),
+    serving=fitted_serving(GraphMode.NONE),
+    own_drafting=own_drafting,
     limits=LIMITS,
     budget=TrtllmBudget,
     write=write,

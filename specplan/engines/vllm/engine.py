@@ -6,12 +6,14 @@ from specplan.engines.vllm.backends import BACKENDS
 from specplan.engines.vllm.export import write
 from specplan.engines.vllm.limits import LIMITS
 from specplan.engines.vllm.memory import VllmBudget
+from specplan.engines.vllm.running import as_run
 
 ENGINE = Engine(
     title="vLLM",
     version="0.35.0",
     attention=BACKENDS,
     serving=fitted_serving(),
+    as_run=as_run,
     limits=LIMITS,
     budget=VllmBudget,
     write=write,

@@ -7,9 +7,10 @@ import numpy as np
 from specplan.core import units
 from specplan.core.methods import Method
 from specplan.cost.device import Numbers
-from specplan.models.architecture import Architecture, Attention, Layer, Moe, Precision, Role
+from specplan.models.architecture import Architecture, Attention, Layer, Matrix, Moe, Precision, Role
 from specplan.speculation.drafter import Draft, Drafter, DrafterInputs, Held, Pass
 from specplan.speculation.methods.networks import (
+    dense_mlp,
     projection,
     serial_passes,
     small_sibling,
@@ -22,6 +23,10 @@ from specplan.speculation.methods.networks import (
 _DRAFT_MODEL_SHARE = 0.05
 _EAGLE3_VOCABULARY = 32_000
 _EAGLE3_STATES = 3
+# The hidden and feed-forward widths of Gemma 4's assistants. Those of the two edge models are recalled.
+_ASSISTANT = (1024, 8192)
+_EDGE_ASSISTANT = (256, 2048)
+_EDGE_HIDDEN = 2560
 
 
 def draft_model(request: DrafterInputs) -> Drafter:
@@ -58,6 +63,8 @@ def mtp(request: DrafterInputs) -> Drafter:
     target = request.target
     if request.draft:
         return _feature_head(Method.MTP, "an MTP head", request.draft)
+    if (target.variant_of or target.model_type or "").startswith("gemma4"):
+        return _gemma_assistant(request)
     # Checkpoints of under 8 bits keep their MTP layers in 16, but a GGUF file quantises them like the rest.
     precision = target.precision
     kept = tuple(pair for pair in precision.quantized if pair[1].bits >= 8 or precision.is_gguf)
@@ -72,6 +79,31 @@ def mtp(request: DrafterInputs) -> Drafter:
         "The config names no MTP layers: one of the target's own kind is assumed, with its full output head."
     )
     return replace(head, assumptions=(note,), hypothetical=f"{target.name} {lack}.")
+
+
+def _gemma_assistant(request: DrafterInputs) -> Drafter:
+    """Gemma 4's MTP head is published apart: four narrow layers that attend to the target's own cache."""
+    target = request.target
+    hidden, intermediate = _ASSISTANT if target.hidden_size > _EDGE_HIDDEN else _EDGE_ASSISTANT
+
+    def layer(like: Attention) -> Layer:
+        queries = like.query_heads * like.key_dim
+        matrices = (
+            Matrix(Role.ATTENTION, hidden, queries, "outputs"),
+            Matrix(Role.ATTENTION, queries, hidden, "inputs"),
+        )
+        return replace(like, matrices=matrices, borrows_cache=True), dense_mlp(hidden, intermediate)
+
+    kinds = sorted((b for b in target.blocks if isinstance(b, Attention)), key=lambda b: b.window is None)
+    layers = (layer(kinds[0]),) * 3 + (layer(kinds[-1]),)
+    network = request.in_draft_dtype(replace(stack(target, layers), hidden_size=hidden, tied_embeddings=True))
+    return Drafter(
+        Method.MTP,
+        "Gemma's assistant",
+        lambda draft: serial_passes(network, draft, draft.depth + 1),
+        held=(Held(network, (Role.HEAD,)),),
+        assumptions=(f"Gemma 4's assistant is assumed to be four layers, {hidden:,} wide (--draft).",),
+    )
 
 
 def _mtp_layer(target: Architecture) -> Layer:

@@ -67,11 +67,12 @@ def dense_layer(hidden: int, query_heads: int, kv_heads: int, head_dim: int, int
         Matrix(Role.ATTENTION, hidden, queries + keys_values, "outputs", kv_outputs=keys_values),
         Matrix(Role.ATTENTION, queries, hidden, "inputs"),
     )
-    mlp = (
-        Matrix(Role.MLP, hidden, 2 * intermediate, "outputs"),
-        Matrix(Role.MLP, intermediate, hidden, "inputs"),
-    )
-    return Attention(projections, query_heads, kv_heads, head_dim, head_dim), Mlp(mlp)
+    return Attention(projections, query_heads, kv_heads, head_dim, head_dim), dense_mlp(hidden, intermediate)
+
+
+def dense_mlp(hidden: int, intermediate: int) -> Mlp:
+    up = Matrix(Role.MLP, hidden, 2 * intermediate, "outputs")
+    return Mlp((up, Matrix(Role.MLP, intermediate, hidden, "inputs")))
 
 
 def usual_layer(target: Architecture) -> Layer:
