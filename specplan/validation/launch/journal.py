@@ -1,7 +1,6 @@
 """What the launches have measured so far. It is saved after every batch size, so that a run can resume."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from specplan.core.errors import SpecplanError
@@ -75,15 +74,17 @@ class Journal:
         """Plain decoding is always timed again, so only a speculative server's timings are worth keeping."""
         return any(entry.length and entry.timings and entry.conditions for entry in self.entries)
 
-    def resume(self, drafting_conditions: Callable[[], str | None]) -> None:
-        """After the plain launch, take over the earlier speculative ones if nothing has changed since."""
-        (plain,), before = self.entries, self.earlier[0]
-        if plain.conditions != before.conditions or len(plain.timings) != len(before.timings):
-            return
+    def resume(self, drafting_conditions: str | None) -> str | None:
+        """After the plain launch, take over the earlier speculative ones, or else say why not."""
+        (plain,), (before, *others) = self.entries, self.earlier
+        kept = [entry for entry in others if entry.length and entry.conditions == drafting_conditions]
+        if not (kept and plain.conditions and plain.conditions == before.conditions):
+            return "the models, the engine, its environment or the GPU have changed"
         ratios = [now.token_s / then.token_s for now, then in zip(plain.timings, before.timings, strict=True)]
-        if max(*ratios, 1 / min(ratios)) <= 1 + ASSUMED_DRIFT and (same := drafting_conditions()):
-            kept = (entry for entry in self.earlier if entry.length and entry.conditions == same)
-            self.entries += [entry.noting(resumed=True) for entry in kept]
+        if (drift := max(*ratios, 1 / min(ratios)) - 1) > ASSUMED_DRIFT:
+            return f"plain decoding's speed has changed by {drift:.0%}"
+        self.entries += [entry.noting(resumed=True) for entry in kept]
+        return None
 
     def put(self, index: int, entry: Entry) -> None:
         self.entries[index : index + 1] = [entry]

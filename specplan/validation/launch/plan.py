@@ -46,10 +46,6 @@ class LaunchPlan(Experiment):
     folder: Path
 
     @property
-    def uncosted(self) -> list[str]:
-        return uncosted_flags(self.settings, self.commands.launcher)
-
-    @property
     def files(self) -> OwnFiles:
         return OwnFiles(self.folder, "--launch-dir")
 
@@ -87,6 +83,8 @@ def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     settings = with_server_args(settings, launcher)
     setup = _setup(settings)
     engine = setup.engine
+    if uncosted := uncosted_flags(settings, launcher):
+        setup.notes.warn("unlike-the-plan", f"specplan cannot predict the cost of {' or '.join(uncosted)}.")
     assert engine is not None
     _require_startable(setup)
     configs = configs_to_stage(settings, setup, launcher)
@@ -125,7 +123,7 @@ def _setup(settings: ValidationSettings) -> DraftingSetup:
     setup = resolve(settings.scenario(batch, **changes), needs_method=True)
     if settings.gpu is None and first_visible_gpu() is None and local_gpu() is None:
         setup.notes.warn(
-            "gpu",
+            "unlike-the-plan",
             f"No GPU was found, so the prediction and the fit are for {setup.profile.name}. The "
             "measurements hold all the same. Name this machine's device with --gpu.",
         )

@@ -31,10 +31,6 @@ from specplan.validation.settings import ValidationSettings
 
 _MOST_FAILURES = 2
 """If this many speculative servers fail before one works, the fault is not in the draft length."""
-_CHANGED = (
-    "An unfinished run is not resumed: the models, the engine, its environment or the machine's speed have "
-    "changed since."
-)
 
 
 def validate_launches(settings: ValidationSettings) -> Validation:
@@ -49,9 +45,11 @@ def validate_launches(settings: ValidationSettings) -> Validation:
     try:
         _launch(plan, journal, 0, 0)
         if journal.earlier and not journal.entries[0].launch.failure:
-            journal.resume(lambda: _conditions(plan, journal.entries[0].launch.engine_version, drafting=True))
-            kept = ", ".join(launch_name(entry.length) for entry in journal.entries[1:])
-            listener().note(f"Going on from an unfinished run ({kept})." if kept else _CHANGED)
+            version = journal.entries[0].launch.engine_version
+            if change := journal.resume(_conditions(plan, version, drafting=True)):
+                listener().note(f"An unfinished run is not resumed: {change}.")
+            else:
+                listener().note("Going on from an unfinished run.")
         for index, entry in enumerate(journal.entries):
             if index and len(entry.timings) < len(plan.batches):
                 _launch(plan, journal, index, entry.length)

@@ -48,9 +48,7 @@ class Analysis:
             if timing.batch == baseline.batch
         ]
         if any(timing.tally.drafted for timing in plain):
-            self.notes.warn(
-                "plain-speculates", "The baseline server speculates too. Start it without a drafter."
-            )
+            self.notes.warn("no-baseline", "The baseline server speculates too. Start it without a drafter.")
         for side, own in (("baseline", plain), ("speculative", speculative)):
             for timing in (one for one in own if one.running and one.running < one.batch):
                 self.notes.warn(

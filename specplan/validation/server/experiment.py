@@ -33,11 +33,6 @@ class Experiment:
             return "given"
         return "measured" if self.setup.inputs.acceptance else "typical"
 
-    @property
-    def uncosted(self) -> list[str]:
-        """The server's flags that the prediction could not take into account."""
-        return []
-
     def recommended(self, setup: Setup) -> int:
         return setup.predict(self.lengths).best_length
 

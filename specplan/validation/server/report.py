@@ -41,9 +41,14 @@ def report_on(
     verdict, reason = conclude(planned, recommended, lossless, tolerance, others, guess)
     if runs and setup.expectation is None and lossless is not False:
         verdict, reason = Verdict.INCONCLUSIVE, _NO_ACCEPTANCE
-    elif verdict is Verdict.REFUTED and experiment.uncosted and lossless is not False:
-        verdict = Verdict.INCONCLUSIVE
-        reason += f" But specplan cannot predict the cost of {' or '.join(experiment.uncosted)}."
+    elif runs and (fault := _text_of("no-baseline", notes)):
+        verdict, reason = Verdict.INCONCLUSIVE, fault
+    elif (
+        verdict is Verdict.REFUTED
+        and lossless is not False
+        and (unlike := _text_of("unlike-the-plan", notes))
+    ):
+        verdict, reason = Verdict.INCONCLUSIVE, f"{reason} {unlike}"
     elif verdict is Verdict.CONFIRMED and (interrupted or len(set(per_batch)) > 1):
         verdict, reason = Verdict.INCONCLUSIVE, "The plan held, but not everything was measured."
     elif verdict is Verdict.CONFIRMED and others:
@@ -73,6 +78,10 @@ def report_on(
         assumptions=notes.assumptions,
         warnings=notes.warnings,
     )
+
+
+def _text_of(key: str, notes: Notes) -> str | None:
+    return next((note.text for note in notes if note.key == key), None)
 
 
 def _lossless(analysis: Analysis, notes: Notes) -> bool | None:

@@ -6,9 +6,11 @@ from specplan.core.errors import SpecplanError
 from specplan.core.files import read_mapping
 from specplan.core.notes import Notes
 from specplan.core.progress import listener
-from specplan.engines.http import endpoint
+from specplan.engines.http import endpoint, split_url
 from specplan.engines.readers.tally import Tally
 from specplan.hardware.catalogue import shipped_name
+from specplan.hardware.detect import local_gpu
+from specplan.hardware.nvml import first_visible_gpu
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup, Setup
 from specplan.speculation.lengths import require_length, taken_lengths
@@ -24,12 +26,13 @@ from specplan.validation.settings import ValidationSettings
 
 _PLAIN, _SPECULATIVE, _CONTROLS, _ENGINE = "Baseline", "Speculative", "Controls", "Engine version"
 """Labels among a report's conditions."""
+_THIS_MACHINE = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 
 
 def validate_servers(settings: ValidationSettings) -> Validation:
     """A fault after the first timed wave goes in the report's `interrupted`, and the results are kept."""
     settings = _checked(settings)
-    waves = Waves(RequestSet.of(settings), settings.max_new_tokens, context=None)
+    waves = Waves(RequestSet.of(settings), settings.max_new_tokens, settings.context)
     conditions = {_CONTROLS: "repeated prompts are numbered, and a known engine's default samplers are off"}
     stored: dict[int, Timing] = {}
     earlier = None
@@ -129,7 +132,8 @@ def _stored_baseline(location: str, waves: Waves, batches: list[int]) -> tuple[V
     if report.conditions[REQUESTS] != waves.description:
         raise SpecplanError(
             f"{location} timed other requests ({report.conditions[REQUESTS]}) than this run would "
-            f"({waves.description}). Give both the same --prompts, --max-new-tokens, --repeats and sampling."
+            f"({waves.description}). Give both the same --prompts, --context, --max-new-tokens, --repeats "
+            "and sampling."
         )
     timings = {
         one.batch: Timing(
@@ -205,24 +209,25 @@ def _notes(analysis: Analysis, servers: dict[str, Server]) -> Notes:
         notes.assume("engine", f"Engine: {setup.engine}, as the server says (--engine).")
     if acceptance := setup.inputs.acceptance:
         notes.assume("acceptance", f"The prediction's acceptance is from {acceptance.source}.")
-    if settings.context:
-        notes.assume(
-            "context", "The context is that of the prompts and their replies: --context is not used."
-        )
     if settings.baseline_from and analysis.runs:
         drift = max(analysis.drift(run.batch) for run in analysis.runs)
         notes.assume("drift", f"The intervals allow for a drift of {drift:.0%} since the baseline was timed.")
-    if settings.gpu is None:
+    is_here = all(split_url(server.url).hostname in _THIS_MACHINE for server in servers.values())
+    if settings.gpu is None and not (is_here and (first_visible_gpu() or local_gpu())):
         notes.warn(
-            "gpu", "No --gpu was given, so the prediction may be for other hardware than the server's."
+            "unlike-the-plan", f"The prediction is for {setup.profile.name}: name the server's with --gpu."
         )
     if len(names := dict.fromkeys(server.model for server in servers.values())) > 1:
-        notes.warn("models", f"The servers name different models: {' and '.join(names)}.")
+        same_texts = all(timing.lossless for timing in analysis.speculative)
+        notes.warn(
+            "models" if same_texts else "no-baseline",
+            f"The servers name different models: {' and '.join(names)}.",
+        )
     for run in analysis.runs:
         seen = drafted_length(run.acceptance, setup)
         if seen and seen != run.draft_length and not setup.scenario.tree_tokens:
             notes.warn(
-                "server-draft-length",
+                "unlike-the-plan",
                 f"At batch {run.batch} the server drafted {seen} tokens a round, but --draft-length says "
                 f"{run.draft_length}.",
             )

@@ -205,9 +205,12 @@ def test_acceptance_from_a_servers_address(start, validate):
         read_acceptance(f"{speculative.url}/other")
 
 
-@pytest.mark.parametrize("name", ["server-baseline", "servers-95c2f82", "servers-eff9c40", "launch-eff9c40"])
+@pytest.mark.parametrize(
+    "name",
+    ["v1/server-baseline", "v1/servers-95c2f82", "v1/servers-eff9c40", "v1/launch-eff9c40", "v2/servers"],
+)
 def test_stored_reports_open_whole(name, opens_whole):
-    assert opens_whole(specplan.Validation, f"v1/{name}.json")
+    assert opens_whole(specplan.Validation, f"{name}.json")
 
 
 def test_a_stored_baseline_is_joined_only_if_it_had_the_same_controls(start, validate, tmp_path):
@@ -336,3 +339,20 @@ def test_a_stored_baseline_of_another_deployment_is_refused(start, validate, tmp
 def test_output_from_python_follows_its_suffix(name, start_of, start, examples, tmp_path):
     specplan.validate(model=examples / "llama-3.1-8b.json", baseline_url=start().url, output=tmp_path / name)
     assert (tmp_path / name).read_text().lower().startswith(start_of)
+
+
+@pytest.mark.parametrize(
+    ("plain", "changes", "reason"),
+    [
+        (DRAFTING, {}, "speculates too"),
+        ({"models": ("other",), "word": "ward "}, {}, "different models"),
+        ({}, {"draft_length": 5}, "drafted 3 tokens"),
+        ({}, {"gpu": None}, "with --gpu"),
+        ({"models": ("another name",)}, {}, None),
+    ],
+)
+def test_a_mix_up_refutes_nothing(plain, changes, reason, start, validate, monkeypatch):
+    monkeypatch.setattr("specplan.validation.server.validate._THIS_MACHINE", ())
+    report = validate(start(**plain), start(**DRAFTING | {"step_s": 0.05}), alpha=0.7, **changes)
+    assert report.verdict == ("inconclusive" if reason else "refuted")
+    assert (reason or "in cost") in report.reason
