@@ -158,7 +158,9 @@ def show_variants(
         legend += " The gain is the mean over all loads, and the other columns are for the first load."
     page.text(legend, "dim", prefix="  ")
     if not all(one.always_fits for _, one in numbered):
-        page.text("* The weights and the batch's KV cache do not fit in memory.", "dim", prefix="  ")
+        queues = not result.original.always_fits and any(map(result.has_gain, rows))
+        over = " The gains are over the original with some of its requests queueing." if queues else ""
+        page.text(f"* The weights and the batch's KV cache do not fit in memory.{over}", "dim", prefix="  ")
 
 
 def show_mtp_depths(page: Page, result: Design) -> None:

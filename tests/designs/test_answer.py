@@ -107,6 +107,13 @@ def test_what_does_not_fit_has_no_gain(examples, capsys):
         assert all(f"{one.gain - 1:+.1%}" not in shown for one in result.variants[1:])
 
 
+def test_a_gain_over_an_original_that_queues_says_so(examples, capsys):
+    load = {"gpu": "l40s", "tp": 1, "batch": 32, "context": "8k"}
+    result = specplan.design(model=examples / "llama-3.1-8b.json", max_variants=8, **load)
+    assert (result.original.fits, bool(result.advice)) == (False, True)
+    assert "over the original with some of its requests queueing" in page(result, capsys)
+
+
 def test_a_stored_search_of_version_1_opens_whole(capsys):
     stored = json.loads((Path(__file__).parents[1] / "fixtures/v1/search.json").read_text())
     result = specplan.Design.parse(stored)
