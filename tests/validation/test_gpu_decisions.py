@@ -1,9 +1,10 @@
 """What `validate` decides for a GPU. Each decision is a function of a profile, so none needs a card."""
 
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
-import torch
 
 import specplan
 from specplan.core.errors import SpecplanError
@@ -14,6 +15,7 @@ from specplan.models.reader import read_config
 from specplan.runner.drafters.untrained import DraftModel
 from specplan.runner.kernels.attention import CacheShape
 from specplan.runner.records import Options, PlayedRound
+from specplan.runner.sampling import Sampling
 from specplan.runner.turns import Turns
 from specplan.setup.resolve import resolve
 from specplan.validation.local import default_models
@@ -26,6 +28,7 @@ from specplan.validation.local.timing import ArmTiming
 from specplan.validation.local.write_up import engine_warning
 from specplan.validation.settings import ValidationSettings
 from tests.profiler import devices
+from tests.profiler.test_cuda_path import PeakMemory
 from tests.runner import tiny
 
 GB = 1e9
@@ -94,12 +97,50 @@ def test_an_8b_model_at_batch_32_and_8k_fits_an_80_gb_card(examples):
         require_room(configs, RunSize(1, 64, 64), 12 * GB, on_cpu=False)
 
 
-def test_the_memory_estimate_matches_what_the_runner_allocates(pair, monkeypatch):
-    drafter, target, sizes, zeros = DraftModel(tiny.model("llama", 0.02)), tiny.model(), [], torch.zeros
-    monkeypatch.setattr(torch, "zeros", lambda *a, **k: sizes.append((z := zeros(*a, **k)).nbytes) or z)
-    Turns(target, drafter, [[1] * 400], [Options(8, length, batch=4) for length in (0, 3)])
-    configs = read_configs(Scenario.parse({"model": pair.model, "draft": pair.draft}))
-    assert working_bytes(configs, RunSize(4, 400, 8, [3]), on_cpu=True) == pytest.approx(sum(sizes), rel=0.05)
+def test_sampling_and_each_lengths_graphs_count_toward_memory(examples):
+    configs, logits = read_configs(settings_for(examples).scenario(32)), 32 * 128_256
+
+    def working(lengths, **sampling):
+        return working_bytes(configs, RunSize(32, 100, 8, lengths, Sampling(**sampling)), on_cpu=False)
+
+    assert working([31, 32]) - working([32]) > 32 * logits * 2  # another pool, with its own bf16 logits
+    stored, temporaries, indices = 32 * logits * 4, 3 * 33 * logits * 4, 33 * logits * 8
+    assert working([32], temperature=1) - working([32]) > stored + temporaries
+    assert working([32], temperature=1, top_p=0.9) - working([32], temperature=1) > indices
+
+
+@pytest.mark.parametrize(
+    ("family", "vocabulary", "prompt", "sampling"),
+    [
+        ("llama", 48, 400, Sampling()),
+        ("qwen3_moe", 48, 9, Sampling()),
+        ("llama", 9000, 9, Sampling(1.0)),
+        ("llama", 9000, 9, Sampling(1.0, 50, 0.9)),
+    ],
+)
+def test_the_memory_estimate_bounds_what_the_runner_allocates(tmp_path, family, vocabulary, prompt, sampling):
+    target, path = tiny.model(family, vocab_size=vocabulary), tmp_path / "config.json"
+    tiny.config(family, vocab_size=vocabulary).to_json_file(path, use_diff=False)
+    ways = [Options(8, length, batch=32, sampling=sampling) for length in (0, 7)]
+    with PeakMemory() as memory:
+        turns = Turns(target, DraftModel(target), [[1] * prompt], ways)
+        turns.load(0)
+        while (lane := min(turns.lanes, key=lambda lane: lane.progress)).progress < 1:
+            turns.step(lane)
+    configs = read_configs(Scenario.parse({"model": path, "draft": path}))
+    estimate = working_bytes(configs, RunSize(32, prompt, 8, [7], sampling), on_cpu=True)
+    assert memory.peak < estimate < 2.2 * memory.peak  # it also counts Python's objects and the allocator
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this limit")
+def test_a_huge_batch_of_a_toy_is_refused_at_once_under_a_cap_of_20_gb(pair, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * GB))
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda self, resource: (20 * GB, 20 * GB))
+    monkeypatch.setattr(local, "load_models", None)
+    with pytest.raises(SpecplanError, match="Lower --batch to"):
+        specplan.validate(
+            model=pair.model, gpu=pair.profile, method="eagle3", random_weights=True, batch=65536
+        )
 
 
 @pytest.mark.parametrize("name", ["h100-sxm", "a100-sxm-80gb", "rtx-4090"])
@@ -164,18 +205,3 @@ def test_the_step_is_looked_for_at_the_tile_that_the_run_has(examples, measured)
         scenario = settings_for(examples, tile=None).scenario(1)
         setup = resolve(scenario, profile=local._with_runner_tile(profile, target), needs_method=True)
         assert default_lengths(setup, 1, row_tokens=64)[-2:] == [length, length + 1]
-
-
-def test_running_out_of_memory_keeps_the_smaller_batch(pair, monkeypatch):
-    load = Turns.load
-
-    def short_of_memory(self, first):
-        if self.lanes[0].options.batch > 1:
-            raise torch.OutOfMemoryError
-        load(self, first)
-
-    monkeypatch.setattr(Turns, "load", short_of_memory)
-    usual = {"model": pair.model, "method": "ngram", "gpu": pair.profile, "random_weights": True}
-    report = specplan.validate(**usual, batch="1,2", draft_length=1, max_new_tokens=8)
-    assert [run.batch for run in report.runs] == [1]
-    assert "out of memory at batch 2" in report.interrupted

@@ -19,7 +19,7 @@ from specplan.validation.settings import ValidationSettings
 CLEAR_GAIN = 1.25
 """A predicted speedup that is still a gain if the prediction misses by the default tolerance."""
 _PROMPT_TOKENS = 256
-_USABLE_SHARE = 0.9  # of the free memory; loading and graph capture need the rest
+_USABLE_SHARE = 0.9  # of the free memory; loading and CUDA itself need the rest
 
 
 def _decoder(
@@ -102,7 +102,7 @@ def choose_pair(
     settings: ValidationSettings, gpu: Profile, free_bytes: float
 ) -> tuple[DefaultPair, float] | None:
     """The first pair that fits and clearly gains, or else the best that fits, with its predicted speedup."""
-    size = RunSize(max(settings.batches), settings.context or _PROMPT_TOKENS, settings.max_new_tokens)
+    size = RunSize.of(settings, settings.context or _PROMPT_TOKENS)
     dtype, fitting = requested_dtype(settings.weight_dtype) or Dtype.BF16, []
     for pair in GPU_PAIRS:
         if settings.method not in (None, pair.method):

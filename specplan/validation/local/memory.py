@@ -1,18 +1,27 @@
 """The memory that a timed run takes, from the configs alone, so that it is judged before any download."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specplan.core import units
 from specplan.core.dtypes import bytes_per_value
 from specplan.core.errors import SpecplanError
-from specplan.models.architecture import Architecture, Attention
+from specplan.models.architecture import Architecture, Attention, Moe
 from specplan.runner.graphs import padded_context
-from specplan.validation.local.models import ModelConfigs
+from specplan.runner.sampling import Sampling
+from specplan.validation.local.models import ModelConfigs, sampling_of
+from specplan.validation.settings import ValidationSettings
 
 _FLOAT32_BYTES = 4
 _USUAL_LENGTHS = (1, 2, 3)
 """The least that the default lengths can be. Which they are is known only once there is a prediction."""
+# Bytes for each logit that is sampled from: four float32 temporaries, and for top-p the sorted copy, its
+# int64 indices and the sort's own workspace.
+_SAMPLING_BYTES, _TOP_P_BYTES = 16, 24
+# Python's bytes for a token of a prompt, for a reply, and for the record of one sequence's round.
+_PROMPT_TOKEN_BYTES, _REPLY_BYTES, _ROUND_BYTES = 16, 1000, 200
+_HOST_SLACK = 1.25
+"""The host's allocator keeps some of what is freed. Toy runs held up to 1.23 times the sum of their parts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +32,16 @@ class RunSize:
     new_tokens: int
     lengths: Sequence[int] = ()
     """The draft lengths to run, if they are known."""
+    sampling: Sampling = field(default_factory=Sampling)
+    repeats: int = 1
+
+    @staticmethod
+    def of(settings: ValidationSettings, prompt_tokens: int) -> "RunSize":
+        """At the largest batch."""
+        tokens, sampling = settings.max_new_tokens, sampling_of(settings)
+        return RunSize(
+            max(settings.batches), prompt_tokens, tokens, settings.lengths, sampling, settings.repeats
+        )
 
 
 def weight_bytes(configs: ModelConfigs) -> float:
@@ -30,18 +49,45 @@ def weight_bytes(configs: ModelConfigs) -> float:
 
 
 def working_bytes(configs: ModelConfigs, size: RunSize, *, on_cpu: bool) -> float:
-    """The cache that all lengths share, each length's own replies, and the widest verify pass."""
-    target, drafter, lengths = configs.target, configs.drafter, size.lengths or _USUAL_LENGTHS
+    """The cache that all lengths share, what each length keeps for itself, and the passes' temporaries.
+
+    On a GPU each length's graphs hold their temporaries for good, and a warm-up needs them once more.
+    """
+    target, drafter, lengths = configs.target, configs.drafter, (0, *(size.lengths or _USUAL_LENGTHS))
     value_bytes = _FLOAT32_BYTES if on_cpu else bytes_per_value(configs.dtype)
-    verified = configs.scenario.tree_tokens or 1 + drafter.rows_per_position * max(lengths)
-    capacity = padded_context(size.prompt_tokens + size.new_tokens) + verified
-    tokens = capacity + (1 + len(lengths)) * size.new_tokens
+    verified = [
+        (one and configs.scenario.tree_tokens) or 1 + drafter.rows_per_position * one for one in lengths
+    ]
+    capacity = padded_context(size.prompt_tokens + size.new_tokens) + max(verified)
+    tokens = (
+        capacity + len(lengths) * size.new_tokens
+    )  # each length's replies are set aside between its turns
     networks = [target, *{id(held): held.network for held in drafter.held}.values()]
-    cached = sum(_cached_values(network, tokens) for network in networks)
-    features = _feature_values(configs) * tokens
-    widest = max(matrix.outputs for block in target.blocks for matrix in block.matrices)
-    one_pass = verified * (target.vocab_size + 2 * widest)
-    return size.batch * (cached + features + one_pass) * value_bytes
+    kept = value_bytes * (
+        sum(_cached_values(one, tokens) for one in networks) + _feature_values(configs) * tokens
+    )
+    token_bytes = value_bytes * (target.vocab_size + _pass_values(configs))
+    if not size.sampling.greedy:
+        token_bytes += target.vocab_size * (_SAMPLING_BYTES + _TOP_P_BYTES * (size.sampling.top_p < 1))
+        kept += sum(lengths) * target.vocab_size * _FLOAT32_BYTES  # what each draft was drawn from
+    if not on_cpu:
+        return size.batch * (kept + (max(verified) + sum(verified)) * token_bytes)
+    records = (
+        _PROMPT_TOKEN_BYTES * size.prompt_tokens
+        + _REPLY_BYTES
+        + _ROUND_BYTES * size.new_tokens * size.repeats
+    )
+    return _HOST_SLACK * size.batch * (kept + max(verified) * token_bytes + len(lengths) * records)
+
+
+def _pass_values(configs: ModelConfigs) -> int:
+    """The activations of one token that exist together: the widest block's, the residual's and a head's."""
+    target = configs.target
+    widths = [max(matrix.inputs, matrix.outputs) for block in target.blocks for matrix in block.matrices]
+    widths += [
+        one.top_k * (one.expert_inputs + one.expert_width) for one in target.blocks if isinstance(one, Moe)
+    ]
+    return 3 * (max(widths) + target.hidden_size + _feature_values(configs))
 
 
 def _cached_values(network: Architecture, tokens: int) -> int:

@@ -55,8 +55,11 @@ class LoadedPair:
     @staticmethod
     def of(pair: Pair, method: Method, settings: DecodingSettings) -> "LoadedPair":
         assert pair.drafter is not None
-        sampling = Sampling(settings.temperature, settings.top_k, settings.top_p or 1.0, settings.seed)
-        return LoadedPair(pair.target, pair.drafter, method, sampling, settings.max_new_tokens)
+        return LoadedPair(pair.target, pair.drafter, method, sampling_of(settings), settings.max_new_tokens)
+
+
+def sampling_of(settings: DecodingSettings) -> Sampling:
+    return Sampling(settings.temperature, settings.top_k, settings.top_p or 1.0, settings.seed)
 
 
 def read_configs(scenario: Scenario) -> ModelConfigs:

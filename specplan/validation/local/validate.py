@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
@@ -97,9 +97,7 @@ def validate_text(run: LocalRun, planned: int | None = None) -> Validation:
     settings = run.settings
 
     def check_memory(prompt_tokens: int) -> None:
-        run.require_room(
-            RunSize(max(settings.batches), prompt_tokens, settings.max_new_tokens, settings.lengths)
-        )
+        run.require_room(RunSize.of(settings, prompt_tokens))
 
     measures = run.origin == "measured"
     corpus = gather(settings, run.configs.target, check_memory, measures_acceptance=measures)
@@ -136,8 +134,8 @@ def _forecast_and_time(
         plain = Options(settings.max_new_tokens, batch=batch, sampling=pair.sampling)
         expected = forecast(setup, plain, settings, len(corpus.timed), None if forecasts else planned)
         lengths = [trial.options.draft_length for trial in expected.trials]
-        longest = max(map(len, corpus.timed))
-        run.require_room(RunSize(batch, longest, settings.max_new_tokens, lengths), loaded=True)
+        size = RunSize.of(settings, max(map(len, corpus.timed)))
+        run.require_room(replace(size, batch=batch, lengths=lengths), loaded=True)
         forecasts.append(expected)
 
     watch = watch_for_other_work(run.device)

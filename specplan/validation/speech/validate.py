@@ -37,7 +37,7 @@ def validate_speech(run: LocalRun, planned: int | None = None) -> Validation:
             raise SpecplanError(f"--audio does not go with --{key.replace('_', '-')}. Leave one out.")
     clips = [clip for file in settings.audio for clip in read_clips(file)]
     timed, held_out = _split(clips, settings.timed_prompts, run.origin == "measured")
-    run.require_room(RunSize(max(settings.batches), 0, settings.max_new_tokens, settings.lengths))
+    run.require_room(RunSize.of(settings, 0))
     pair = _load(run)
     encoded = _encode_all(pair, [*timed, *held_out])
     prompts = [one.prompt for one in encoded]
