@@ -1,4 +1,4 @@
-"""Check specplan on a real GPU: the profile, the kernel benchmark, three validations and the GPU tests.
+"""Check specplan on a real GPU: the profile, the kernel benchmark, four validations and the GPU tests.
 
 It needs no network and ends within 9 minutes. Each part runs in a process of its own, so a failed part does
 not stop the rest, and the report is rewritten after each. The exit code is 0 if every part ran, 1 if one
@@ -31,11 +31,14 @@ TOY_MODEL = {
     "head_dim": 16,
     "vocab_size": 512,
 }
+EXPERTS = {"model_type": "qwen3_moe", "num_hidden_layers": 8, "num_experts": 64, "num_experts_per_tok": 8}
+"""Makes an MoE of the model, with 15 GB of weights."""
+MOE_LOAD = "an MoE, batch 1"
 USUAL_TILE_ROWS = 128
 
-# Seconds for each part, 520 in all. The time that a part leaves unused passes to the next, so most of the
+# Seconds for each part, 530 in all. The time that a part leaves unused passes to the next, so most of the
 # slack is given to the profile: it compiles the kernels, and the validations depend on it.
-PROFILE_S, KERNELS_S, VALIDATION_S, TESTS_S = 220, 50, 50, 100
+PROFILE_S, KERNELS_S, VALIDATION_S, TESTS_S = 200, 50, 50, 80
 TEST_WORKERS = 4
 """The GPU tests spend most of their time compiling on the CPU, so several run at once."""
 GRACE_S = 5
@@ -154,10 +157,12 @@ class Check:
         # If profiling failed, it would fail again in each validation, which can still time its runs.
         shipped = [] if profile or self.toy else ["--gpu", name]
         loads = [(1, 2048, [3, 7]), (1, 32768, [3, 7]), (32, 8192, [3, at_tile, at_tile + 1])]
-        for batch, context, lengths in loads:
+        for batch, context, lengths in loads[-1:] if self.toy else loads:
             small = (min(batch, 2), context // 64)
             self.validate(program, *(small if self.toy else (batch, context)), lengths, shipped)
             write()
+        self.validate(program, 1, 256, [3, 15], shipped, moe=True)
+        write()
 
         # The profile's own GPU test would repeat the first part.
         files = [
@@ -172,14 +177,21 @@ class Check:
         return report
 
     def validate(
-        self, program: list[str], batch: int, context: int, lengths: list[int], gpu: list[str]
+        self,
+        program: list[str],
+        batch: int,
+        context: int,
+        lengths: list[int],
+        gpu: list[str],
+        moe: bool = False,
     ) -> None:
         """It finds the profile in the data folder, unless the flags in `gpu` name a shipped one."""
-        load = f"batch {batch}, context {context:,}"
+        load = MOE_LOAD if moe else f"batch {batch}, context {context:,}"
         model, result = Path(MODEL), self.scratch / f"{batch}-{context}.json"
-        if self.toy:
-            model = self.scratch / "toy.json"
-            model.write_text(json.dumps(self.config))
+        if self.toy or moe:
+            model = self.scratch / "model.json"
+            experts = EXPERTS | {"moe_intermediate_size": self.config["hidden_size"] // 4} if moe else {}
+            model.write_text(json.dumps(self.config | experts))
         flags = (
             f"--method eagle3 --random-weights --batch {batch} --context {context} "
             f"--draft-lengths {','.join(map(str, lengths))} --max-new-tokens {16 if self.toy else 64}"
@@ -199,7 +211,7 @@ class Check:
         subject = (
             "This is a rehearsal on the CPU at toy sizes, so its timings mean nothing."
             if self.toy
-            else "The validations run Llama-3.1-8B with EAGLE-3, on random weights and forced acceptance."
+            else "The validations run Llama-3.1-8B and an MoE, with EAGLE-3 and random weights."
         )
         results = [
             (part.title, f"failed: {part.failure}" if part.failure else "ran", f"{part.time_s:.0f} s")
@@ -210,6 +222,7 @@ class Check:
             f"Written by `scripts/gpu-check` on {datetime.date.today()}. {subject}",
             table(("Part", "Result", "Time"), results),
             *self.summary(profile.get("bandwidth_bytes_per_s", {}).get("value")),
+            *experts_summary(profile),
         ]
         for part in self.parts:
             output = re.sub(r"^## ", "### ", part.output, flags=re.MULTILINE)
@@ -219,7 +232,7 @@ class Check:
     def summary(self, bandwidth: float | None) -> list[str]:
         steps, speedups, tiles = [], [], []
         for load, report in self.validations.items():
-            for plain in report["baselines"]:
+            for plain in report["baselines"] if load != MOE_LOAD else ():
                 rate = step_bytes(self.config, plain["batch"], plain["context"]) / plain["step_s"]
                 share = f"{rate / bandwidth:.0%}" if bandwidth else "unknown"
                 ran_on = (report["attention_kernel"], "yes" if report["graphs"] else "no")
@@ -250,6 +263,20 @@ class Check:
             "The matrix products may step at the same length. The kernel benchmark times attention alone.",
             table(("Load", "Draft length", "Predicted", "Measured", "Seen"), tiles),
         ]
+
+
+def experts_summary(profile: dict) -> list[str]:
+    experts = profile and profile["measurements"].get("experts")
+    rows = []
+    for weights, curve in experts["by_weights"].items() if experts else ():
+        for each, time_s in zip(curve["rows"], curve["time_s"], strict=True):
+            if each in (1, 4, 16):
+                share = 2 * int(weights) / time_s / profile["bandwidth_bytes_per_s"]["value"]
+                rows.append(
+                    (experts["kernel"], f"{2 * int(weights) / 1e6:,.0f} MB", str(each), f"{share:.0%}")
+                )
+    header = ("Kernel", "Weights in use", "Rows for each expert", "Share of the bandwidth")
+    return ["## Experts against the measured bandwidth", table(header, rows)]
 
 
 def step_bytes(config: dict, batch: int, context: int) -> int:

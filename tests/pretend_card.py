@@ -6,6 +6,7 @@ graph is a tape of operators, and the card's clock counts operators, so its timi
 
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -225,6 +226,7 @@ class PretendCard(TorchFunctionMode):
 
     @contextmanager
     def plugged_in(self):
+        import_module("specplan.validation.speech.validate")  # transformers cannot load on a patched torch
         nvml = NvmlGpu(name=self.name, compute_capability=self.capability, memory_bytes=self.memory_bytes)
         with ExitStack() as stack:
             for one in (

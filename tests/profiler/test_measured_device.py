@@ -1,5 +1,9 @@
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +16,8 @@ from specplan.engines.kernels import RUNNER
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.catalogue import save_profile
 from specplan.hardware.measurements import AttentionTimes, RunnerCosts, TimeCurve
-from specplan.profiler.sizes import gpu_sizes
+from specplan.profiler.experts import ExpertSweep
+from specplan.profiler.sizes import TOY_SIZES, gpu_sizes
 from tests.profiler import devices
 
 DEVICE = MeasuredDevice(devices.profile(), resolve_fits(devices.profile()))
@@ -128,3 +133,28 @@ def test_the_plan_stops_at_the_linear_kernels_step(tmp_path, examples):
 def test_a_damaged_curve_is_refused(rows, message):
     with pytest.raises(SpecplanError, match=message):
         TimeCurve.parse({"rows": rows, "time_s": [1, 2], "spread_s": [0, 0], "samples": 3})
+
+
+def test_a_layer_of_experts_costs_what_its_kernel_was_timed_at():
+    """A made-up kernel takes 5 µs a call, reads each expert in use at 1 TB/s, and 1 ns for each pair."""
+    hidden, width, calls_s = 64, 24, []  # those of the toy sweep
+    expert_bytes = 2 * 3 * hidden * width
+
+    def mixture(x, routes, shares):
+        assert all(len(set(row)) == len(row) for row in routes.tolist())
+        calls_s.append(5e-6 + len(routes.unique()) * expert_bytes / 1e12 + routes.numel() * 1e-9)
+
+    def prepare(work):
+        calls_s.clear()
+        work()
+        return partial(float, sum(calls_s))
+
+    kernel = SimpleNamespace(device=torch.device("cpu"), activation_dtype=torch.float32, gate=None)
+    vars(kernel).update(experts=lambda layer: mixture, experts_name="made up", groups_experts=True)
+    sweep = ExpertSweep(kernel, TOY_SIZES, SimpleNamespace(prepare=prepare), weight=1)
+    sweep.series.sweeps.append([trial() for trial in sweep.series.trials])
+    profile = devices.profile(devices.H100, experts=sweep.result())
+    priced = MeasuredDevice(profile, resolve_fits(profile)).experts(
+        60, 20, hidden, width, True, BF16, routing=None
+    )
+    assert priced.total_s == pytest.approx(5e-6 + 20 * expert_bytes / 1e12 + 60e-9, rel=2e-3)

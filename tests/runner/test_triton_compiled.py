@@ -1,5 +1,6 @@
 """Compile the Triton kernels for each architecture, with no GPU."""
 
+import os
 import re
 
 import pytest
@@ -14,20 +15,24 @@ pytestmark = pytest.mark.triton
 from specplan.runner.kernels.gpu import attention, experts, layer_ops  # noqa: E402
 from tests.runner.offline_compiler import SHARED_KB, compiling_for  # noqa: E402
 
+EVERY_VARIANT = "SPECPLAN_COMPILE_ALL" in os.environ
 BF16, FP16 = torch.bfloat16, torch.float16
 CAP, SINKS = Scoring(1.0, softcap=50.0), Scoring(1.0, sinks=torch.zeros(1, dtype=BF16))
 # Packed rows, head size, type, context (a long one is split) and scoring. Each head size appears with its
 # largest block, which has the least room to spare in registers and shared memory.
 VARIANTS = [
     (4, 128, BF16, 2000, Scoring(1.0)),
+    (64, 128, BF16, 300, Scoring(1.0)),
+    (128, 128, BF16, 2000, Scoring(1.0)),
+    (128, 256, BF16, 100, CAP),
+]
+# Compiling is slow, so by default only sm_89 and sm_90 get these too.
+FURTHER_VARIANTS = [
     (4, 64, BF16, 300, Scoring(1.0)),
     (32, 128, BF16, 100, Scoring(1.0)),
-    (64, 128, BF16, 300, Scoring(1.0)),
     (128, 128, BF16, 100, Scoring(1.0)),
-    (128, 128, BF16, 2000, Scoring(1.0)),
     (128, 64, BF16, 100, SINKS),
     (128, 80, FP16, 300, Scoring(1.0)),  # heads of 96 are padded to 128 by the same code
-    (128, 256, BF16, 100, CAP),
 ]
 
 
@@ -46,7 +51,7 @@ def assert_tensor_cores_and_a_pipeline(kernel, architecture, rows):
 
 @pytest.mark.parametrize("architecture", SHARED_KB)
 def test_attention_compiles_to_tensor_cores_and_fits(architecture):
-    for variant in VARIANTS:
+    for variant in VARIANTS + FURTHER_VARIANTS * (architecture in (89, 90) or EVERY_VARIANT):
         rows, dim, dtype, context, scoring = variant
         trial = Trials(torch.device("cpu"), dtype).attention(
             CacheShape(1, dim, dim), 4, rows // 4, [context], scoring

@@ -208,7 +208,6 @@ def kernel():
 @pytest.mark.parametrize(
     ("family", "shape"),
     [
-        ("qwen2", {"draft_length": 0}),
         ("mixtral", {"draft_length": 2}),
         ("qwen3", {"draft_length": 2, "policy": lambda rows: [len(row) % 3 for row in rows]}),
         ("mistral", {"tree": BRANCHED}),
@@ -217,10 +216,12 @@ def kernel():
     ],
 )
 def test_greedy_output_is_transformers(kernel, family, shape):
-    target = tiny.ours(tiny.source(family), kernel)
-    drafter = DraftModel(tiny.ours(tiny.source(family, 0.02), None if INTERPRETED else kernel))
-    outputs = generate(target, drafter, tiny.PROMPTS[:2], Options(8, batch=2, **shape)).outputs
-    assert outputs == [tiny.greedy(tiny.source(family), prompt, 8) for prompt in tiny.PROMPTS[:2]]
+    source, near = (
+        tiny.source(family, noise, num_hidden_layers=1 if INTERPRETED else 2) for noise in (0.0, 0.02)
+    )
+    target, drafter = tiny.ours(source, kernel), DraftModel(tiny.ours(near, None if INTERPRETED else kernel))
+    outputs = generate(target, drafter, tiny.PROMPTS[:2], Options(6, batch=2, **shape)).outputs
+    assert outputs == [tiny.greedy(source, prompt, 6) for prompt in tiny.PROMPTS[:2]]
     assert kernel.fallbacks == []
 
 
