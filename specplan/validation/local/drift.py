@@ -5,7 +5,7 @@ from statistics import median
 from specplan.validation.report import Bandwidth
 
 _MOST_CHANGE = 1.3
-"""The ratio of two medians that counts as a change of speed."""
+"""The ratio of two medians that counts as a change of speed. docs/dev/runner.md has an idle machine's."""
 _LEAST_SAMPLES = 3
 """For a median that one slow moment does not decide."""
 
