@@ -46,7 +46,7 @@ def current_profile(device: Any) -> Profile | None:
     saved = saved_profile(identity.key)
     if saved and saved.sm_count.value != identity.workers:
         listener().note(
-            f"The saved profile was measured with {saved.sm_count.value} threads or SMs, not "
+            f"The saved profile was measured with {saved.sm_count.value:.0f} threads or SMs, not "
             f"{identity.workers}, so this run measures its own. `specplan profile-gpu` replaces it."
         )
         return None

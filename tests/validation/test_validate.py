@@ -354,6 +354,7 @@ def test_a_busy_machine_excuses_a_miss_in_cost_but_not_in_acceptance(
     ("profiled", "speed", "said"),
     [
         (40, lambda step: 44 if step < 8 else 37, None),
+        (36.6, lambda step: 47 if step < 8 else 32.4, None),  # an idle virtual machine
         (40, lambda step: 10 if step == 3 else 40, None),
         (None, lambda step: 20, None),
         (

@@ -4,26 +4,32 @@ from statistics import median
 
 from specplan.validation.report import Bandwidth
 
-_MOST_CHANGE = 1.3
+_MOST_CHANGE = 1.35
 """The ratio of two medians that counts as a change of speed. docs/dev/runner.md has an idle machine's."""
 _LEAST_SAMPLES = 3
 """For a median that one slow moment does not decide."""
 
 
 def change_of_speed(bandwidth: Bandwidth) -> str | None:
-    """Sentences with the figures and the remedy, or None if the machine kept its speed."""
+    """Sentences with the figures and the remedy, or None if the machine kept its speed.
+
+    The lengths take turns, so a drift reaches them all alike. What spoils a verdict is a stretch of the run
+    far from the speed that the prediction was made for.
+    """
     samples, profiled = bandwidth.samples_bytes_per_s, bandwidth.profiled_bytes_per_s
-    half = len(samples) // 2
-    if half >= _LEAST_SAMPLES and _differ(early := median(samples[:half]), late := median(samples[half:])):
+    if len(samples) < _LEAST_SAMPLES:
+        return None
+    whole, half = median(samples), len(samples) // 2
+    if profiled and _differ(profiled, whole):
+        return (
+            f"The machine changed speed: it read memory at {_rate(profiled)} when it was profiled, and at "
+            f"{_rate(whole)} in this run. Stop other work, run `specplan profile-gpu`, and validate again."
+        )
+    early, late, usual = median(samples[:half]), median(samples[half:]), profiled or whole
+    if half >= _LEAST_SAMPLES and (_differ(early, usual) or _differ(late, usual)):
         return (
             f"The machine changed speed: it read memory at {_rate(early)} in the first half of the run, and "
             f"at {_rate(late)} in the second. Stop other work, let it cool, and validate again."
-        )
-    if profiled and len(samples) >= _LEAST_SAMPLES and _differ(profiled, median(samples)):
-        return (
-            f"The machine changed speed: it read memory at {_rate(profiled)} when it was profiled, and at "
-            f"{_rate(median(samples))} in this run. Stop other work, run `specplan profile-gpu`, and "
-            "validate again."
         )
     return None
 
