@@ -19,7 +19,7 @@ from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.launch.checkpoints import configs_to_stage
 from specplan.validation.launch.commands import Commands
 from specplan.validation.launch.journal import run_key
-from specplan.validation.launch.server_args import uncosted_flags, with_server_args
+from specplan.validation.launch.server_args import flags_in, uncosted_flags, with_server_args
 from specplan.validation.report import Speedup
 from specplan.validation.server.experiment import Experiment
 from specplan.validation.server.load import Load
@@ -81,6 +81,8 @@ class LaunchPlan(Experiment):
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     launcher = get_launcher(settings.engine or _setup(settings).engine)
     settings = with_server_args(settings, launcher)
+    if launcher.expert_switch in dict(flags_in(settings.server_args)):
+        settings = settings.model_copy(update={"ep": _setup(settings).layout.tp})
     setup = _setup(settings)
     engine = setup.engine
     if uncosted := uncosted_flags(settings, launcher):

@@ -34,8 +34,7 @@ def _is_flag(word: str) -> bool:
 def with_server_args(settings: ValidationSettings, launcher: Launcher) -> ValidationSettings:
     """`settings` with those that the user gave in the engine's own words."""
     found: dict[str, Any] = {}
-    given = dict(flags_in(settings.server_args))
-    for flag, value in given.items():
+    for flag, value in flags_in(settings.server_args):
         if flag in _ADDRESS_FLAGS:
             raise SpecplanError(
                 f"--server-args has {flag}, but specplan puts each server on a free loopback port. "
@@ -56,8 +55,6 @@ def with_server_args(settings: ValidationSettings, launcher: Launcher) -> Valida
                     f"{getattr(settings, key)}. Keep one."
                 )
             found[key] = parsed
-    if launcher.expert_switch in given:
-        found["ep"] = found.get("tp") or settings.tp or 1
     return settings.model_copy(update=found)
 
 

@@ -193,6 +193,7 @@ def test_a_flag_that_cannot_be_costed_refutes_nothing(stand_in):
         ("vllm", "--tensor-parallel-size 4 --quantization fp8", {"tp": 4, "weight_dtype": "fp8"}),
         ("vllm", "-tp=2 --kv_cache_dtype fp8_e4m3 --dtype half", {"tp": 2, "kv_dtype": "fp8"}),
         ("vllm", "--dtype float32 --kv-cache-dtype auto", {"weight_dtype": "fp32"}),
+        ("vllm", "-tp 2 --enable-expert-parallel", {"tp": 2, "ep": 2}),
         ("sglang", "--tp 2 --mem-fraction-static 0.7", {"tp": 2, "memory_fraction": 0.7}),
         ("trtllm", "--tp_size 2", {"tp": 2}),
         ("llama.cpp", "-ngl 20 -ctk q8_0 -ctv q8_0", {"gpu_layers": 20, "kv_dtype": "q8_0"}),
