@@ -22,7 +22,14 @@ from benchmarks.published_runs import (
     notes_of,
     whole_requests,
 )
-from benchmarks.serving_accuracy import Points, coverage, datasheet_speedup, formula_speedup, length_losses
+from benchmarks.serving_accuracy import (
+    SPEEDUPS,
+    Points,
+    coverage,
+    datasheet_speedup,
+    formula_speedup,
+    length_losses,
+)
 
 _KERNEL_NAMES = {
     "gemm": "GEMM",
@@ -37,18 +44,6 @@ _TIMES = {
     "prefill-heavy": "NVIDIA, much prefill or queueing",
     "data-parallel": "Data-parallel attention, decode workers",
     "amd": "AMD Instinct",
-}
-_SPEEDUPS: dict[str, Callable[[Run], bool]] = {
-    "All": lambda _run: True,
-    "Dense models on NVIDIA": lambda run: not (run.has_experts or run.is_recurrent or run.on_amd),
-    "Mixtures of experts on NVIDIA": lambda run: run.has_experts and not run.on_amd,
-    "Recurrent hybrids on NVIDIA": lambda run: run.is_recurrent and not run.on_amd,
-    "AMD Instinct": lambda run: run.on_amd,
-    "Loaded servers": lambda run: run.measure != "decode speedup",
-    "Draft length 15": lambda run: run.length == 15,
-    "Batch 1": lambda run: run.setup.batch == 1,
-    "Batch 32 and above": lambda run: run.setup.batch >= 32,
-    "Context 32k and above": lambda run: run.setup.context >= 32_000,
 }
 _DOUBT = 3
 _COLUMNS = ["Runs", "Sources", "Error, source left out", "Bias", "Error of the shipped fit"]
@@ -83,11 +78,15 @@ def worst_sweeps(points: Points) -> str:
     return table(["Sweep", "Runs", "Median error", "Least to most"], rows)
 
 
-def losing_table(runs: list[Run], planner: Planner) -> str:
-    points = Points(runs, planner.predict(runs))
+def losing_table(speedups: Points, whole: Points) -> str:
+    parts = {
+        "Those above, source left out": speedups,
+        "Long prompts, short replies": whole.where(lambda run: "kv_limited" not in notes_of(run.row)),
+        "A full KV cache": whole.where(lambda run: "kv_limited" in notes_of(run.row)),
+        "All": Points(speedups.runs + whole.runs, np.append(speedups.predicted, whole.predicted)),
+    }
     rows = []
-    for name, full in (("Long prompts, short replies", False), ("A full KV cache", True)):
-        part = points.where(lambda run, full=full: ("kv_limited" in notes_of(run.row)) == full)
+    for name, part in parts.items():
         lose, foreseen = part.measured < 1, part.predicted < 1
         caught = f"{(lose & foreseen).sum()} of {lose.sum()}"
         alarms = f"{(~lose & foreseen).sum()} of {(~lose).sum()}"
@@ -97,6 +96,8 @@ def losing_table(runs: list[Run], planner: Planner) -> str:
 
 def values_table(evidence: Evidence) -> str:
     def shown(name: str, value: float) -> str:
+        if name == "portable_rate":
+            return f"{value / 1e9:.3g} GB/s"
         return f"{value * 1e6:.3g} µs" if name.endswith("_s") else f"{value:.2f}"
 
     rows, undetermined = [], evidence.undetermined()
@@ -119,7 +120,7 @@ def kernel_table(kernels: list[HeldOut], verify: VerifyTimings) -> str:
 
 
 def sources(data: Path) -> str:
-    names = ("published/speedups", "serving/cases", "serving/steps", "serving/verify_kernels")
+    names = ("published/speedups", "serving/cases", "serving/steps", "serving/verify_kernels", "rigs/serving")
     urls = {row["source_url"] for name in names for row in read_rows(data / f"{name}.csv")}
     projects = {"/".join(url.split("/")[:5]) for url in urls}
     return "\n".join(f"- <{url}>" for url in sorted(projects))
@@ -157,8 +158,9 @@ def report(data: Path) -> str:
     speedups, times = held.where(lambda run: run.is_speedup), held.where(lambda run: run.table in _TIMES)
     wide = loaded_servers(data, quantised_kv=None)
     wide_cache = Points(wide, evidence.held_out_predictions(wide))
+    untold = [run.with_default_engine() for run in speedups.runs]
     doubting = Evidence(runs, shipped_values(), doubt=_DOUBT)
-    cards = consumer_cards(data)
+    cards, whole = consumer_cards(data), whole_requests(data)
     on_cards = Points(cards, planner.predict(cards))
     ranges, kernels = Ranges(evidence), kernel_accuracy(data)
     inside, width = coverage(ranges)
@@ -170,15 +172,19 @@ def report(data: Path) -> str:
     plot(predictors, times, kernels, ROOT / "reports" / "accuracy.png")
     ranking = [[name, pair(one.errors), f"{one.bias:+.0%}"] for name, one in predictors.items()]
     shipped_speedups = shipped.where(lambda run: run.is_speedup)
-    speedup_rows = [class_row(*one, speedups, shipped_speedups) for one in _SPEEDUPS.items()]
+    speedup_rows = [
+        [*class_row(name, keep, speedups, shipped_speedups), f"{coverage(ranges, keep)[0]:.0%}"]
+        for name, keep in SPEEDUPS.items()
+    ]
     time_rows = [class_row(label, in_table(name), held, shipped) for name, label in _TIMES.items()]
     template = (Path(__file__).parent / "accuracy_template.md").read_text(encoding="utf-8")
     return template.format(
-        speedups=table(["Speedup", *_COLUMNS], speedup_rows),
+        speedups=table(["Speedup", *_COLUMNS, "Inside the range"], speedup_rows),
         times=table(["Time per token", *_COLUMNS], time_rows),
         wide_decode=pair(wide_cache.where(in_table("decode-dominated")).errors),
         wide_prefill=pair(wide_cache.where(in_table("prefill-heavy")).errors),
         doubting=pair(Points(speedups.runs, doubting.held_out_predictions(speedups.runs)).errors),
+        untold=pair(Points(untold, evidence.held_out_predictions(untold)).errors),
         card_runs=len(cards),
         card_errors=pair(on_cards.errors),
         cards=worst_sweeps(on_cards),
@@ -189,7 +195,7 @@ def report(data: Path) -> str:
         predictors=table(["Predictor", "Error", "Bias"], ranking),
         worst_speedups=worst_sweeps(speedups),
         worst_times=worst_sweeps(times),
-        losses=losing_table(whole_requests(data), planner),
+        losses=losing_table(speedups, Points(whole, planner.predict(whole))),
         values=values_table(evidence),
         desktop=desktop_accuracy.section(data).strip(),
         kernels=kernel_table(kernels, VerifyTimings(data)),

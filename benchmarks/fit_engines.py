@@ -6,25 +6,29 @@ vLLM, SGLang and TensorRT-LLM share every value: values for each engine did no b
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import OptimizeResult, brentq, least_squares
+from scipy.optimize import OptimizeResult, least_squares, minimize
 
-from benchmarks.public_data import ROOT, data_folder, equal_weights, quantile
+from benchmarks.public_data import ROOT, data_folder, equal_weights
 from benchmarks.published_runs import Run, fitted_runs
 from specplan.cost.device import Numbers
 from specplan.cost.served import ServedDevice
 from specplan.cost.serving import Overheads
 from specplan.engines import fitted
+from specplan.engines.costing import classes_of
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.catalogue import load_profile, save_profile, shipped_folder
 from specplan.hardware.kernel_fit import CarriedFactors, KernelFit
 from specplan.setup.setup import Setup
 from specplan.speculation.prediction import Prediction
+from specplan.speculation.round import at
 from specplan.speculation.server import Errors
+from specplan.speculation.uncertainty import Doubt, round_doubt
+from specplan.speculation.widths import Widths
 
 Values = Mapping[str, Numbers]
 
@@ -40,7 +44,7 @@ PRIORS = {  # a first guess, and its likely log error
     "token_s": (5e-6, 0.7),
     "routing_novelty": (0.7, 0.5),
     "launch_share": (0.7, 0.5),
-    "portable_rate": (25e9, 0.7),
+    "portable_rate": (20e9, 0.7),
     "amd_launch": (1.0, 0.5),
     "cdna3_rate": (1.0, 0.5),
 }
@@ -60,6 +64,9 @@ _UNDETERMINED = 2 / 3
 _NUDGE = 0.1
 _OUTSIDE = 0.1
 """The share of runs on each side of an 80% range."""
+_WIDTH_GUESSES = Widths(added=0.2, any_server=0.05, sparse=0.1, several_gpus=0.1, amd=0.2)
+_WIDTH_PRIOR = 0.05
+"""Small. It holds a class that has no runs left at its guess."""
 
 
 def shipped_values() -> dict[str, float]:
@@ -215,29 +222,9 @@ class HeldOutCase:
     def predicted(self) -> float:
         return float(self.speedups[-1])
 
-    def range(self, errors: Errors) -> np.ndarray:
-        server = self.setup.server
-        errors = server.errors._replace(slower=errors.slower, faster=errors.faster, step=errors.step)
-        prediction = replace(self.prediction, server=replace(server, errors=errors))
-        if self.run.measure == "decode speedup":
-            return np.array(prediction.decode_speedup_range)[:, -1]
-        return np.array(prediction.speedup_range)[:, -1] * self.predicted / prediction.speedup[-1]
-
-    def least_error(self, side: str, step: float) -> float:
-        """The least value of `side`, "slower" or "faster", at which the range reaches the measurement."""
-
-        def short_by(error: float) -> float:
-            low, high = self.range(Errors(step=step)._replace(**{side: error}))
-            return low - self.run.value if side == "slower" else self.run.value - high
-
-        most = 3.0
-        if short_by(0) <= 0:
-            return 0.0
-        return most if short_by(most) > 0 else brentq(short_by, 0, most, xtol=1e-3)
-
 
 class Ranges:
-    """The errors that make the ranges hold 80% of the speedups, each predicted without its source."""
+    """The widths that give the best 80% ranges of the speedups, each predicted without its source."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.cases = []
@@ -245,18 +232,47 @@ class Ranges:
             if run.is_speedup:
                 setup = evidence.held_out[run.source].setup(run)
                 self.cases.append(HeldOutCase(run, setup, setup.predict([run.length])))
-        steps = [run for run in evidence.runs if run.table == "baselines"]
-        misses = abs(np.log(evidence.held_out_predictions(steps) / [run.value for run in steps]))
-        self._step = round(quantile(misses, 0.5, equal_weights([run.source for run in steps])), 2)
-        self._least = np.array(
-            [[case.least_error(side, self._step) for case in self.cases] for side in ("slower", "faster")]
-        )
+        self.runs = [case.run for case in self.cases]
 
-    def errors(self, without: str | None = None) -> Errors:
-        kept = [case.run.source != without for case in self.cases]
-        weights = _weights([case.run for case in self.cases])[kept]
-        slower, faster = (round(quantile(side[kept], 1 - _OUTSIDE, weights), 2) for side in self._least)
-        return Errors(slower, faster, self._step)
+        def each(figure: Callable[[HeldOutCase], object]) -> np.ndarray:
+            return np.array([figure(case) for case in self.cases], dtype=float).T
+
+        self._measured, self._predicted = each(lambda case: (case.run.value, case.predicted))
+        self._errors = Errors(*each(lambda case: case.setup.server.errors))
+        self._classes = each(lambda case: classes_of(case.setup.spec, case.setup.layout))
+        self._shares = each(lambda case: [share[-1] for share in case.prediction.round_shares])
+        self._tokens = each(lambda case: case.prediction.accept_length[-1])
+        self._decoding = each(lambda case: at(case.prediction.served.decoding_share, 1))
+
+    def of(self, widths: Widths) -> np.ndarray:
+        """The low and the high end of each case's range. Its accept length is known."""
+        errors = self._errors._replace(slower=widths.added, faster=widths.added)
+        known = np.zeros(len(self.cases))
+        step = widths.whole(*self._classes)
+        doubt = Doubt(*round_doubt(errors, *self._shares), known, known, self._tokens, step, known == 0)
+        return np.array(doubt.around(self._predicted, self._decoding))
+
+    def fit(self, without: str | None = None) -> Widths:
+        """Minimises the interval score (Gneiting and Raftery 2007): the width, and ten times any miss."""
+        weights = _weights(self.runs) * [run.source != without for run in self.runs]
+
+        def score(logs: np.ndarray) -> float:
+            below, above = np.log(self.of(Widths(*np.exp(logs))) / self._measured)
+            missed = np.maximum(below, 0) + np.maximum(-above, 0)
+            guess = ((logs - np.log(_WIDTH_GUESSES)) ** 2).sum() * _WIDTH_PRIOR
+            return float(weights @ (above - below + missed / _OUTSIDE) + guess)
+
+        best = minimize(score, np.log(_WIDTH_GUESSES), method="Powell", options={"xtol": 1e-2, "ftol": 1e-4})
+        return Widths(*np.exp(best.x).round(2).tolist())
+
+    @cached_property
+    def held_out(self) -> np.ndarray:
+        """Each range, by widths that have not seen its case's source."""
+        ends = np.zeros((2, len(self.runs)))
+        for source in {run.source for run in self.runs}:
+            own = [run.source == source for run in self.runs]
+            ends[:, own] = self.of(self.fit(source))[:, own]
+        return ends
 
 
 def converged(runs: list[Run]) -> Evidence:
@@ -267,7 +283,7 @@ def converged(runs: list[Run]) -> Evidence:
     return evidence
 
 
-def fitted_module(values: Mapping[str, float], undetermined: set[str], errors: Errors) -> str:
+def fitted_module(values: Mapping[str, float], undetermined: set[str], widths: Widths) -> str:
     values = {**values, **ASSUMED}
     remarks = {name: "  # assumed" if name in undetermined or name in ASSUMED else "" for name in values}
     overheads = "".join(
@@ -282,22 +298,21 @@ def fitted_module(values: Mapping[str, float], undetermined: set[str], errors: E
     return f'''"""Written by `python -m benchmarks.fit_engines`. See reports/accuracy.md for the sources."""
 
 from specplan.cost.serving import Overheads
+from specplan.speculation.widths import Widths
 
 SERVER_OVERHEADS = Overheads(
 {overheads})
 {shares}PORTABLE_BYTES_PER_S = {values["portable_rate"] / 1e9:g}e9{remarks["portable_rate"]}
 
-# Log errors on sources that were left out of the fit. speculation/server.py says what each is of.
-SLOWER_ERROR = {errors.slower}
-FASTER_ERROR = {errors.faster}
-STEP_ERROR = {errors.step}
+# Log errors on sources that were left out of the fit.
+WIDTHS = {widths}
 '''
 
 
 def main() -> None:
     evidence = converged(fitted_runs(data_folder()))
     values = evidence.fit()
-    text = fitted_module(values, evidence.undetermined(), Ranges(evidence).errors())
+    text = fitted_module(values, evidence.undetermined(), Ranges(evidence).fit())
     (ROOT / "specplan" / "engines" / "fitted.py").write_text(text)
     print(text)
     for gpu, rate in _AMD_RATES.items():

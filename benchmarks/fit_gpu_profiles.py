@@ -13,6 +13,8 @@ from specplan.hardware.profile import Profile
 
 SOURCE = "Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA)"
 SECOND_SOURCE = " and casys-kaist/LLMServingSim (MIT, CASYS Lab at KAIST)"
+_SHARES_THE_H100S = "h200_sxm"
+"""It has the same chip, and the H100's values predict its timings within half a point of its own."""
 
 
 def datasheet(gpu: str) -> Profile:
@@ -23,7 +25,7 @@ def fitted_profiles(data: Path) -> list[Profile]:
     """Each fit starts from the parameters' defaults, so that none depends on the files that it replaces."""
     tables = [open_table(data / "measured" / f"{layout.name}.csv") for layout in LAYOUTS]
     profiles = []
-    for gpu in sorted(set(tables[0].text("gpu"))):
+    for gpu in sorted(set(tables[0].text("gpu")) - {_SHARES_THE_H100S}):
         profile = calibrate_to(datasheet(gpu), tables, donors=[]).profile
         source = SOURCE + (SECOND_SOURCE if profile.kernels.small_ops else "") + "."
         kernels = profile.kernels.model_copy(update={"source": source})

@@ -88,12 +88,18 @@ class Run:
 
     @property
     def on_amd(self) -> bool:
-        return self.setup.profile.compute_capability is None
+        return self.setup.profile.is_amd
 
     def costed(self, device: Device, serving: Serving) -> Setup:
         """The setup on other kernels and overheads than the shipped ones."""
         setup = self.setup
         return replace(setup, server=build(setup.spec, setup.layout, Notes(), Costing(device, serving)))
+
+    def with_default_engine(self) -> "Run":
+        """The run as if its engine's release and attention backend were not known."""
+        spec = self.setup.spec
+        scenario = spec.scenario.model_copy(update={"engine_version": None, "attention_backend": None})
+        return replace(self, setup=replace(self.setup, spec=replace(spec, scenario=scenario)))
 
     @property
     def length(self) -> int:
@@ -262,7 +268,7 @@ def fitted_runs(data: Path) -> list[Run]:
 
 
 def consumer_cards(data: Path) -> list[Run]:
-    """vLLM on GeForce and workstation cards. Neither the fit nor the choice of the model's form saw these.
+    """vLLM on GeForce and workstation cards. No fit sees these.
 
     Runs whose drafter has another tokenizer are left out, since specplan refuses to plan them.
     """

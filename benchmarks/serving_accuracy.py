@@ -17,6 +17,21 @@ from specplan.hardware.profile import Profile
 from specplan.hardware.rates import flop_rate, gpus_in_node, link
 from specplan.speculation.prediction import TIE
 
+SPEEDUPS: dict[str, Callable[[Run], bool]] = {
+    "All": lambda _run: True,
+    "One GPU": lambda run: run.setup.layout.gpus == 1,
+    "Several GPUs": lambda run: run.setup.layout.gpus > 1,
+    "Dense models on NVIDIA": lambda run: not (run.has_experts or run.is_recurrent or run.on_amd),
+    "Mixtures of experts on NVIDIA": lambda run: run.has_experts and not run.on_amd,
+    "Recurrent hybrids on NVIDIA": lambda run: run.is_recurrent and not run.on_amd,
+    "AMD": lambda run: run.on_amd,
+    "Loaded servers": lambda run: run.measure != "decode speedup",
+    "Draft length 15": lambda run: run.length == 15,
+    "Batch 1": lambda run: run.setup.batch == 1,
+    "Batch 32 and above": lambda run: run.setup.batch >= 32,
+    "Context 16k and above": lambda run: run.setup.context >= 16_000,
+}
+
 
 @dataclass(frozen=True)
 class Points:
@@ -52,12 +67,11 @@ class Points:
         return quantile(self.signed, 0.5, self.weights)
 
 
-def coverage(ranges: Ranges) -> tuple[float, float]:
+def coverage(ranges: Ranges, keep: Callable[[Run], bool] = lambda _run: True) -> tuple[float, float]:
     """The share of speedups inside their range, and its median width. No range has seen its case's source."""
-    errors = {source: ranges.errors(source) for source in {case.run.source for case in ranges.cases}}
-    low, high = np.array([case.range(errors[case.run.source]) for case in ranges.cases]).T
-    measured = np.array([case.run.value for case in ranges.cases])
-    weights = equal_weights([case.run.sweep for case in ranges.cases])
+    runs = list(filter(keep, ranges.runs))
+    low, high = ranges.held_out[:, list(map(keep, ranges.runs))]
+    measured, weights = np.array([run.value for run in runs]), equal_weights([run.sweep for run in runs])
     return float(weights @ ((low <= measured) & (measured <= high))), quantile(high / low, 0.5, weights)
 
 

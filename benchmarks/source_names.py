@@ -19,7 +19,7 @@ def source_names(data: Path) -> dict[str, dict[str, list[str]]]:
         return [row for table in tables for row in read_rows(data / f"{table}.csv")]
 
     desktop = [row for row in rows("desktop/cases") if row["engine"] == "llama.cpp"] + rows("desktop/passes")
-    servers = rows("published/speedups", "serving/cases", "serving/steps")
+    servers = rows("published/speedups", "serving/cases", "serving/steps", "rigs/serving")
     logs = rows("serving/kv_capacity")
     return {
         "acceptance": _acceptance(data, rows("published/acceptance", "serving/cases", "desktop/cases")),

@@ -16,20 +16,19 @@ kernels:
   origin: fitted
   source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA).
   linear:
-    bf16: {launch_s: 5.47e-06, bandwidth_share: 0.756, flops_share: 0.794, overlap: 2.64, l2_share: 0.953,
-      l2_sm_bytes_per_s: 1.3e+10, depth_s: 1.8e-10, padding_share: 0.642, tail_waves: 0.0608, output_sm_s: 7.41e-11,
-      quantise_sm_s: 3.5e-10, ragged_cost: 0.0351}
+    bf16: {launch_s: 5.47e-06, bandwidth_share: 0.756, flops_share: 0.794, overlap: 2.64, l2_sm_bytes_per_s: 1.3e+10,
+      depth_s: 1.8e-10, padding_share: 0.642, tail_waves: 0.0608, output_sm_s: 7.42e-11, quantise_sm_s: 3.5e-10,
+      ragged_cost: 0.0351}
   attention:
-    bf16: {launch_s: 1.24e-05, bandwidth_share: 0.866, flops_share: 0.825, overlap: 2.65, l2_share: 1,
-      l2_sm_bytes_per_s: 1.41e+10, sm_bytes_per_s: 6.55e+10, block_s: 1.75e-06, chunk_tokens: 111, merge_s: 1.88e-06}
+    bf16: {launch_s: 1.23e-05, bandwidth_share: 0.866, flops_share: 0.825, overlap: 2.64, l2_sm_bytes_per_s: 1.42e+10,
+      sm_bytes_per_s: 6.56e+10, block_s: 1.77e-06, chunk_tokens: 109, merge_s: 1.89e-06}
   latent_attention:
-    bf16: {launch_s: 6.92e-06, bandwidth_share: 0.873, flops_share: 0.794, overlap: 1.12, l2_share: 0.785,
-      l2_sm_bytes_per_s: 3.3e+10, sm_bytes_per_s: 2.06e+10, block_s: 1.69e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+    bf16: {launch_s: 6.71e-06, bandwidth_share: 0.88, flops_share: 0.794, overlap: 1.12, l2_sm_bytes_per_s: 2.49e+10,
+      sm_bytes_per_s: 2.06e+10, block_s: 1.7e-06, chunk_tokens: 128, merge_s: 5.0e-07}
   experts:
-    bf16: {launch_s: 1.29e-05, bandwidth_share: 0.923, flops_share: 0.483, overlap: 1, l2_share: 0.935,
-      l2_sm_bytes_per_s: 3.35e+10, depth_s: 9.61e-09, padding_rows: 11, row_sm_s: 6.91e-11, activation_sm_s: 1.63e-09}
+    bf16: {launch_s: 1.29e-05, bandwidth_share: 0.923, flops_share: 0.483, overlap: 1, l2_sm_bytes_per_s: 3.33e+10,
+      depth_s: 9.61e-09, padding_rows: 11, row_sm_s: 6.91e-11, activation_sm_s: 1.63e-09}
   all_reduce:
     nvlink_2: {launch_s: 4.98e-06, link_share: 0.61, setup_s: 5.66e-06, setup_bytes: 8.76e+06}
     nvlink_4: {launch_s: 5.32e-06, link_share: 0.668, setup_s: 1.08e-05, setup_bytes: 767000}
     nvlink_8: {launch_s: 5.79e-06, link_share: 0.682, setup_s: 1.32e-05, setup_bytes: 291000}
-  small_ops: {}

@@ -14,12 +14,5 @@ nvlink_bytes_per_s: {value: 4.48e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
 kernels:
-  origin: fitted
   source: Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX.
-  carried: {launch: 1.37, rate: 0.754}
-  linear: {}
-  attention: {}
-  latent_attention: {}
-  experts: {}
-  all_reduce: {}
-  small_ops: {}
+  carried: {launch: 1.41, rate: 0.764}

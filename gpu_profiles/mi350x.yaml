@@ -4,6 +4,7 @@ source: An air-cooled MI355X at a lower clock. Its rates are recalled and not re
   is that of mxfp4.
 architecture: gfx950
 sm_count: {value: 256, origin: datasheet}
+clock_hz: {value: 2.2e+09, origin: assumed}
 memory_bytes: {value: 309237645312, origin: datasheet}
 bandwidth_bytes_per_s: {value: 8.0e+12, origin: datasheet}
 flops_per_s:
@@ -15,12 +16,5 @@ nvlink_bytes_per_s: {value: 5.38e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
 kernels:
-  origin: fitted
   source: Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX.
-  carried: {launch: 1.37, rate: 1}
-  linear: {}
-  attention: {}
-  latent_attention: {}
-  experts: {}
-  all_reduce: {}
-  small_ops: {}
+  carried: {launch: 1.41, rate: 1}

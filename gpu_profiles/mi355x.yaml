@@ -5,6 +5,7 @@ source: Memory, compute units (sm_count) and L2 from AMD's ROCm documentation. R
   rate is that of mxfp4.
 architecture: gfx950
 sm_count: {value: 256, origin: datasheet}
+clock_hz: {value: 2.4e+09, origin: assumed}
 memory_bytes: {value: 309237645312, origin: datasheet}
 bandwidth_bytes_per_s: {value: 8.0e+12, origin: datasheet}
 flops_per_s:
@@ -16,12 +17,5 @@ nvlink_bytes_per_s: {value: 5.38e+11, origin: datasheet}
 pcie_bytes_per_s: {value: 6.4e+10, origin: datasheet}
 tile_rows: {value: 128, origin: assumed}
 kernels:
-  origin: fitted
   source: Fitted to the serving times of ROCm/vllm, ROCm/ATOM and SemiAnalysis InferenceX.
-  carried: {launch: 1.37, rate: 1}
-  linear: {}
-  attention: {}
-  latent_attention: {}
-  experts: {}
-  all_reduce: {}
-  small_ops: {}
+  carried: {launch: 1.41, rate: 1}

@@ -18,29 +18,29 @@ kernels:
   source: Fitted to the public timings of ai-dynamo/aiconfigurator (Apache-2.0, NVIDIA) and casys-kaist/LLMServingSim
     (MIT, CASYS Lab at KAIST).
   linear:
-    bf16: {launch_s: 4.18e-06, bandwidth_share: 0.954, flops_share: 0.841, overlap: 2.87, l2_share: 0.943,
-      l2_sm_bytes_per_s: 2.38e+10, depth_s: 7.2e-11, padding_share: 0.551, tail_waves: 0.041, output_sm_s: 1.2e-10,
-      quantise_sm_s: 3.5e-10, ragged_cost: 0.0301}
-    fp8: {launch_s: 5.08e-06, bandwidth_share: 1, flops_share: 0.949, overlap: 2.47, l2_share: 0.959,
-      l2_sm_bytes_per_s: 2.37e+10, depth_s: 6.01e-10, padding_share: 0.872, tail_waves: 0.0976, output_sm_s: 1.41e-10,
-      quantise_sm_s: 4.89e-10, ragged_cost: 0.0278}
+    bf16: {launch_s: 4.18e-06, bandwidth_share: 0.953, flops_share: 0.841, overlap: 2.86, l2_sm_bytes_per_s: 2.36e+10,
+      depth_s: 7.25e-11, padding_share: 0.55, tail_waves: 0.041, output_sm_s: 1.21e-10, quantise_sm_s: 3.5e-10,
+      ragged_cost: 0.0301}
+    fp8: {launch_s: 5.09e-06, bandwidth_share: 1, flops_share: 0.948, overlap: 2.48, l2_sm_bytes_per_s: 2.39e+10,
+      depth_s: 5.95e-10, padding_share: 0.873, tail_waves: 0.098, output_sm_s: 1.41e-10, quantise_sm_s: 4.89e-10,
+      ragged_cost: 0.0279}
   attention:
-    bf16: {launch_s: 7.41e-06, bandwidth_share: 0.96, flops_share: 0.849, overlap: 5.63, l2_share: 1,
-      l2_sm_bytes_per_s: 8.31e+10, sm_bytes_per_s: 9.95e+10, block_s: 3.1e-06, chunk_tokens: 199, merge_s: 2.12e-06}
-    fp8: {launch_s: 1.02e-05, bandwidth_share: 0.958, flops_share: 0.63, overlap: 7.15, l2_share: 1, l2_sm_bytes_per_s: 1.54e+11,
-      sm_bytes_per_s: 4.4e+10, block_s: 1.58e-06, chunk_tokens: 200, merge_s: 1.41e-07}
+    bf16: {launch_s: 7.4e-06, bandwidth_share: 0.966, flops_share: 0.849, overlap: 5.53, l2_sm_bytes_per_s: 9.14e+10,
+      sm_bytes_per_s: 9.92e+10, block_s: 3.05e-06, chunk_tokens: 211, merge_s: 2.09e-06}
+    fp8: {launch_s: 1.02e-05, bandwidth_share: 0.966, flops_share: 0.633, overlap: 6.03, l2_sm_bytes_per_s: 1.39e+11,
+      sm_bytes_per_s: 4.32e+10, block_s: 1.55e-06, chunk_tokens: 200, merge_s: 1.41e-07}
   latent_attention:
-    bf16: {launch_s: 5.96e-06, bandwidth_share: 1, flops_share: 0.797, overlap: 1.36, l2_share: 0.946,
-      l2_sm_bytes_per_s: 9.39e+09, sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}
-    fp8: {launch_s: 5.75e-06, bandwidth_share: 0.608, flops_share: 1.01, overlap: 1.64, l2_share: 0.55,
-      l2_sm_bytes_per_s: 2.03e+10, sm_bytes_per_s: 3.23e+11, block_s: 2.03e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+    bf16: {launch_s: 5.96e-06, bandwidth_share: 1, flops_share: 0.797, overlap: 1.36, l2_sm_bytes_per_s: 9.39e+09,
+      sm_bytes_per_s: 6.75e+10, block_s: 1.48e-06, chunk_tokens: 128, merge_s: 5.0e-07}
+    fp8: {launch_s: 5.14e-06, bandwidth_share: 0.498, flops_share: 1.01, overlap: 2.46, l2_sm_bytes_per_s: 6.05e+09,
+      sm_bytes_per_s: 2.94e+11, block_s: 1.5e-06, chunk_tokens: 128, merge_s: 5.0e-07}
   experts:
-    bf16: {launch_s: 2.04e-05, bandwidth_share: 0.956, flops_share: 0.382, overlap: 1.48, l2_share: 0.954,
-      l2_sm_bytes_per_s: 2.94e+10, depth_s: 6.28e-09, padding_rows: 10.5, row_sm_s: 8.92e-11, activation_sm_s: 2.16e-10}
-    fp8: {launch_s: 1.97e-05, bandwidth_share: 0.917, flops_share: 0.338, overlap: 1.57, l2_share: 0.87,
-      l2_sm_bytes_per_s: 5.64e+10, depth_s: 6.45e-09, padding_rows: 7.33, row_sm_s: 5.18e-10, activation_sm_s: 1.62e-10}
-    weight_only: {launch_s: 1.03e-05, bandwidth_share: 0.978, flops_share: 0.722, overlap: 1.27, l2_share: 1,
-      l2_sm_bytes_per_s: 4.7e+10, depth_s: 6.16e-09, padding_rows: 8.07, row_sm_s: 1.29e-09, activation_sm_s: 1.58e-09}
+    bf16: {launch_s: 2.04e-05, bandwidth_share: 0.956, flops_share: 0.382, overlap: 1.49, l2_sm_bytes_per_s: 2.97e+10,
+      depth_s: 6.3e-09, padding_rows: 10.5, row_sm_s: 8.93e-11, activation_sm_s: 2.15e-10}
+    fp8: {launch_s: 1.95e-05, bandwidth_share: 0.921, flops_share: 0.347, overlap: 1.5, l2_sm_bytes_per_s: 4.71e+10,
+      depth_s: 6.55e-09, padding_rows: 7, row_sm_s: 5.5e-10, activation_sm_s: 1.55e-10}
+    weight_only: {launch_s: 1.02e-05, bandwidth_share: 0.963, flops_share: 0.708, overlap: 1.34, l2_sm_bytes_per_s: 5.28e+10,
+      depth_s: 6.31e-09, padding_rows: 8.56, row_sm_s: 1.24e-09, activation_sm_s: 1.59e-09}
   all_reduce:
     pcie_2: {launch_s: 4.36e-06, link_share: 0.6, setup_s: 5.43e-06, setup_bytes: 5.14e+06}
     pcie_4: {launch_s: 1.17e-05, link_share: 0.482, setup_s: 5.67e-05, setup_bytes: 328000}

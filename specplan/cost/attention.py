@@ -66,7 +66,9 @@ def attention_time(
     multiply_s = tile_rows * (2 * width * gpu.sm_count / gpu.flops_per_s)
     compute_s = walked * (heads.entry_bytes / fit.sm_bytes_per_s + multiply_s)
     if kernel.portable:
-        one_block_s = context / pieces * (heads.entry_bytes / portable_bytes_per_s + multiply_s)
+        # A block waits for each of its loads, which are half as large once the context is split.
+        load_s = np.where(pieces > 1, 2, 1) * heads.entry_bytes / portable_bytes_per_s
+        one_block_s = context / pieces * (load_s + multiply_s)
         compute_s = np.maximum(compute_s, one_block_s)
     total_s = fit.launch_s + fit.block_s * waves + merge_s + gpu.overlapped(memory_s, compute_s)
     return OpTime(total_s, memory_s, compute_s)

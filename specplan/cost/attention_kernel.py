@@ -17,7 +17,9 @@ class AttentionKernel:
     most_splits: int | None = None
     """The most pieces into which it splits a context. None means as many as there are SMs."""
     portable: bool = False
-    """It is written for any GPU and keeps few loads in flight, so that each block reads slowly."""
+    """It is written for any GPU and loads 16 or 32 entries at a time, so that each block reads slowly."""
+    last_resort: bool = False
+    """An engine chooses it only where none of its other backends takes the model."""
 
     def with_largest_tile(self, rows: int) -> "AttentionKernel":
         return (

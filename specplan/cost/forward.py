@@ -79,6 +79,8 @@ def _block(placement: Placement, model: Architecture, block: Block, load: PassSi
     elif isinstance(block, Recurrent):
         # The state is read once, and written for every position that a rollback may return to.
         copies = load.batch * (1 + np.maximum(load.logits, 1))
+        if placement.serving.commits_state:
+            copies = copies + load.batch * 2 * np.greater(load.logits, 1)
         time_s = device.small_ops(2, copies * state_bytes(placement, block))
         serial_s = np.maximum(load.logits - 1, 0) * placement.serving.overheads.state_token_s
         yield Part.STATE, OpTime(time_s + serial_s, time_s, 0.0)

@@ -4,8 +4,6 @@ import math
 from enum import StrEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from specplan.cost.device import Numbers
 from specplan.models.architecture import Architecture, Recurrent
 
@@ -28,6 +26,7 @@ class Graphs(NamedTuple):
     verify: GraphMode = GraphMode.FULL
     prefill: GraphMode = GraphMode.FULL
     """Of a step that carries a chunk of a prompt."""
+    draft: GraphMode = GraphMode.FULL
     most_tokens: float = math.inf
     """The engine's default for the largest step that it captures. A larger one has no graph."""
     raised: bool = True
@@ -45,4 +44,4 @@ def launches_s(mode: GraphMode, network: Architecture, layer_s: Numbers, state_s
 
 def wait_s(pass_s: Numbers, launching_s: Numbers) -> Numbers:
     """The host launches layers while the GPU runs them, so a pass takes a smooth maximum of the two."""
-    return np.hypot(pass_s, launching_s) - pass_s
+    return (pass_s**4 + launching_s**4) ** 0.25 - pass_s

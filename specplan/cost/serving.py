@@ -52,6 +52,8 @@ class Serving:
     """The host prepares the next round while the GPU runs this one."""
     always_verifies: bool = False
     """Every round verifies the full length, even where a lookup found no draft for any sequence."""
+    commits_state: bool = False
+    """After verifying, it copies the recurrent state at the last accepted token to the sequence's own."""
     tensor_parallel: bool = True
     redrafts_verified: bool = True
     """A draft model's first pass rereads all the tokens just verified, not only the two it has not seen."""

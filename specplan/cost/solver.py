@@ -23,11 +23,13 @@ _TOLERANCE = 1e-5
 def fit_parameters(start: Fit, predict: Callable[[Fit], Array], measured_s: Array) -> Fit:
     """The parameters that best explain `measured_s`, within their bounds, with `start` as the prior.
 
-    Every field must be a positive number, annotated with `ge`, `le` and a `Spread`.
+    Every field must be a positive number, annotated with `ge`, `le` and a `Spread`. One with no spread
+    takes its default.
     """
     from scipy.optimize import least_squares
 
-    fit_type, names = type(start), list(type(start).model_fields)
+    fit_type = type(start)
+    names = [name for name in fit_type.model_fields if _prior_of(fit_type, name)[0]]
     spread, ceiling, low, high = np.array([_prior_of(fit_type, name) for name in names]).T
     prior = np.clip(np.log([getattr(start, name) for name in names]), low, high)
     weights = np.concatenate(

@@ -61,7 +61,7 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         max_speculative_batch=engine.limits.max_speculative_batch,
         kernel_edge=costing.kernel_edge,
         host_memory_bytes=spec.host_memory_bytes,
-        errors=own_errors or costing.errors or errors_of(spec.profile, placement.serving),
+        errors=own_errors or costing.errors or errors_of(spec, placement),
         obstacle=first_obstacle(spec, placement, notes),
     )
 

@@ -10,6 +10,7 @@ from specplan.core.notes import Notes
 from specplan.cost.graphs import Graphs
 from specplan.cost.layout import Layout
 from specplan.cost.measured import MeasuredDevice, runner_overheads
+from specplan.cost.placement import Placement
 from specplan.cost.served import ServedDevice
 from specplan.cost.serving import Serving
 from specplan.engines import fitted
@@ -19,12 +20,17 @@ from specplan.engines.table import get_engine
 from specplan.hardware.carry_over import resolve_fits
 from specplan.hardware.profile import Profile
 from specplan.hardware.rates import gpus_in_node, has_nvlink, link
+from specplan.models.architecture import Moe, Recurrent
 from specplan.speculation.server import Errors
 
 _DATASHEET_ERROR = 0.2
 """Of a GEMM's time, on a GPU that the fit did not see."""
 _ASSUMED_OVERHEADS_ERROR = 0.5
 """Not measured: a guess at overheads is taken to be good to a factor of 1.6."""
+_HOST_ERROR = 0.9
+"""The 90th percentile of the first guesses at the overheads, which the runs hardly narrow."""
+_MEASURED_ERRORS = (0.6, 0.23)
+"""Assumed, slower and faster: what was timed at one load says only so much of another."""
 _VERIFY_ATTENTION_ERROR = 0.2
 """Of verify attention against plain attention, on kernels that the fit did not see."""
 
@@ -60,14 +66,23 @@ def _served_device(profile: Profile, launch_share: float) -> ServedDevice:
     )
 
 
-def errors_of(profile: Profile, serving: Serving) -> Errors:
+def errors_of(spec: ServerSpec, placement: Placement) -> Errors:
     """Those of published runs, each predicted without its source, and more for what no fit has seen."""
+    profile, origin, added = spec.profile, placement.serving.origin, fitted.WIDTHS.added
     timed = profile.measurements or (profile.kernels and profile.kernels.linear)
     unfitted = math.hypot(
-        0 if timed else _DATASHEET_ERROR, _ASSUMED_OVERHEADS_ERROR if serving.origin is Origin.ASSUMED else 0
+        0 if timed else _DATASHEET_ERROR, _ASSUMED_OVERHEADS_ERROR if origin is Origin.ASSUMED else 0
     )
-    step = 0.0 if serving.origin is Origin.MEASURED else fitted.STEP_ERROR
-    return Errors(fitted.SLOWER_ERROR, fitted.FASTER_ERROR, step, unfitted, _VERIFY_ATTENTION_ERROR)
+    if origin is Origin.MEASURED:
+        return Errors(*_MEASURED_ERRORS, 0.0, unfitted, _VERIFY_ATTENTION_ERROR)
+    step = float(fitted.WIDTHS.whole(*classes_of(spec, placement.layout)))
+    return Errors(added, added, step, unfitted, _VERIFY_ATTENTION_ERROR, _HOST_ERROR)
+
+
+def classes_of(spec: ServerSpec, layout: Layout) -> tuple[bool, bool, bool]:
+    """Whether a server is in each class that `Widths.whole` asks about."""
+    sparse = not {Moe, Recurrent}.isdisjoint(map(type, spec.target.blocks))
+    return sparse, layout.gpus > 1, spec.profile.is_amd
 
 
 def choose_running(
@@ -135,7 +150,7 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
                 "This profile is older than the runner's kernels. Run `specplan profile-gpu` again.",
             )
     elif profile.kernels and profile.kernels.linear:
-        notes.assume("kernel-origin", f"Kernel times are fitted to timings of the {profile.name}.")
+        notes.assume("kernel-origin", f"Kernel times are fitted to timings of the {profile.name}'s chip.")
     else:
         notes.assume(
             "kernel-origin", f"Kernel times come from the {profile.name}'s datasheet and fits to other GPUs."

@@ -24,9 +24,9 @@ TRTLLM_MLA = AttentionKernel("TensorRT-LLM MLA", (64,), split_kv_tokens=0)
 TRITON = AttentionKernel("Triton", (16,), split_kv_tokens=8, most_splits=16, portable=True)
 TRITON_MLA = AttentionKernel("Triton MLA", (16,), split_kv_tokens=8, portable=True)
 # These two verify with a prefill kernel.
-TRITON_EXTEND = AttentionKernel("SGLang's Triton", (64,), packs=False, split_kv_tokens=1, portable=True)
+TRITON_EXTEND = AttentionKernel("SGLang's Triton", (64,), packs=False, split_kv_tokens=1, last_resort=True)
 ROCM_PAGED = AttentionKernel("ROCm's paged attention", (64,), packs=False, split_kv_tokens=1)
-TRITON_VERIFY = AttentionKernel("SGLang's Triton", (16,), packs=False, portable=True)
+TRITON_VERIFY = AttentionKernel("SGLang's Triton", (16,), packs=False, last_resort=True)
 AITER = AttentionKernel("AITER", (16, 32, 64, 128))  # its tiles are assumed
 LLAMA_CPP = AttentionKernel("llama.cpp MMA", (8, 16, 32, 64))
 SDPA = AttentionKernel("PyTorch SDPA", (64, 128), packs=False)

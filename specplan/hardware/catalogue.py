@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -176,6 +177,8 @@ def save_profile(profile: Profile, path: Path) -> None:
 
 def as_yaml(profile: Profile) -> str:
     data = profile.model_dump(mode="json", exclude_none=True)
+    if profile.kernels:
+        data["kernels"] = profile.kernels.model_dump(mode="json", exclude_none=True, exclude_unset=True)
     # Unset keys are left out, so that a shipped profile is a short example to copy.
     data = {
         key: value for key, value in data.items() if key == "schema_version" or not _is_default(key, value)
@@ -203,7 +206,7 @@ _Dumper.add_representer(float, _Dumper.represent_float)
 
 
 def _read(path: Path) -> Profile:
-    return Profile.parse(read_mapping(path), str(path))
+    return _parse(read_mapping(path), path)
 
 
 @cache
@@ -213,7 +216,14 @@ def _shipped(name: str) -> Profile:
         return _datasheets_by_name()[_bare(name)].profile()
     # Our own files need none of the care that a user's do, and libyaml's loader is several times as fast.
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return Profile.parse(yaml.load(path.read_bytes(), loader), str(path))
+    return _parse(yaml.load(path.read_bytes(), loader), path)
+
+
+def _parse(data: Mapping[str, Any], path: Path) -> Profile:
+    """`kernels` may name a shipped GPU with the same chip, whose fit it then shares."""
+    if isinstance(twin := data.get("kernels"), str) and twin in _file_names():
+        data = {**data, "kernels": _shipped(twin).kernels}
+    return Profile.parse(data, str(path))
 
 
 @cache

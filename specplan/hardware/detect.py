@@ -14,7 +14,7 @@ from specplan.hardware.profile import Profile
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 _GIB = 2**30
-_INSTINCTS = {"gfx942": ("mi300x", "mi325x"), "gfx950": ("mi355x",)}
+_INSTINCTS = {"gfx942": ("mi300x", "mi325x"), "gfx950": ("mi355x", "mi350x")}
 
 
 def local_gpu() -> Profile | None:
@@ -71,7 +71,17 @@ def _linux_gpus() -> Iterator[Profile]:
                 gpu for gpu in map(load_profile, _INSTINCTS.get(target, ())) if gpu.sm_count.value == cores
             ]
             if cards:
-                yield min(cards, key=lambda gpu: abs(gpu.memory_bytes.value - _memory_bytes(node)))
+                yield _nearest_card(cards, _memory_bytes(node), properties.get("max_engine_clk_fcompute", 0))
+
+
+def _nearest_card(cards: list[Profile], memory_bytes: int, clock_mhz: int) -> Profile:
+    """An MI350X and an MI355X differ only in their clocks."""
+
+    def distance(gpu: Profile) -> tuple[float, float]:
+        clock = abs(gpu.clock_hz.value / 1e6 - clock_mhz) if gpu.clock_hz and clock_mhz else 0
+        return abs(gpu.memory_bytes.value - memory_bytes), clock
+
+    return min(cards, key=distance)
 
 
 def _memory_bytes(node: Path) -> int:

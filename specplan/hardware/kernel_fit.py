@@ -19,6 +19,7 @@ class Spread:
     """A prior, for values that the timings do not determine: the likely log error of the starting value."""
 
     log: float
+    """With 0 the value is not fitted."""
     ceiling: float = math.inf
     """A soft limit: the fit goes above it only when nothing else explains the timings."""
 
@@ -44,7 +45,7 @@ class RooflineFit(OpFit):
     flops_share: Annotated[_PeakShare, Spread(0.3, ceiling=1)] = 0.8
     overlap: Annotated[float, Field(ge=1, le=8), Spread(0.4)] = 3
     """The exponent that joins memory time and compute time: 1 adds them, and 8 nearly takes the larger."""
-    l2_share: Annotated[_Share, Spread(0.2)] = 0.95
+    l2_share: Annotated[_Share, Spread(0)] = 0.95
     """The part of L2 that a benchmark's operands can fill. A model's weights and cache are never there."""
     l2_sm_bytes_per_s: _Rate = 30e9
 

@@ -97,8 +97,8 @@ def _note_backend(setup: Setup, length: int, notes: Notes) -> None:
     placement, main = setup.server.placement, setup.target.main_attention
     if placement.kernel.packs or main is None:
         return
-    if placement.kernel.portable and setup.scenario.attention_backend is None:
-        return  # the engine falls back to it only where no other takes this model
+    if placement.kernel.last_resort and setup.scenario.attention_backend is None:
+        return
     other = packing_backend(setup.engine, setup.profile.compute_capability, latent=main.value_in_key)
     if other is None:
         return

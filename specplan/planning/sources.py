@@ -6,6 +6,7 @@ from pathlib import Path
 
 from specplan.core import units
 from specplan.core.names import Origin
+from specplan.cost.graphs import GraphMode
 from specplan.engines.table import get_engine
 from specplan.planning.ceiling import attention_tile
 from specplan.setup.setup import Setup
@@ -49,7 +50,9 @@ def _overheads(setup: Setup) -> str:
     each = {"step": times.step_s, "sequence": times.sequence_s, "layer": times.layer_s}
     if setup.drafter:
         each |= {"round": times.round_s, "draft pass": times.draft_pass_s, "drafted token": times.token_s}
-        each["layer that a drafter launches"] = times.layer_launch_s
+        each["wait for the accepted tokens"] = 0 if serving.overlaps else times.sync_s
+        if (serving.graphs.draft, serving.graphs.verify) != (GraphMode.FULL, GraphMode.FULL):
+            each["layer that the host launches"] = times.layer_launch_s
     listed = ", ".join([f"{units.seconds(time_s)} a {unit}" for unit, time_s in each.items() if time_s])
     origin = "They are assumed: no published timings were fitted."
     if serving.origin is Origin.MEASURED:

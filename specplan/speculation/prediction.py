@@ -124,12 +124,18 @@ class Prediction:
         """At a single load."""
         return self.lengths[int(self.best())]
 
+    @property
+    def round_shares(self) -> tuple[Array, Array, Array]:
+        """Of a round: what speculation adds to a plain step, attention, and the host's time."""
+        one, round_s = self.round, self.round_s
+        added = np.maximum(1 - self.step_s / round_s, 0)
+        return added, one.verify.part_s(Part.ATTENTION) / round_s, one.overhead_s / round_s
+
     @cached_property
     def doubt(self) -> Doubt:
         errors, lengths = self.server.errors, self.lengths
-        attention_share = self.round.verify.part_s(Part.ATTENTION) / self.round_s
         return Doubt(
-            *round_doubt(errors, np.maximum(1 - self.step_s / self.round_s, 0), attention_share),
+            *round_doubt(errors, *self.round_shares),
             *acceptance_doubt(self.server, self.acceptance, lengths, self.accept_length),
             errors.step,
             np.greater(lengths, 0),

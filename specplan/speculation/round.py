@@ -83,7 +83,10 @@ def speculative_round(server: Server, draft: Draft, batch: Numbers, context: Num
         draft_s = draft_s + one.count * pass_s
         if one.launched:
             layers_s = launches_s(
-                GraphMode.PIECEWISE, one.network, overheads.layer_launch_s, overheads.state_launch_s
+                placement.serving.graphs.draft,
+                one.network,
+                overheads.layer_launch_s,
+                overheads.state_launch_s,
             )
             host_s = host_s + one.count * (per_launch_s + wait_s(pass_s, layers_s))
 

@@ -21,11 +21,13 @@ class Errors(NamedTuple):
     """In what a round adds to a plain step, where it adds more than predicted."""
     faster: float = 0.0
     step: float = 0.0
-    """In the plain step itself. It is the median error, since a round shares much of it and it cancels."""
+    """In the speedup as a whole, whatever a round adds. It grows with the class of the deployment."""
     unfitted: float = 0.0
     """Added to `slower` and `faster` for a GPU or an engine that no fit has seen."""
     attention: float = 0.0
     """In verify attention against plain attention."""
+    host: float = 0.0
+    """In the host's time for a round, which on a slow or busy CPU is longer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ class Doubt(NamedTuple):
     more: Array
     """The same for the tokens that it gives."""
     most_tokens: Array
-    step: float
+    step: Numbers
     drafts: NDArray[np.bool_]
 
     def around(self, speedup: Array, decoding_share: Numbers) -> tuple[Array, Array]:
@@ -43,10 +43,13 @@ class Doubt(NamedTuple):
         return np.where(self.drafts, low, 1.0), np.where(self.drafts, high, 1.0)
 
 
-def round_doubt(errors: Errors, added_share: Array, attention_share: Numbers) -> tuple[Array, Array]:
-    """`added_share` is the share of a round that speculation adds to a plain step."""
+def round_doubt(
+    errors: Errors, added_share: Array, attention_share: Numbers, host_share: Numbers
+) -> tuple[Array, Array]:
+    """The shares are of a round: what speculation adds to a plain step, attention's, and the host's."""
     slower, faster = np.hypot(errors.slower, errors.unfitted), np.hypot(errors.faster, errors.unfitted)
     longer = np.hypot(np.log1p(added_share * np.expm1(slower)), errors.attention * attention_share)
+    longer = np.hypot(longer, np.log1p(host_share * np.expm1(errors.host)))
     return longer, -np.log1p(added_share * np.expm1(-faster))
 
 

@@ -128,7 +128,7 @@ def public_tables(data):
 
 def test_the_shipped_profiles_are_what_the_fit_gives(data, public_tables):
     profiles = fitted_profiles(data)
-    assert len(profiles) == 6
+    assert len(profiles) == 5
     for profile in profiles:
         for table in public_tables[profile.name].values():
             shipped_s = predicted_s(table, load_profile(profile.name))

@@ -246,3 +246,28 @@ def test_rows_past_one_tile_read_a_quarter_of_the_cache_again():
     plain, full, spilled = (device.attention(kernel, heads, batch, n, context).memory_s for n in (1, 16, 17))
     added_bytes = 0.25 * cache_bytes + token_bytes
     assert (spilled - full) / plain == pytest.approx(added_bytes / (cache_bytes + token_bytes))
+
+
+@pytest.mark.parametrize(("tokens", "entries", "loads"), [(1.0, 64_000 / 16, 2), (9.0, 64_000, 1)])
+def test_a_portable_kernels_block_waits_for_its_own_loads(tokens, entries, loads):
+    gpu = device("a100")
+    gpu.portable_bytes_per_s = 20e9
+    multiply_s = 16 * 2 * 256 * 108 / (312e12 * resolve_fits(gpu.profile)["attention", "bf16"].flops_share)
+    time = gpu.attention(kernels.TRITON, Heads(8, 1, 128, 128, 512), 1.0, tokens, 64_000.0)
+    assert time.compute_s == pytest.approx(entries * (loads * 512 / 20e9 + multiply_s))
+
+
+@pytest.mark.parametrize(("gpus", "latencies", "shares"), [(2, 1, 1), (4, 2, 1.5)])
+def test_without_peer_to_peer_a_message_crosses_pcie_twice(gpus, latencies, shares):
+    gpu, size = device("rtx-3090"), 1e5
+    ring = resolve_fits(gpu.profile)["all_reduce", "pcie_4"]
+    latency_s = ring.launch_s + ring.setup_s * size / (size + ring.setup_bytes)
+    sending_s = shares * size / (32e9 / 2 * ring.link_share)
+    assert gpu.all_reduce(size, gpus) == pytest.approx(latencies * latency_s + sending_s)
+    bridged = fitted(gpu.profile.model_copy(update={"peer_to_peer": True}))
+    assert bridged.all_reduce(size, gpus) < gpu.all_reduce(size, gpus)
+
+
+def test_modules_that_are_each_a_machine_reduce_over_the_network():
+    gpu = device("gh200")
+    assert gpu.all_reduce(4e9, 2) == pytest.approx(4e9 / 40e9, rel=0.001)

@@ -72,6 +72,14 @@ def test_an_instinct_is_found(machine, tmp_path, version, units, memory_gib, nam
     assert local.find_gpu(None)[0].name == name
 
 
+def test_an_mi350x_is_told_from_an_mi355x_by_its_clock(machine, tmp_path):
+    machine("linux")
+    kfd_node(tmp_path, 1, 90500, 4 * 256, 288 * GIB, per_cu=4)
+    with (tmp_path / "nodes/1/properties").open("a") as file:
+        file.write("max_engine_clk_fcompute 2200\n")
+    assert local.find_gpu(None)[0].name == "mi350x"
+
+
 def test_a_radeon_is_found_on_windows(machine):
     names = ("AMD Radeon(TM) Graphics", "AMD Radeon RX 7800 XT")
     machine("win32", reg="".join(f"    DriverDesc    REG_SZ    {name}\n\n" for name in names))

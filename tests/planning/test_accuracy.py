@@ -6,7 +6,7 @@ import pytest
 from benchmarks.fit_engines import ASSUMED, Evidence, Planner, Ranges, shipped_values
 from benchmarks.fit_verify_kernels import VerifyTimings
 from benchmarks.published_runs import fitted_runs, whole_requests
-from benchmarks.serving_accuracy import Points, coverage, length_losses
+from benchmarks.serving_accuracy import SPEEDUPS, Points, coverage, length_losses
 from specplan.cost.attention import Rereads
 from specplan.engines import fitted
 from specplan.planning.recommend import recommend_for
@@ -24,8 +24,13 @@ def ranges(evidence):
 
 def test_the_shipped_parameters_are_the_fit(evidence, ranges):
     assert shipped_values() == pytest.approx(evidence.fit(), rel=0.05)
-    shipped = fitted.SLOWER_ERROR, fitted.FASTER_ERROR, fitted.STEP_ERROR
-    assert shipped == pytest.approx(ranges.errors()[:3], abs=0.05)
+    assert pytest.approx(ranges.fit(), abs=0.03) == fitted.WIDTHS
+
+
+def test_plans_give_the_ranges_that_were_fitted(ranges):
+    for case, ends in zip(ranges.cases, ranges.of(fitted.WIDTHS).T, strict=True):
+        if case.run.measure == "decode speedup":
+            assert np.array(case.prediction.decode_speedup_range)[:, -1] == pytest.approx(ends)
 
 
 def test_plans_use_every_value_as_the_fit_does(evidence):
@@ -43,19 +48,19 @@ def test_the_shipped_rereads_are_the_fit(data):
 def test_errors_on_sources_left_out_of_the_fit(evidence):
     points = Points(evidence.runs, evidence.held_out_predictions(evidence.runs))
     for table, limits in {
-        "cases": (0.08, 0.27),
+        "cases": (0.06, 0.25),
         "decode-dominated": (0.10, 0.30),
         "prefill-heavy": (0.10, 0.38),
         "data-parallel": (0.10, 0.35),
-        "amd": (0.32, 0.47),
+        "amd": (0.30, 0.47),
     }.items():
         assert np.less(points.where(lambda run, table=table: run.table == table).errors, limits).all(), table
 
 
 def test_ranges_hold_and_little_is_lost_by_taking_our_length(ranges):
-    inside, width = coverage(ranges)
-    assert 0.7 <= inside <= 0.9
-    assert width < 1.5
+    for name, keep in SPEEDUPS.items():
+        assert 0.7 <= coverage(ranges, keep)[0] <= 0.93, name
+    assert coverage(ranges)[1] < 1.5
     assert np.less(length_losses(ranges.cases), (0.015, 0.2)).all()
 
 

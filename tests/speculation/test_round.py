@@ -7,11 +7,15 @@ import pytest
 
 from specplan.core.settings import Scenario
 from specplan.cost.forward import forward
-from specplan.cost.passes import PassSize
+from specplan.cost.graphs import GraphMode, Graphs, launches_s
+from specplan.cost.passes import Part, PassSize, Prefill
 from specplan.cost.serving import Overheads
 from specplan.setup.resolve import resolve
 from specplan.speculation.drafter import Draft
-from specplan.speculation.round import speculative_round
+from specplan.speculation.round import launch_wait_s, speculative_round
+from specplan.speculation.server import Errors
+from specplan.speculation.uncertainty import round_doubt
+from specplan.speculation.widths import Widths
 
 BATCH, CONTEXT, DEPTH = 6, 3000, 4
 
@@ -65,8 +69,64 @@ def test_each_overhead_is_paid_so_many_times(server, overhead, in_a_round, in_a_
     assert round_s(paying, 0) - round_s(bare, 0) == pytest.approx(1e-3 * in_a_step, abs=1e-9)
 
 
-def test_a_draft_pass_waits_for_a_host_that_launches_its_layers_slowly(server):
-    bare = server()
-    alone_s = pass_s(bare, bare.drafter.held[0].network, 2, 1)
-    waited_s = np.hypot(alone_s, 32 * 1e-3) - alone_s
-    assert round_s(server(layer_launch_s=1e-3), 1) - round_s(bare, 1) == pytest.approx(waited_s)
+def with_serving(server, **changes):
+    placement = replace(server.placement, serving=replace(server.placement.serving, **changes))
+    return replace(server, placement=placement, draft_placement=placement)
+
+
+def waited_s(alone_s, launches_s):
+    return (alone_s**4 + launches_s**4) ** 0.25 - alone_s
+
+
+@pytest.mark.parametrize(
+    ("graphs", "draft_launches", "verify_launches"),
+    [
+        (Graphs(), 0, 0),
+        (Graphs(draft=GraphMode.PIECEWISE), 32, 0),
+        (Graphs(verify=GraphMode.PIECEWISE), 0, 80),
+        (Graphs(verify=GraphMode.NONE), 0, 3 * 80),
+        (Graphs(most_tokens=2 * BATCH - 1, raised=False), 0, 3 * 80),
+        (Graphs(most_tokens=2 * BATCH, raised=False), 0, 0),
+        (Graphs(most_tokens=1), 0, 0),
+    ],
+)
+def test_a_pass_outside_a_full_graph_waits_for_the_host(server, graphs, draft_launches, verify_launches):
+    bare, slow = server(), with_serving(server(layer_launch_s=1e-3), graphs=graphs)
+    drafting_s = waited_s(pass_s(bare, bare.drafter.held[0].network, 2, 1), draft_launches * 1e-3)
+    verifying_s = waited_s(pass_s(bare, bare.target, 2, 2), verify_launches * 1e-3)
+    assert round_s(slow, 1) - round_s(bare, 1) == pytest.approx(drafting_s + verifying_s)
+    assert round_s(slow, 0) == pytest.approx(round_s(bare, 0))
+
+
+def test_a_step_with_a_prompt_has_its_own_mode_and_no_raised_limit(server):
+    slow = with_serving(
+        server(layer_launch_s=1e-3), graphs=Graphs(prefill=GraphMode.PIECEWISE, most_tokens=512)
+    )
+    for tokens, launches in ((512 - BATCH, 80), (513 - BATCH, 3 * 80)):
+        size = PassSize(BATCH, 1, CONTEXT, 1, prefill=Prefill(1, tokens, 0))
+        assert launch_wait_s(slow.placement, slow.target, size, 0.05) == pytest.approx(
+            waited_s(0.05, launches * 1e-3)
+        )
+
+
+def test_a_recurrent_layer_costs_more_to_launch_and_its_accepted_state_may_be_copied(data):
+    model = data / "configs/Qwen--Qwen3.5-27B.json"
+    hybrid = resolve(Scenario(model=str(model), gpu="h200")).server
+    assert launches_s(GraphMode.PIECEWISE, hybrid.target, 1, 10) == 64 + 48 * 10
+
+    def state_s(server, batch, tokens):
+        size = PassSize(batch, tokens, CONTEXT, tokens)
+        return forward(server.placement, server.target, size).parts[Part.STATE].memory_s
+
+    # One read and four writes, and then one more of each: as many as six tokens need without the copy.
+    copying = with_serving(hybrid, commits_state=True)
+    assert state_s(copying, BATCH, 4) == pytest.approx(state_s(hybrid, BATCH, 6))
+    assert state_s(copying, BATCH, 1) == state_s(hybrid, BATCH, 1)
+
+
+def test_a_range_widens_with_the_hosts_share_and_with_each_class():
+    longer, shorter = round_doubt(Errors(host=np.log(3)), np.array(0.5), 0, 0.1)
+    assert (np.exp(longer), shorter) == pytest.approx((0.9 + 0.1 * 3, 0))
+    widths = Widths(added=1, any_server=0.03, sparse=0.04, several_gpus=0.12, amd=0.84)
+    classes = [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, 1)]
+    assert [widths.whole(*one) for one in classes] == pytest.approx([0.03, 0.05, 0.13, 0.85])

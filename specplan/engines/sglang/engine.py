@@ -15,7 +15,7 @@ ENGINE = Engine(
     title="SGLang",
     version="1.0.1",
     attention=BACKENDS,
-    serving=replace(fitted_serving(GraphMode.PIECEWISE), mixes_prefill=False),
+    serving=replace(fitted_serving(GraphMode.PIECEWISE), mixes_prefill=False, commits_state=True),
     as_run=as_run,
     limits=LIMITS,
     budget=SglangBudget,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specplan.cost.graphs import GraphMode, Graphs
+from specplan.cost.graphs import GraphMode
 from specplan.engines import kernels
 from specplan.engines.spec import Running, ServerSpec
 
@@ -11,7 +11,7 @@ _OVERLAPS = (0, 14)
 _XQA_ON_SM120 = (0, 28)
 _XQA_ON_HOPPER = (0, 32)
 _NEW_RUNNER = (0, 35)
-"""Triton splits the context of a verify step, FlashInfer captures one on Ampere, and lookups always draft."""
+"""Triton splits a verify step's context. Drafters and FlashInfer have full graphs. Lookups always draft."""
 
 _GRAPH_TOKENS = 512
 _BLACKWELL_GRAPH_TOKENS = 8192
@@ -33,7 +33,12 @@ def as_run(spec: ServerSpec, usual: Running) -> Running:
 
     serving, on_gpu = usual.serving, spec.profile.kind == "gpu"
     most_tokens = _BLACKWELL_GRAPH_TOKENS if major == 10 and new else _GRAPH_TOKENS
-    graphs = Graphs(GraphMode.FULL, verify, GraphMode.PIECEWISE, most_tokens, serving.graphs.raised)
+    graphs = serving.graphs._replace(
+        verify=verify,
+        prefill=GraphMode.PIECEWISE,
+        draft=GraphMode.FULL if new else GraphMode.PIECEWISE,
+        most_tokens=most_tokens,
+    )
     serving = replace(
         serving,
         graphs=graphs if on_gpu else serving.graphs,
