@@ -68,9 +68,7 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
     if plan.tp > NODE_GPUS:
         notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
     if plan.engine_version and not engine.version.startswith(plan.engine_version):
-        notes.append(
-            f"Only the memory follows release {plan.engine_version}, which may lack some of these flags."
-        )
+        notes.append(f"The plan follows release {plan.engine_version}, which may lack some of these flags.")
     return notes
 
 
