@@ -10,7 +10,7 @@ llama-cpp-python:
     cmake --build build -j --target llama-server
 
 Then run `LLAMA_SERVER=build/bin/llama-server python -m benchmarks.llama_cpp` on an idle machine. It takes
-about fifteen minutes and 16 GB of memory, and the first time also writes 3.7 GB of GGUF files under .tools/.
+about ten minutes and 12 GB of memory, and the first time also writes 3.7 GB of GGUF files under .tools/.
 """
 
 import tempfile
@@ -35,7 +35,7 @@ from specplan.runner.turns import Lane, Turns
 from specplan.validation.local.models import tokenize
 from specplan.validation.prompts import read_prompts, split_prompts
 
-NEW_TOKENS, LONG = 64, 4096
+NEW_TOKENS, LONG = 48, 4096
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ def races() -> list[Race]:
     short = tokenize(TARGET, split_prompts(read_prompts(None), 3)[0])
     gated = (12, "--spec-draft-p-min 0.75")
     return [
-        Race("Short", short, 1, (0, 2, 3, 5, 7), ((0, ""), (2, ""), (3, ""), (5, ""), gated)),
-        Race("4k", [long], 3, (2, 3, 5), ((2, ""), (3, ""), (3, "-fa off"))),
+        Race("Short", short, 1, (0, 3, 5, 7), ((0, ""), (2, ""), (3, ""), (5, ""), gated)),
+        Race("4k", [long], 2, (3, 5), ((3, "-fa on"), (3, "-fa off"))),
     ]
 
 
-def start_peer(stack: ExitStack, length: int, flags: str) -> str:
-    command = f"llama-server -m {convert(TARGET, 'F16')} -c {LONG + 256} -np 1 --cache-ram 0 {flags}"
+def start_peer(stack: ExitStack, context: int, length: int, flags: str) -> str:
+    command = f"llama-server -m {convert(TARGET, 'F16')} -c {context} -np 1 --cache-ram 0 {flags}"
     command += f" -t {torch.get_num_threads()}"
     if length:
         command += f" -md {convert(DRAFT, 'F16')} --spec-type draft-simple --spec-draft-n-max {length}"
@@ -114,7 +114,7 @@ def run(race: Race, pair: Pair) -> tuple[Results, Results]:
     ways = [Options(NEW_TOKENS, length) for length in race.lengths]
     turns = Turns(pair.target, pair.drafter, race.prompts, ways)
     with ExitStack() as stack:
-        urls = [start_peer(stack, *way) for way in race.peers]
+        urls = [start_peer(stack, max(map(len, race.prompts)) + 4 * NEW_TOKENS, *way) for way in race.peers]
         for index, prompt in enumerate(race.prompts):
             turns.load(index)
             for url in urls:
@@ -167,7 +167,7 @@ def main() -> None:
         ),
         f"{TARGET} drafted by {DRAFT}, with float16 weights on both sides: batch 1, greedy, up to "
         f"{NEW_TOKENS} new tokens, prefill apart. Short is three built-in prompts. 4k is a part of Python's "
-        "manual with a question, answered three times. The two take turns on each reply. llama.cpp's cache "
+        "manual with a question, answered twice. The two take turns on each reply. llama.cpp's cache "
         "is float16 and ours float32, so a near-tie can go either way.",
         table(("Context", "Draft length", "specplan, tokens/s", "llama.cpp, tokens/s"), rates),
     )
