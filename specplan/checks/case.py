@@ -158,6 +158,7 @@ class Case:
         lack = self.setup.drafter and self.setup.drafter.hypothetical
         return (
             self.setup.obstacle
+            or self.setup.request_refusal
             or (lack and f"{lack} Add them to its config, or choose another method.")
             or None
         )

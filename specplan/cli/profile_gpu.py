@@ -18,7 +18,7 @@ def command(
     output_format: Annotated[PageFormat, FORMAT] = PageFormat.TERMINAL,
     output: Output = None,
 ) -> None:
-    """Measure this machine's GPU, or its CPU if it has none. Takes about a minute.
+    """Measure this machine's GPU, or its CPU if it has none. Takes a minute or two.
 
     The profile is kept in your data folder, where the other commands find it. --output also writes it to a
     file that --gpu takes on any machine.

@@ -137,6 +137,13 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
                 "host-memory", f"What is offloaded takes {needed} of the host's {units.size(host)} of RAM."
             )
         return
+    if host and memory.host_bytes > host and not setup.profile.unified_memory:
+        notes.warn(
+            "weights-too-large",
+            f"What is offloaded takes {units.size(memory.host_bytes)}, and the host has {units.size(host)} "
+            "of RAM. No speed holds for this setup. Offload less, or choose a smaller --weight-dtype.",
+        )
+        return
     where, remedy = f"{setup.layout.gpus} × {setup.profile.name}", _what_would_fit(setup, verified_tokens)
     context = setup.context
     room, plain_room = memory.kv_tokens // context, memory.baseline_kv_tokens // context

@@ -26,8 +26,21 @@ def engine_settings(
     setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
 ) -> EngineSettings | None:
     """What to paste into the setup's engine, or None where `engine_plan` gives none."""
+    if setup.layout.disaggregated:
+        ranges = _decoding_ranges(setup, ranges)
     plan = engine_plan(setup, ranges, is_schedule=is_schedule)
     return export(setup.engine, plan) if plan and setup.engine else None
+
+
+def _decoding_ranges(setup: Setup, ranges: Sequence[DraftRange]) -> list[DraftRange]:
+    """The same in the batches of the decoding server, which does not count the requests in prefill."""
+    found: list[DraftRange] = []
+    for first, last, length in ranges:
+        most = ceil(setup.predict([length], last).served.cached[-1])
+        least = found[-1].max_batch + 1 if found else most if first == last else 1
+        if least <= most:
+            found.append(DraftRange(least, most, length))
+    return found
 
 
 def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool) -> EnginePlan | None:
@@ -47,10 +60,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         return float((server if depth else server.plain).memory.sequences(context, verified - 1, setup.batch))
 
     requests = int(room(setup.context))
-    # Requests in prefill elsewhere take no room here.
-    if requests < setup.load.streams * (
-        1 if is_schedule or server.layout.disaggregated else ranges[-1].max_batch
-    ):
+    if requests < setup.load.streams * (1 if is_schedule else ranges[-1].max_batch):
         return None
     target, target_revision, target_on_hub = _checkpoint(scenario.model)
     separate = drafter.method.traits.weights and not (drafter.bundled and scenario.draft is None)

@@ -5,6 +5,7 @@ from typing import Any
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
 from specplan.core.keywords import takes
+from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.engines.plan import DraftRange
 from specplan.engines.table import get_engine
@@ -98,7 +99,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         acceptance=explain.acceptance(setup.expectation, length) if setup.expectation else None,
         hypothetical=bool(drafter and drafter.hypothetical),
         obstacle=setup.obstacle,
-        methods=[] if drafter else _method_gains(setup),
+        methods=[] if drafter else _method_gains(setup, notes),
         end_to_end=explain.end_to_end(setup, prediction, chosen),
         traffic=setup.inputs.traffic,
         engine_settings=engine_settings(setup, ranges, is_schedule=False) if memory.fits else None,
@@ -143,7 +144,7 @@ def _longest_suited(setup: Setup) -> tuple[int, Prediction]:
     )
 
 
-def _method_gains(setup: Setup) -> list[MethodGain]:
+def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
     """What `recommend` gives with each common method, on as many GPUs as that method needs."""
     gains = []
     for method in usual_methods(setup.engine, setup.target):
@@ -153,6 +154,8 @@ def _method_gains(setup: Setup) -> list[MethodGain]:
             continue  # the engine refuses this method with the scenario's other settings
         if drafting.expectation is None:
             continue
+        if setup.load.streams > 1:  # what is typical of text does not hold for such a load
+            notes.extend(note for note in drafting.notes if note.key == "image-acceptance")
         length, prediction = drafting.choose()
         index = prediction.lengths.index(length)
         (one,) = explain.candidates(prediction, [length])

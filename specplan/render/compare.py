@@ -85,8 +85,9 @@ def _show_entries(page: Page, result: Comparison, entries: list[Entry], detail: 
         if one.runs
     }
     several = len({one.gpu for one in entries}) > 1
+    after = ", after the first token and" if result.with_prefill else ""
     page.heading(
-        f"Tokens/s for each user without speculation: {', '.join(plain.values())}"
+        f"Tokens/s for each user{after} without speculation: {', '.join(plain.values())}"
         if plain
         else f"On {' or '.join(dict.fromkeys(_cards(result, one) for one in entries))}"
     )
@@ -119,6 +120,7 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
     if not entries:
         return
     rates = [one.tokens_per_s_per_user or 0 for one in entries]
+    bars = rates if several else [one.speedup or 0 for one in entries]
     name_columns = _NAME_COLUMNS - 6 * (several or detail.full)
     columns = {
         "drafter": [
@@ -134,7 +136,7 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
     if detail.full:
         columns["accepts"] = [f"{one.accept_length:.2f}" for one in entries]
         columns["needs"] = [_needs(one) for one in entries]
-    show_table(page, columns, () if detail.full else rates)
+    show_table(page, columns, () if detail.full else bars)
     if any(one.hypothetical for one in entries):
         page.text("* Hypothetical: the model has no such layers.", "dim", prefix="  ")
     if detail.full:

@@ -75,7 +75,8 @@ def _does_not_fit(result: Recommendation) -> str:
             "of this length"
         )
     what = "one sequence of this length" if result.memory.kv_tokens else "the weights"
-    return f"Does not fit: there is no room for {what} on {gpus(result.gpus, result.gpu)}"
+    host = " and its host" if result.memory.host_bytes else ""
+    return f"Does not fit: there is no room for {what} on {gpus(result.gpus, result.gpu)}{host}"
 
 
 def subject(result: Recommendation) -> str:

@@ -191,6 +191,13 @@ def _note_limits(setup: Setup, notes: Notes) -> None:
             "position-limit",
             f"A context of {spec.context:,} passes the target's position limit of {limit:,}.",
         )
+    traffic = setup.inputs.traffic
+    if limit_share := traffic and _share_past(traffic.sample, spec.target.max_positions):
+        notes.warn(
+            "position-limit",
+            f"About {limit_share:.0%} of the traffic's requests pass the model's "
+            f"{spec.target.max_positions:,} positions, and a server would refuse them.",
+        )
     if draft and (limit := draft.max_positions) and spec.context > limit:
         notes.warn(
             "drafter-position-limit",
@@ -202,6 +209,14 @@ def _note_limits(setup: Setup, notes: Notes) -> None:
             f"A tree of {scenario.tree_tokens} tokens, root included, cannot be {scenario.draft_length} "
             "deep: raise tree_tokens (--tree-tokens) or lower draft_length."
         )
+
+
+def _share_past(requests: list[tuple[int, int]], limit: int | None) -> float:
+    return (
+        sum(prompt + output > limit for prompt, output in requests) / len(requests)
+        if limit and requests
+        else 0
+    )
 
 
 def _note_unused(scenario: Scenario, method: Method | None, measured: bool, notes: Notes) -> None:

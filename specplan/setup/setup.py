@@ -87,8 +87,12 @@ class Setup:
     def request_refusal(self) -> str | None:
         """Why a server refuses the load's requests, if their shape passes the model's position limit."""
         load, limit = self.load, self.target.max_positions
-        tokens = (load.prompt_tokens or 0) + (load.output_tokens or 0)
-        if not (limit and self.scenario.prompt_tokens and load.has_shape and tokens > limit):
+        if not (limit and load.has_shape):
+            return None
+        # A preset's prompt and context are already cut to the limit.
+        own = self.scenario.prompt_tokens or self.inputs.traffic
+        tokens = (load.prompt_tokens or 0) + (load.output_tokens or 0) if own else 0
+        if (tokens := max(tokens, self.scenario.context or 0)) <= limit:
             return None
         return (
             f"A request of {tokens:,} tokens passes {self.target.name}'s limit of {limit:,} positions, so a "

@@ -164,11 +164,12 @@ def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expe
     token_s = busy_s / accept_length
     concurrent = concurrent + np.zeros_like(token_s)
     served = Served(None, concurrent, concurrent, running, token_s, 0 * token_s, running / token_s)
-    if requests := load.requests(context):
-        served = LoadedServer(server, load.streams, accept_length, round_at).serve(requests, served, places)
-
     # Plain decoding may have to wait for the cache too: only the excess is the drafter's cost.
     queue_s = busy_s * (running[..., :1] / running - 1)
+    if requests := load.requests(context):
+        served = LoadedServer(server, load.streams, accept_length, round_at).serve(requests, served, places)
+        if server.layout.disaggregated:  # the decoding GPUs never see the requests in prefill
+            (busy_s, one), queue_s = round_at(served.running), 0 * queue_s
     verified = np.asarray(draft.verified)
     return Prediction(
         server,

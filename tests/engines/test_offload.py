@@ -62,3 +62,4 @@ def test_the_hosts_memory_is_counted(llama):
     needed_gib = plan().memory.host_bytes / GIB
     assert plan(host_memory_gib=1.01 * needed_gib).memory.fits
     assert not plan(host_memory_gib=0.99 * needed_gib).memory.fits
+    assert "Offload less" in " ".join(plan(host_memory_gib=1).warnings)

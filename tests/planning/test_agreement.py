@@ -178,4 +178,5 @@ def test_nothing_beats_the_cards_bandwidth(case):
     assert plan.baseline_step_s >= least_s
     for one in plan.candidates:
         assert one.verify_s >= least_s
-        assert one.decode_speedup <= one.accept_length * (1 + 1e-9)
+        if not plan.scenario.disaggregated:  # where faster decoding also leaves a smaller batch
+            assert one.decode_speedup <= one.accept_length * (1 + 1e-9)

@@ -98,6 +98,43 @@ def test_requests_in_prefill_elsewhere_are_among_the_batch(qwen):
     assert requests_per_s * request.request_s == pytest.approx(32)
 
 
+def test_a_decode_server_is_costed_and_exported_at_the_batch_that_decodes(qwen):
+    server = qwen | {
+        "method": "eagle3",
+        "prompt_tokens": "16k",
+        "output_tokens": 64,
+        "disaggregated": True,
+        "tp": 2,
+    }
+    plan = recommend(**server, batch=64)
+    request = plan.end_to_end
+    assert plan.memory.kv_tokens < 64 * 16_384
+    assert plan.engine_settings
+    assert plan.baseline_step_s == pytest.approx(request.baseline_time_per_token_s)
+    assert plan.decode_speedup == pytest.approx(request.baseline_time_per_token_s / request.time_per_token_s)
+    assert capacity(**server, requests_per_s=50).engine_settings
+
+    table = schedule(**server | {"prompt_tokens": "4k"})
+    exported = json.loads(table.engine_settings.text)["num_speculative_tokens_per_batch_size"]
+    point = recommend(
+        **server | {"prompt_tokens": "4k"}, batch=table.ranges[0].max_batch, draft_length=exported[0][2]
+    )
+    decoding = point.scenario.batch * (
+        1 - point.end_to_end.time_to_first_token_s / point.end_to_end.request_s
+    )
+    assert exported[0][1] == pytest.approx(decoding, abs=2)
+
+
+def test_an_assumed_mtp_layer_costs_what_a_real_one_does(llama, config):
+    server = {"method": "mtp", "gpu": "g6e.12xlarge", "weight_dtype": "Q4_K_M", "draft_length": 5}
+    real = recommend(model=config(num_nextn_predict_layers=1), **server)
+    assert recommend(**llama, **server).speedup == pytest.approx(real.speedup, rel=0.005)
+
+
+def test_a_bare_plan_for_images_says_that_its_acceptance_is_of_text(llama):
+    assert "acceptance is for text" in " ".join(recommend(**llama, gpu="h100", workload="image").warnings)
+
+
 def test_past_a_full_cache_a_step_is_that_of_the_requests_that_run(qwen):
     plan = recommend(**qwen, method="eagle3", batch=128, context="32k")
     running = plan.memory.baseline_kv_tokens // 32_768
@@ -152,8 +189,20 @@ def test_llama_cpp_is_given_room_for_the_longest_requests_of_the_traffic(llama, 
     assert tokens <= plan.memory.baseline_kv_tokens
 
 
-def test_requests_that_a_server_refuses_get_no_fleet_and_no_command(qwen):
-    load = qwen | {"prompt_tokens": "100k", "output_tokens": 512, "method": "eagle3"}
+def test_traffic_that_partly_passes_the_position_limit_is_counted(qwen, tmp_path):
+    (tmp_path / "log.csv").write_text("prompt_tokens,output_tokens\n" + "60000,100\n" * 20 + "500,100\n" * 80)
+    assert "20% of the traffic's requests" in " ".join(
+        recommend(**qwen, traffic=tmp_path / "log.csv").warnings
+    )
+
+
+@pytest.mark.parametrize("key", ["prompt_tokens", "context", "traffic"])
+def test_requests_that_a_server_refuses_get_no_fleet_and_no_command(qwen, tmp_path, key):
+    (tmp_path / "log.csv").write_text("prompt_tokens,output_tokens\n" + "100000,512\n" * 9)
+    long = {key: str(tmp_path / "log.csv") if key == "traffic" else "100k"}
+    load = qwen | long | {"model": str(qwen["model"]), "output_tokens": 512, "method": "eagle3"}
+    (tmp_path / "specplan.yaml").write_text(json.dumps(load | {"checks": {"min_speedup": 0.5}}))
+    assert not specplan.check(tmp_path).passed
     with pytest.raises(SpecplanError, match="limit of 40,960 positions"):
         capacity(**load, requests_per_s=1)
     assert recommend(**load).engine_settings is None

@@ -25,7 +25,8 @@ def own_drafting(drafter: Drafter, target: Architecture) -> Drafter:
     if _replays(target, drafter.method):
         drafter = replace(drafter, rollback_s=partial(_replay_s, target))
     # An MTP head that comes in a file of its own (Gemma 4's) reads the target's cache, and keeps none.
-    if drafter.method is Method.DRAFT_MODEL or (drafter.method is Method.MTP and drafter.bundled):
+    own_layers = drafter.method is Method.MTP and (drafter.bundled or drafter.hypothetical)
+    if drafter.method is Method.DRAFT_MODEL or own_layers:
         drafter = replace(drafter, passes=partial(_passes_with_verify, drafter))
     return drafter
 
