@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+NGRAM_MATCH = range(2, 5)
+"""The lengths of the matches that an n-gram lookup tries, longest first, wherever we can set them."""
+
 
 class Method(StrEnum):
     DRAFT_MODEL = "draft-model"

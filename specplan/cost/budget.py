@@ -39,8 +39,6 @@ class Footprint(NamedTuple):
     vocab_size: int
     layers: int
     tp: int
-    attention_dp: int
-    all_to_all: bool
     latent_attention: bool
     indexed_positions: int
     """The position limit of a model whose attention is sparse, or else 0."""
@@ -64,6 +62,13 @@ class Budget:
     """The GPU shares this memory with the CPU."""
     release: tuple[int, ...] | None = None
     """The engine's version. None is the one that specplan exports to."""
+    model_type: str | None = None
+    vision_size: tuple[int, int] | None = None
+    """Both are the target's."""
+    attention_dp: int = 1
+    decode_only: bool = False
+    uses_deepep: bool = False
+    """Tokens go to their experts by DeepEP's all-to-all."""
     given_fraction: float | None = None
     workspace: Workspace = _FITTED_WORKSPACE
     correction_bytes: float = 0
@@ -92,6 +97,10 @@ class Budget:
         """The value of the engine's memory setting."""
         return self.given_fraction or self.default_fraction
 
+    def fraction_for(self, use: Footprint) -> Numbers:
+        """`fraction`, of an engine whose default depends on what it serves."""
+        return self.fraction
+
     @property
     def fraction_meaning(self) -> str:
         return f"The engine may take {self.fraction:.0%} of the memory"
@@ -109,6 +118,11 @@ class Budget:
     def max_requests(self) -> int:
         """The most requests that the engine's defaults make room for."""
         return 16
+
+    @property
+    def replays_states(self) -> bool:
+        """Whether a flag makes it replay the accepted tokens, in place of keeping a state for each draft."""
+        return False
 
     def states(self, block: Recurrent) -> tuple[int, int]:
         """The recurrent states that a sequence holds, and how many more it holds for each drafted token."""

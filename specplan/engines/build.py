@@ -47,6 +47,7 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         mtp_modules=target.mtp_layers,
         depth_limit=drafter.max_draft_length,
         bundled=drafter.bundled,
+        release=placement.budget.release,
     )
     return Server(
         engine=spec.engine,
@@ -75,7 +76,9 @@ def memory_use(spec: ServerSpec, costing: Costing) -> Callable[[Layout], MemoryU
     one = _placements(spec, Layout(), costing, Notes())[0]
 
     def held(layout: Layout) -> MemoryUse:
-        placement = Placement(one.device, one.kernel, one.serving, layout, one.kv_dtype, one.budget)
+        plain = layout.attention_dp == 1 and not layout.disaggregated
+        budget = one.budget if plain else budget_for(spec, layout, Notes())
+        placement = Placement(one.device, one.kernel, one.serving, layout, one.kv_dtype, budget)
         return MemoryUse(spec.target, placement, spec.drafter, placement)
 
     return held
@@ -85,7 +88,7 @@ def _placements(
     spec: ServerSpec, layout: Layout, costing: Costing, notes: Notes
 ) -> tuple[Placement, Placement]:
     """The target's and the drafter's. A drafter is divided as the target is, but stays off the host."""
-    kv_dtype, budget = cache_dtype(spec), budget_for(spec, notes)
+    kv_dtype, budget = cache_dtype(spec), budget_for(spec, layout, notes)
     backend, kernel, serving, _ = choose_running(spec, layout, kv_dtype, costing.serving, budget.release)
     placement = Placement(
         costing.device, kernel, serving, layout, kv_dtype, budget, costing.offload, backend=backend
@@ -119,4 +122,8 @@ def build_drafter(
         lambda network: with_weight_dtype(network, scenario.draft_dtype, Notes(), gguf=engine.reads_gguf),
     )
     drafter = METHODS[method](request)
+    block, asked = drafter.max_draft_length, scenario.draft_length or 0
+    if engine.limits.widens_own_block and drafter.bundled and block and asked > block:
+        note = f"The drafter was trained for {block} tokens, and is assumed to stay as good for {asked}."
+        drafter = replace(drafter, max_draft_length=asked, assumptions=(*drafter.assumptions, note))
     return engine.own_drafting(drafter, target) if engine.own_drafting else drafter

@@ -1,16 +1,17 @@
 """The record that describes an engine. Code outside `engines/` asks it for traits, not for a name."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from specplan.core.dtypes import Dtype
+from specplan.core.dtypes import Dtype, WeightFormat
 from specplan.core.methods import Method
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.cost.attention_kernel import AttentionKernel
 from specplan.cost.budget import Budget
 from specplan.cost.layout import Layout
+from specplan.cost.placement import Placement
 from specplan.cost.serving import Serving
 from specplan.engines.plan import EnginePlan, Written
 from specplan.engines.spec import Costing, Remedy, Running, ServerSpec
@@ -55,6 +56,7 @@ class DrafterLengths(NamedTuple):
     mtp_modules: int
     depth_limit: int | None
     bundled: bool
+    release: tuple[int, ...] | None
 
 
 LengthRule = Callable[[Method, int, DrafterLengths], str | None]
@@ -81,11 +83,21 @@ class Limits:
     """The methods whose drafts can be verified as a tree."""
     kv_dtypes: Collection[Dtype] = ()
     """The KV cache types that it can be asked for."""
+    cache_follows_model: bool = False
+    """A 16-bit cache has the model's own 16-bit type, whichever of the two was asked for."""
+    lacks_weights: Callable[[WeightFormat], bool] = lambda _: False
+    """Whether the release that we export to cannot load such a checkpoint on NVIDIA's GPUs."""
     length_rule: LengthRule | None = None
+    widens_own_block: bool = False
+    """It runs a drafter in the target's checkpoint past its trained block. That is planned only if asked."""
     max_speculative_batch: int | None = None
     """The largest batch at which it speculates. None if there is no limit."""
-    cache_rule: Callable[[Dtype, Method], str | None] | None = None
-    """Says why the engine refuses a method with a KV type, or gives None."""
+    obstacles: Callable[[ServerSpec, Placement], Iterable[str]] = lambda _spec, _placement: ()
+    """Why it would not start, by rules that no other engine has."""
+    context_limit: Callable[[ServerSpec], int | None] = lambda _: None
+    """The positions to which the drafter lowers the whole server's limit, if it does."""
+    own_cache: Callable[[ServerSpec], Dtype | None] = lambda _: None
+    """The KV type that it gives a model by itself, where that is not the model's own type."""
     no_trees_with: Collection[Literal["latent", "sparse", "sliding-window"]] = ()
     """The kinds of attention with which it verifies only chains."""
     compressed_attention_methods: Collection[Method] | None = None

@@ -36,14 +36,16 @@ def write_settings(name: EngineName, plan: EnginePlan) -> Written:
         raise SpecplanError(f"specplan writes no settings for {engine.title}. Choose another --engine.")
     require_method(name, plan.method, tree=plan.tree_tokens is not None)
     for _, _, length in plan.ranges:
-        reason = length_refusal(engine, plan.method, length, plan.mtp_modules, plan.depth_limit, plan.bundled)
+        reason = length_refusal(
+            engine, plan.method, length, plan.mtp_modules, plan.depth_limit, plan.bundled, plan.release
+        )
         if reason:
             raise SpecplanError(
                 f"{engine.title} cannot draft {length} tokens with {plan.method}: {reason}. "
                 "Choose another draft_length (--draft-length), or leave it out to search."
             )
     notes: list[str] = []
-    for adapt in (_without_schedule, _with_known_dtypes, _with_checkpoints):
+    for adapt in (without_schedule, _with_known_dtypes, _with_checkpoints):
         plan = adapt(plan, engine, notes)
     if not plan.draft_length:
         notes.insert(0, "Plain decoding is the plan, so there is nothing to set for speculation.")
@@ -72,7 +74,7 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
     return notes
 
 
-def _without_schedule(plan: EnginePlan, engine: Engine, notes: list[str]) -> EnginePlan:
+def without_schedule(plan: EnginePlan, engine: Engine, notes: list[str]) -> EnginePlan:
     """If the engine cannot follow a schedule, keep only the first range in which the plan speculates."""
     if not plan.is_schedule:
         return plan

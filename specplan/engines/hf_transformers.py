@@ -1,6 +1,6 @@
 """Hugging Face Transformers, whose settings are Python code and not a command."""
 
-from specplan.core.methods import Method
+from specplan.core.methods import NGRAM_MATCH, Method
 from specplan.cost.serving import Overheads
 from specplan.engines import kernels
 from specplan.engines.engine import Backends, DrafterLengths, Engine, Limits
@@ -17,7 +17,7 @@ _LOADERS = {
 
 
 def _length_rule(method: Method, length: int, drafter: DrafterLengths) -> str | None:
-    mtp_modules, depth_limit, _ = drafter
+    mtp_modules, depth_limit = drafter.mtp_modules, drafter.depth_limit
     if method is Method.MTP and length != mtp_modules:
         return f"it drafts one token for each MTP module, so always {mtp_modules}"
     if method is Method.DFLASH and depth_limit and length != depth_limit:
@@ -42,7 +42,7 @@ def _load(loader: str, name: str | None, revision: str | None) -> str:
 def _speculation(plan: EnginePlan) -> tuple[list[str], str]:
     """The statements before `generate`, and its arguments."""
     if plan.method is Method.NGRAM:
-        return [], f"prompt_lookup_num_tokens={plan.draft_length}"
+        return [], f"prompt_lookup_num_tokens={plan.draft_length}, max_matching_ngram_size={NGRAM_MATCH[-1]}"
     if plan.method is Method.MTP:
         return [], "use_mtp=True"
     if plan.method is Method.LAYER_SKIP:

@@ -49,7 +49,7 @@ def smallest_layout(spec: ServerSpec, sequences: int, context: int, notes: Notes
     held = memory_use(spec, usual_costing(spec, one, Notes()))
 
     def cache_tokens(tp: int) -> float:
-        memory = held(Layout(tp, one.ep, one.attention_dp))
+        memory = held(Layout(tp, one.ep, one.attention_dp, disaggregated=one.disaggregated))
         too_large = memory.weight_bytes > memory.placement.budget.total_bytes
         return 0.0 if too_large else context * float(memory.sequences(context, 0, sequences))
 

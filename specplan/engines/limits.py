@@ -35,6 +35,7 @@ def length_refusal(
     mtp_modules: int,
     depth_limit: int | None,
     bundled: bool = False,
+    release: tuple[int, ...] | None = None,
 ) -> str | None:
     """Why the drafter or the engine refuses `length`, or None if both accept it."""
     if depth_limit is not None and length > depth_limit:
@@ -42,4 +43,4 @@ def length_refusal(
     rule = engine.limits.length_rule
     if rule is None or length == 0:
         return None
-    return rule(method, length, DrafterLengths(max(mtp_modules, 1), depth_limit, bundled))
+    return rule(method, length, DrafterLengths(max(mtp_modules, 1), depth_limit, bundled, release))

@@ -7,6 +7,8 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName, Origin
 from specplan.core.notes import Notes
 from specplan.cost.budget import GIB, Budget
+from specplan.cost.layout import Layout
+from specplan.engines.plan import has_deepep
 from specplan.engines.spec import ServerSpec
 from specplan.engines.table import get_engine
 from specplan.engines.versions import is_current, require_checkout
@@ -38,15 +40,15 @@ def unified_bytes(profile: Profile) -> float:
 
 
 def cache_dtype(spec: ServerSpec) -> Dtype:
-    """The given KV type, or else the config's. An engine that lacks the config's type ignores it."""
-    precision = spec.target.precision
+    """The given KV type, or else the config's if the engine has it, or else the engine's choice."""
+    precision, limits = spec.target.precision, get_engine(spec.engine).limits
     configured = precision.kv_dtype
-    if spec.engine and configured not in get_engine(spec.engine).limits.kv_dtypes:
+    if spec.engine and configured not in limits.kv_dtypes:
         configured = None
-    return spec.scenario.kv_dtype or configured or precision.dtype
+    return spec.scenario.kv_dtype or configured or limits.own_cache(spec) or precision.dtype
 
 
-def budget_for(spec: ServerSpec, notes: Notes) -> Budget:
+def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
     scenario, profile = spec.scenario, spec.profile
     on_cpu = profile.kind == "cpu"
     engine = get_engine(spec.engine or (EngineName.SPECPLAN if on_cpu else None))
@@ -57,6 +59,11 @@ def budget_for(spec: ServerSpec, notes: Notes) -> Budget:
         on_cpu=on_cpu,
         unified=profile.unified_memory,
         release=_release(scenario.engine_version, spec.engine, notes),
+        model_type=spec.target.model_type,
+        vision_size=spec.target.vision_size,
+        attention_dp=layout.attention_dp,
+        decode_only=layout.disaggregated,
+        uses_deepep=has_deepep(layout.tp, layout.ep, layout.attention_dp, profile.compute_capability),
         given_fraction=scenario.memory_fraction,
         correction_bytes=spec.cache_correction_bytes,
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from specplan.core.dtypes import Dtype, WeightType
+from specplan.core.dtypes import UNQUANTIZED, Dtype, WeightType
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.records import Record
@@ -13,6 +13,11 @@ from specplan.engines.flags import Command
 TARGET_PLACEHOLDER = "YOUR_MODEL"
 DRAFTER_PLACEHOLDER = "YOUR_DRAFTER"
 _USUAL_BRANCHES = 4  # SGLang's default for a tree
+
+
+def has_deepep(tp: int, ep: int, attention_dp: int, compute_capability: tuple[int, int] | None) -> bool:
+    """Whether tokens go to their experts by DeepEP's all-to-all, which needs Hopper or later."""
+    return attention_dp > 1 and ep == tp and (compute_capability or (0,))[0] in (9, 10)
 
 
 class DraftRange(NamedTuple):
@@ -74,6 +79,8 @@ class EnginePlan:
     attention_backend: str | None = None
     memory_fraction: float | None = None
     engine_version: str | None = None
+    release: tuple[int, ...] | None = None
+    """The numbers in `engine_version`. None is the release that we export to."""
     context: int = 2048
     sequence_tokens: int = 2048
     """The length that a request reaches by the end of its reply."""
@@ -82,6 +89,9 @@ class EnginePlan:
     target_positions: int | None = None
     drafter_positions: int | None = None
     """Each model's position limit, where its config is known and states one."""
+    drafter_scales_rope: bool = False
+    context_limit: int | None = None
+    """The positions to which the drafter lowers the server's limit."""
     room: int | None = None
     """The requests that the KV cache holds at the plan's context, over all attention groups."""
     default_requests: int = 256
@@ -89,6 +99,9 @@ class EnginePlan:
     """The engine's default limits on this GPU: requests at once, and tokens in a step."""
     recurrent: bool = False
     """The target has layers with a recurrent state."""
+    replays_states: bool = False
+    """The plan counts on replaying the accepted tokens, in place of a state for each drafted one."""
+    compressed_attention: bool = False
     has_own_code: bool = False
     """The target's checkpoint holds Python code."""
     holds_longest: bool = True
@@ -125,7 +138,7 @@ class EnginePlan:
             self.in_each_group(min(one.max_batch, self.running_batch))
             * (self.tree_tokens if self.tree_tokens and one.draft_length else one.draft_length + 1)
             for one in self.ranges
-            if one.min_batch <= self.running_batch
+            if one.min_batch <= self.running_batch or one is self.ranges[0]
         )
 
     @property
@@ -134,10 +147,14 @@ class EnginePlan:
         return "fp8" if self.checkpoint_differs and self.weight_dtype is Dtype.FP8 else None
 
     @property
+    def dtype(self) -> str | None:
+        """The type to compute in, if one was asked for. By default a 32-bit checkpoint runs in 16 bits."""
+        plain = isinstance(self.weight_dtype, Dtype) and self.weight_dtype in UNQUANTIZED
+        return Dtype(str(self.weight_dtype)).torch_name if plain else None
+
+    @property
     def uses_deepep(self) -> bool:
-        """Whether tokens go to their experts by DeepEP's all-to-all, which needs Hopper or later."""
-        wide = self.attention_dp > 1 and self.ep == self.tp
-        return wide and self.compute_capability is not None and self.compute_capability[0] in (9, 10)
+        return has_deepep(self.tp, self.ep, self.attention_dp, self.compute_capability)
 
     @property
     def tree_branches(self) -> int:
@@ -168,7 +185,7 @@ class EngineSettings(Record):
 
     engine: EngineName
     version: str
-    """The engine's release whose conventions these follow, with its name: "vLLM 0.35.0"."""
+    """The engine's release whose conventions these follow, with its name: "vLLM 0.36.0"."""
     command: str
     """A shell command that starts the server. For Transformers, Python."""
     text: str

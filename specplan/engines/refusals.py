@@ -26,7 +26,10 @@ def first_obstacle(spec: ServerSpec, placement: Placement, notes: Notes) -> str 
         ):
             raise SpecplanError(fault)
         obstacles += chain(
-            _target_obstacles(spec, placement, engine), _drafter_obstacles(spec, placement, engine)
+            _target_obstacles(spec, placement, engine),
+            _drafter_obstacles(spec, placement, engine),
+            _lowered_context(spec, engine, notes),
+            engine.limits.obstacles(spec, placement),
         )
         notes.warn("engine-refuses", *obstacles)
     if key := spec.target.uncounted_key:
@@ -43,12 +46,29 @@ def _target_obstacles(spec: ServerSpec, placement: Placement, engine: Engine) ->
     if engine.nvidia_only and spec.profile.compute_capability is None:
         yield f"{engine.title} cannot start on {spec.profile.name}: choose another --engine."
     if spec.scenario.kv_dtype is None and (fault := _cache_fault(spec, placement, engine)):
-        yield f"The model's config asks for a quantised KV cache. {fault}"
+        yield f"The model has a quantised KV cache by default. {fault}"
+    if spec.profile.compute_capability and placement.budget.release is None:
+        for model in filter(None, (spec.target, spec.draft if spec.drafter else None)):
+            for name in {
+                one.name for _, one in model.precision.quantized if engine.limits.lacks_weights(one)
+            }:
+                yield f"{engine.title} cannot load {model.name}'s {name} weights. Choose another checkpoint."
     ep, tp = placement.layout.ep, placement.layout.tp
     if engine.limits.spreads_all_experts and 1 < ep < tp:
         yield f"{engine.title} spreads the experts over all {tp} GPUs or none: set --ep to {tp} or 1."
     if engine.limits.whole_scale_blocks and spec.profile.compute_capability:
         yield from _split_scale_blocks(spec, placement, engine)
+
+
+def _lowered_context(spec: ServerSpec, engine: Engine, notes: Notes) -> Iterator[str]:
+    if not (limit := engine.limits.context_limit(spec)):
+        return
+    lowers = f"{engine.title} lowers the whole server's context to the drafter's {limit:,} positions"
+    needed = max(spec.context + 1, (spec.scenario.prompt_tokens or 0) + (spec.scenario.output_tokens or 0))
+    if needed > limit:
+        yield f"{lowers}, and this plan needs {needed:,}. Choose another drafter."
+    else:
+        notes.warn("drafter-position-limit", f"{lowers}. For longer requests, choose another drafter.")
 
 
 def _split_scale_blocks(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
@@ -99,8 +119,8 @@ def _attention_faults(spec: ServerSpec, placement: Placement, engine: Engine) ->
     }
     if scenario.attention_backend and kinds["sparse"] and engine.limits.cluster:
         yield (
-            f"{spec.target.name} has sparse attention, which {scenario.attention_backend} cannot run. Leave "
-            f"out --attention-backend, and {title} chooses a sparse kernel."
+            f"{spec.target.name} has sparse attention, which specplan costs only with the kernel that "
+            f"{title} chooses for it. Leave out --attention-backend."
         )
     for kind in engine.limits.no_trees_with:
         if scenario.tree_tokens and kinds[kind]:
@@ -119,8 +139,6 @@ def _cache_fault(spec: ServerSpec, placement: Placement, engine: Engine) -> str 
         taken = ", ".join(one for one in limits.kv_dtypes if one not in UNQUANTIZED)
         choices = f"bf16, {taken}" if taken else "bf16"
         return f"{engine.title} has no {dtype} KV cache. For --kv-dtype it takes {choices}."
-    if limits.cache_rule and spec.drafter and (reason := limits.cache_rule(dtype, spec.drafter.method)):
-        return reason
     main = spec.target.main_attention
     return backend_refusal(
         spec.engine,
@@ -140,8 +158,7 @@ def _drafter_obstacles(spec: ServerSpec, placement: Placement, engine: Engine) -
     if method.traits.part_of_target and drafter.hypothetical and target.bundled_drafter:
         yield f"{target.name} has a DSpark drafter in place of MTP layers: use --method dspark."
     taken = limits.compressed_attention_methods
-    compressed = any(isinstance(block, Attention) and block.compression for block in target.blocks)
-    if compressed and taken is not None and method not in taken:
+    if target.has_compressed_attention and taken is not None and method not in taken:
         yield f"With {target.name}'s compressed attention, {title} has only {', '.join(taken)}: choose one."
     if draft is None or drafter.bundled or not method.traits.weights or why_unusable(method, target, draft):
         return

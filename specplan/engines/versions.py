@@ -1,10 +1,15 @@
-"""The ways of naming an engine's build that give no release."""
+"""Comparing an engine's releases, and the ways of naming a build that give none."""
 
 import re
 
 from specplan.core.errors import SpecplanError
 
 _CHECKOUT = re.compile(r"(?i)\b(?=[a-f]*\d)[0-9a-f]{7,40}\b|\bPR\W*\d+|\bbranch\b|\.dev")
+
+
+def since(release: tuple[int, ...] | None, first: tuple[int, int]) -> bool:
+    """None is the release that we export to."""
+    return release is None or release >= first
 
 
 def is_current(version: str) -> bool:

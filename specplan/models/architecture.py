@@ -249,6 +249,10 @@ class Architecture:
         return next((block for block in self.blocks if isinstance(block, Moe)), None)
 
     @cached_property
+    def has_compressed_attention(self) -> bool:
+        return any(isinstance(block, Attention) and block.compression for block in self.blocks)
+
+    @cached_property
     def parameters(self) -> int:
         vocabulary = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         layers = sum(count * block_parameters(block) for block, count in self.blocks.items())

@@ -89,7 +89,6 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
     warn_about_config(fields, is_drafter=drafter is not None)
     return replace(
         model,
-        vision_size=_vision_size(config),
         has_own_code=bool(config.get("auto_map")),
         unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
         defaults=tuple(fields.defaults.values()),
@@ -117,6 +116,7 @@ def read_sizes(fields: Fields, drafter: DrafterSpec | None = None) -> Architectu
         other_parameters=_outside_layers(fields, len(layers), tied, max_positions),
         table_parameters=_table_parameters(fields),
         uncounted_key=uncounted_key(fields),
+        vision_size=_vision_size(fields.config.get("vision_config")),
         precision=read_precision(fields, layers, tied),
         max_positions=max_positions,
         rope_type=_rope(fields)[0],
@@ -190,10 +190,12 @@ def _rope(fields: Fields) -> tuple[str | None, Mapping[str, Any]]:
     return (str(kind) if kind and kind != "default" else None), rope
 
 
-def _vision_size(config: Mapping[str, Any]) -> tuple[int, int] | None:
-    if not isinstance(encoder := config.get("vision_config"), Mapping):
+def _vision_size(encoder: object) -> tuple[int, int] | None:
+    if not isinstance(encoder, Mapping):
         return None
-    layers, width = (encoder.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    layers, width = (
+        encoder.get(key, encoder.get(f"vt_{key}")) for key in ("num_hidden_layers", "hidden_size")
+    )
     return layers if isinstance(layers, int) else 0, width if isinstance(width, int) else 0
 
 

@@ -6,13 +6,12 @@ from math import ceil, inf
 from pathlib import Path
 from typing import Literal
 
-from specplan.core.dtypes import UNQUANTIZED
+from specplan.core.dtypes import UNQUANTIZED, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
-from specplan.core.names import EngineName
-from specplan.engines.backends import backend_name
 from specplan.engines.export import export
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
+from specplan.engines.table import get_engine
 from specplan.models.architecture import Architecture, Recurrent, Role
 from specplan.models.sources import hub_gguf, hub_reference
 from specplan.setup.setup import Setup
@@ -65,8 +64,9 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     target, target_revision, target_on_hub = _checkpoint(scenario.model)
     separate = drafter.method.traits.weights and not (drafter.bundled and scenario.draft is None)
     head, head_revision, head_on_hub = _checkpoint(scenario.draft if separate else None)
-    draft, limit = setup.inputs.draft if separate else None, setup.target.max_positions
-    quantized_cache = None if placement.kv_dtype in UNQUANTIZED else placement.kv_dtype
+    draft = setup.inputs.draft if separate else None
+    lowered = get_engine(server.engine).limits.context_limit(setup.spec) if depth else None
+    limit = lowered or setup.target.max_positions
     return EnginePlan(
         target=target or TARGET_PLACEHOLDER,
         drafter=head,
@@ -100,23 +100,39 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         checkpoint_differs=_weight_bits(setup.inputs.target) != _weight_bits(server.target),
         checkpoint_quantized=bool(setup.inputs.target.precision.quantized),
         draft_dtype=scenario.draft_dtype,
-        kv_dtype=scenario.kv_dtype or quantized_cache,
-        attention_backend=_backend(setup, server.engine),
+        kv_dtype=_cache_dtype(setup),
+        attention_backend=placement.backend if scenario.attention_backend else None,
         memory_fraction=scenario.memory_fraction,
         engine_version=scenario.engine_version,
+        release=placement.budget.release,
         context=setup.context,
         sequence_tokens=_sequence_tokens(setup, requests / min(ranges[-1].max_batch, requests)),
         longest_request_tokens=_longest_request_tokens(setup, requests),
-        target_positions=limit,
+        target_positions=setup.target.max_positions,
+        context_limit=lowered,
         drafter_positions=draft.max_positions if draft else None,
+        drafter_scales_rope=bool(draft and draft.rope_type == "yarn"),
         room=requests,
         holds_longest=not limit or room(limit) / placement.layout.attention_dp >= _SURE_ROOM,
         default_requests=placement.budget.max_requests,
         step_tokens=placement.budget.step_tokens,
         recurrent=any(isinstance(block, Recurrent) for block in setup.target.blocks),
+        replays_states=placement.budget.replays_states and depth > 0,
+        compressed_attention=setup.target.has_compressed_attention,
         has_own_code=setup.target.has_own_code,
         source=_source(setup.target),
     )
+
+
+def _cache_dtype(setup: Setup) -> Dtype | None:
+    """The type that the command must name for the engine to have the cache that was costed."""
+    dtype, precision = setup.server.placement.kv_dtype, setup.target.precision
+    limits = get_engine(setup.engine).limits
+    if dtype not in UNQUANTIZED:
+        return dtype
+    if not (limits.cache_follows_model and setup.scenario.kv_dtype):
+        return setup.scenario.kv_dtype
+    return precision.dtype if precision.kv_dtype or limits.own_cache(setup.spec) else None
 
 
 def _checkpoint(location: str | None) -> tuple[str | None, str | None, bool]:
@@ -161,10 +177,3 @@ def _source(target: Architecture) -> Literal["text", "speech"] | None:
     if not target.encoder_layers:
         return None
     return "speech" if _SPEECH_TYPES.search(target.model_type or "") else "text"
-
-
-def _backend(setup: Setup, engine: EngineName) -> str | None:
-    """The given attention backend, as the engine's flag spells it."""
-    given, main = setup.scenario.attention_backend, setup.target.main_attention
-    latent = main is not None and main.value_in_key
-    return given and backend_name(engine, given, setup.profile.compute_capability, latent=latent)

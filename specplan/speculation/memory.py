@@ -47,6 +47,10 @@ class MemoryUse:
         budget = self.placement.budget
         return budget.cache_bytes(self._footprint(batch)) + budget.correction_bytes
 
+    def fraction(self, batch: int = 1) -> float:
+        """The value of the engine's memory setting."""
+        return float(self.placement.budget.fraction_for(self._footprint(batch)))
+
     def sequences(self, context: Numbers, drafted: Numbers = 0, batch: Numbers = 1) -> Numbers:
         """Those that fit, over all attention groups. Times the context, it is the capacity in tokens."""
         layout, each = self.placement.layout, self._sequence_bytes(context, drafted)
@@ -105,8 +109,6 @@ class MemoryUse:
             vocab_size=target.vocab_size,
             layers=len(target.layers),
             tp=layout.tp,
-            attention_dp=layout.attention_dp,
-            all_to_all=layout.attention_dp > 1 and layout.ep == layout.tp,
             latent_attention=main is not None and main.value_in_key,
             indexed_positions=(target.max_positions or 0) if indexed else 0,
             speculates=self.drafter is not None,

@@ -57,7 +57,7 @@ EXAMPLE = scheduled((1, 8, 5), (9, 64, 2), (65, 256, 0))
 
 def test_vllm_schedule():
     settings = export(VLLM, EXAMPLE)
-    assert settings.version == "vLLM 0.35.0"
+    assert settings.version == "vLLM 0.36.0"
     assert flag(settings.command, "--speculative-config") == settings.text
     assert json.loads(settings.text) == {
         "method": "eagle3",
@@ -143,7 +143,19 @@ def test_d_or_d_plus_one(engine, method, expected):
 
 def test_sglang_raises_its_request_cap_only_when_needed():
     assert flag(export(SGLANG, fixed(3, batch=49)).text, "--max-running-requests") == "49"
-    assert flag(export(SGLANG, fixed(3, batch=48)).text, "--max-running-requests") is None
+    assert flag(export(SGLANG, fixed(3, batch=8)).text, "--max-running-requests") == "48"
+
+
+def test_trtllm_is_given_dsparks_block_and_pards_tokens():
+    config = yaml.safe_load(export(TRTLLM, fixed(3, method=Method.DSPARK)).text)["speculative_config"]
+    assert config["block_size"] == config["max_draft_len"] == 3
+    command = export(TRTLLM, fixed(8, batch=1000, method=Method.PARD)).command
+    assert flag(command, "--max_num_tokens") == str(1000 * 2 * 8)
+
+
+def test_a_decode_server_whose_cache_holds_less_than_the_batch():
+    command = export(VLLM, fixed(3, batch=600, room=200, disaggregated=True)).command
+    assert flag(command, "--max-num-seqs") == "200"
 
 
 def test_trees():
@@ -189,6 +201,8 @@ def test_lengths_that_engines_and_drafters_take():
 
     assert allowed_lengths(VLLM, Method.MTP, lengths, mtp_modules=3) == [0, 1, 2, 3, 6]
     assert allowed_lengths(SGLANG, Method.MTP, lengths, mtp_modules=3) == list(lengths)
+    assert allowed_lengths(TRTLLM, Method.MTP, lengths, mtp_modules=3) == [0, 1, 2, 3]
+    assert allowed_lengths(TRTLLM, Method.MTP, lengths) == list(lengths)
     assert allowed_lengths(TRANSFORMERS, Method.MTP, lengths, mtp_modules=2) == [0, 2]
     assert allowed_lengths(TRANSFORMERS, Method.DFLASH, lengths, depth_limit=7) == [0, 7]
     assert allowed_lengths(None, Method.DSPARK, lengths, depth_limit=2) == [0, 1, 2]
@@ -235,7 +249,7 @@ def test_format_engine_keeps_notes_off_stdout(capsys):
     print_engine_settings(export(VLLM, EXAMPLE))
     out, err = capsys.readouterr()
     assert json.loads(out)["method"] == "eagle3"
-    assert "vLLM 0.35.0" in err
+    assert "vLLM 0.36.0" in err
     print_engine_settings(export(SGLANG, EXAMPLE))
     flags, _, name, content = capsys.readouterr().out.split("\n", 3)
     assert name == f"# {flag(flags, '--speculative-adaptive-config')}"

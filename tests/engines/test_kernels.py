@@ -97,7 +97,7 @@ def test_backend_names_are_forgiving():
     ("engine", "backend", "message"),
     [
         (VLLM, "flashinfr", r"Did you mean flashinfer.* Choose from FLASH_ATTN, FLASHINFER, TRITON_ATTN"),
-        (SGLANG, "trtllm_mha", "Choose from flashinfer, fa3, triton"),
+        (SGLANG, "fa4", "Choose from flashinfer, fa3, triton"),
         (None, "flashinfer", "add --engine"),
     ],
 )

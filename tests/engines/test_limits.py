@@ -54,7 +54,6 @@ def plan(config):
         ("sglang", MLA, TREE | {"gpu": "b200"}, "trtllm_mla attention backend cannot verify a tree"),
         ("sglang", {}, TREE | {"gpu": "b200", "attention_backend": "trtllm_mha"}, "cannot verify a tree"),
         ("sglang", {}, {"kv_dtype": "nvfp4"}, "cannot read a KV cache in nvfp4"),
-        ("sglang", {}, {"kv_dtype": "nvfp4", "gpu": "b200", "method": "dflash"}, "dflash with an nvfp4"),
         ("trtllm", {}, {"kv_dtype": "nvfp4"}, "cannot read a KV cache in nvfp4"),
         ("vllm", {}, {"kv_dtype": "fp8", "gpu": "a100", "attention_backend": "triton"}, "backend FLASHINFER"),
         ("vllm", MLA, {"kv_dtype": "fp8", "gpu": "a100"}, "TRITON_MLA.*Use --kv-dtype bf16"),
@@ -125,13 +124,42 @@ def test_sglang_is_allowed_a_drafter_with_fewer_positions(plan, config):
     assert command(131_072).startswith("python")
 
 
+def test_vllm_lowers_the_context_to_a_draft_models(plan, config):
+    drafter = config("small", **SMALL, max_position_embeddings=2048, rope_scaling=None)
+    short = plan("vllm", draft=drafter, method=None, context=1024)
+    assert flag(short.engine_settings.command, "--max-model-len") == "2048"
+    assert any("context to the drafter's 2,048" in warning for warning in short.warnings)
+    for load in ({"context": 4096}, {"prompt_tokens": 1500, "output_tokens": 600}):
+        assert "Choose another drafter" in plan("vllm", draft=drafter, method=None, **load).obstacle
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_16_bit_cache_has_the_models_own_type(plan, engine):
+    assert "--kv-cache-dtype" not in plan(engine, kv_dtype="fp16").engine_settings.command
+    command = plan(engine, {"kv_dtype": "fp8"}, kv_dtype="fp16").engine_settings.command
+    assert flag(command, "--kv-cache-dtype") in ("bfloat16", "bf16")
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_trtllm_reserves_no_more_for_dflash_than_was_costed(plan, batch):
+    result = plan("trtllm", method="dflash", batch=batch)
+    names = ("--max_batch_size", "--max_seq_len")
+    requests, positions = (int(flag(result.engine_settings.command, name)) for name in names)
+    assert requests == batch
+    assert 2048 * batch <= (requests + 1) * positions <= result.memory.kv_tokens
+    paged = plan("trtllm", method="dflash", batch=batch, gpu="b200").engine_settings
+    assert "attention_backend: TRTLLM" in paged.text
+    assert "--max_seq_len" not in paged.command
+
+
 def test_vllm_is_told_how_many_recurrent_requests_fit(plan):
     result = plan("vllm", HYBRID)
     assert int(flag(result.engine_settings.command, "--max-num-seqs")) == result.memory.kv_tokens // 2048
 
 
-def test_vllm_has_the_tokens_and_a_graph_for_the_whole_step(plan):
-    command = plan("vllm", gpu="a100", batch=400, context=256, draft_length=6).engine_settings.command
+def test_an_older_vllm_has_the_tokens_and_a_graph_for_the_whole_step(plan):
+    load = {"batch": 400, "context": 256, "draft_length": 6}
+    command = plan("vllm", gpu="a100", engine_version="0.28.0", **load).engine_settings.command
     names = ("--max-num-seqs", "--max-cudagraph-capture-size", "--max-num-batched-tokens")
     requests, graph, step = (int(flag(command, name)) for name in names)
     assert requests == 400
@@ -271,14 +299,17 @@ def test_a_command_is_exported_only_for_what_fits_and_is_taken(
     room = result.memory.kv_tokens // result.scenario.context
     defaults = {"sglang": 48, "vllm": 256 if gpu in ("a100", "rtx-4090") else 1024}
     assert batch <= int(flag(command, REQUEST_FLAGS[engine]) or defaults[engine]) <= room
-    if engine == "vllm":
-        assert int(flag(command, "--max-cudagraph-capture-size") or 512) >= batch * 4
 
 
-def test_vllm_drafts_a_bundled_dsparks_whole_block(plan):
+def test_only_an_older_vllm_drafts_a_bundled_dsparks_whole_block(plan):
     bundled = {"num_nextn_predict_layers": 1, "dspark_block_size": 5, "dspark_target_layer_ids": [29, 30, 31]}
-    result = plan("vllm", bundled, gpu="h200", method="dspark", draft_length=None, alpha=0.4)
-    assert json.loads(result.engine_settings.text) == {"method": "dspark", "num_speculative_tokens": 5}
+
+    def length(**changes):
+        result = plan("vllm", bundled, gpu="h200", method="dspark", alpha=0.4, **changes)
+        return json.loads(result.engine_settings.text)["num_speculative_tokens"]
+
+    assert length(draft_length=None) < length(draft_length=None, engine_version="0.26.0") == 5
+    assert [length(draft_length=asked) for asked in (3, 7)] == [3, 7]
     assert plan("vllm", bundled, gpu="h200", method="mtp").engine_settings is None
 
 

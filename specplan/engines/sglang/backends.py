@@ -10,7 +10,7 @@ from specplan.engines.spec import ServerSpec
 _AITER_LATENT_HEADS = (16, 128)
 
 
-def _preferred(spec: ServerSpec, layout: Layout, _kv_dtype: Dtype) -> str | None:
+def _preferred(spec: ServerSpec, layout: Layout, kv_dtype: Dtype) -> str | None:
     family, profile, main = (
         spec.target.variant_of or spec.target.model_type or "",
         spec.profile,
@@ -20,22 +20,40 @@ def _preferred(spec: ServerSpec, layout: Layout, _kv_dtype: Dtype) -> str | None
     if main and main.value_in_key:
         if profile.is_amd and main.query_heads // layout.attention_tp in _AITER_LATENT_HEADS:
             return "aiter"
+        if major == 10 and family == "deepseek_v2":
+            return "flashinfer"
         return None if major in (9, 10) else "triton"
+    if major >= 10 and kv_dtype is Dtype.NVFP4:
+        return "trtllm_mha"
+    return _for_grouped(spec, family, major)
+
+
+def _for_grouped(spec: ServerSpec, family: str, major: int) -> str | None:
     if family.startswith("gemma4"):
         return "trtllm_mha" if major == 10 else "triton"
-    if profile.is_amd:
+    if spec.profile.is_amd:
         return "aiter"
     if family.startswith(("gpt_oss", "llama4")):
         return {9: "fa3", 10: "trtllm_mha"}.get(major, "triton")
-    if major == 10 and spec.drafter and spec.drafter.method is Method.NGRAM:
-        return "flashinfer"
-    return None
+    method, tree = spec.drafter and spec.drafter.method, spec.scenario.tree_tokens is not None
+    if family == "nemotron_h" and method and major >= 10:
+        return "trtllm_mha" if major == 10 and not tree else "triton"
+    # It takes trtllm_mha only where it knows beforehand that the drafts are a chain.
+    unsure = tree or method in (Method.NGRAM, Method.DSPARK)
+    if major == 10 and family.startswith(("qwen3_5", "qwen3_next")) and unsure:
+        return "triton"
+    return "flashinfer" if family == "whisper" or (major == 10 and unsure) else None
 
 
 BACKENDS = Backends(
     preferred=_preferred,
     grouped={
-        "ampere": {"flashinfer": kernels.FLASHINFER, "fa3": kernels.FA3, "triton": kernels.TRITON_EXTEND},
+        "ampere": {
+            "flashinfer": kernels.FLASHINFER,
+            "fa3": kernels.FA3,
+            "triton": kernels.TRITON_EXTEND,
+            "trtllm_mha": kernels.XQA,
+        },
         "hopper": {"fa3": kernels.FA3, "flashinfer": kernels.FLASHINFER, "triton": kernels.TRITON_EXTEND},
         "blackwell": {
             "trtllm_mha": kernels.TRTLLM_GEN,

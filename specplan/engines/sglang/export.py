@@ -11,8 +11,8 @@ from specplan.core.methods import Method
 from specplan.engines.flags import Command, Flags, above, quoted
 from specplan.engines.plan import EnginePlan, SettingsFile, Written
 from specplan.engines.sglang.limits import KV_DTYPES, METHODS
+from specplan.engines.sglang.memory import REQUEST_CAP
 
-_REQUEST_CAP = 48  # the default of --max-running-requests when speculation is on
 _DEEPEP_TOKENS = 128  # by default, the most that a GPU may send to the experts in a step
 _MOST_DEEPEP_TOKENS = 1024
 _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -36,15 +36,17 @@ def _length_flags(plan: EnginePlan) -> Flags:
 def _adaptive_config(plan: EnginePlan) -> SettingsFile:
     """SGLang adapts among a range's candidate lengths, so giving it only one fixes the length."""
     lengths = {item.min_batch: item.draft_length for item in plan.ranges}
-    if plan.max_batch < _REQUEST_CAP and plan.ranges[-1].draft_length:
+    if plan.max_batch < REQUEST_CAP and plan.ranges[-1].draft_length:
         lengths[plan.max_batch + 1] = 0
     entries = (f'  "{batch}": {json.dumps({"candidate_steps": [steps]})}' for batch, steps in lengths.items())
     return SettingsFile(name="specplan-adaptive.json", content="{\n" + ",\n".join(entries) + "\n}\n")
 
 
 def _speculation_flags(plan: EnginePlan, file: SettingsFile | None) -> Flags:
+    # NEXTN is an alias of EAGLE, but DeepSeek-V4's check comes before the alias is resolved.
+    unaliased = plan.compressed_attention and plan.method is Method.MTP
     return {
-        "--speculative-algorithm": METHODS[plan.method],
+        "--speculative-algorithm": METHODS[Method.EAGLE if unaliased else plan.method],
         "--speculative-draft-model-path": plan.drafter,
         "--speculative-draft-model-revision": plan.drafter and plan.drafter_revision,
         **_length_flags(plan),
@@ -57,8 +59,8 @@ def _speculation_flags(plan: EnginePlan, file: SettingsFile | None) -> Flags:
 def _request_limit(plan: EnginePlan) -> int:
     """Over all attention groups, which each take an equal whole share of it."""
     if plan.attention_dp > 1:  # its CUDA graphs, and the memory reserved for them, grow with this limit
-        return plan.attention_dp * plan.in_each_group(plan.request_limit(_REQUEST_CAP // plan.attention_dp))
-    return plan.request_limit(_REQUEST_CAP if plan.draft_length else plan.default_requests)
+        return plan.attention_dp * plan.in_each_group(plan.request_limit(REQUEST_CAP // plan.attention_dp))
+    return plan.request_limit(REQUEST_CAP if plan.draft_length else plan.default_requests)
 
 
 def _deepep_tokens(plan: EnginePlan) -> int | None:
@@ -75,7 +77,8 @@ def _has_shorter_drafter(plan: EnginePlan) -> bool:
 
 def _environment(plan: EnginePlan) -> dict[str, str]:
     variables = {}
-    if _has_shorter_drafter(plan):
+    # SGLang does not count the positions that YaRN adds to a drafter's.
+    if _has_shorter_drafter(plan) or (plan.drafter and plan.drafter_scales_rope):
         variables[_LONGER_CONTEXT] = "1"
     if tokens := above(_deepep_tokens(plan) or 0, _DEEPEP_TOKENS):
         variables["SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"] = str(1 << (tokens - 1).bit_length())
@@ -91,8 +94,8 @@ def _notes(plan: EnginePlan, file: SettingsFile | None) -> list[str]:
         )
     elif plan.drafter and not plan.drafter_positions:
         notes.append(f"If the drafter has fewer positions than the target, also set {_LONGER_CONTEXT}=1.")
-    if plan.draft_length and _request_limit(plan) == _REQUEST_CAP:
-        notes.append(f"With speculation SGLang runs at most {_REQUEST_CAP} requests at once by default.")
+    if plan.draft_length and _request_limit(plan) == REQUEST_CAP:
+        notes.append(f"With speculation SGLang runs at most {REQUEST_CAP} requests at once by default.")
     if file:
         notes.append(
             "SGLang rounds the batch up to a CUDA graph's size before it looks up the length. It drops the "
@@ -115,10 +118,11 @@ def _notes(plan: EnginePlan, file: SettingsFile | None) -> list[str]:
 
 def write(plan: EnginePlan) -> Written:
     file = _adaptive_config(plan) if plan.is_schedule and plan.draft_length else None
-    requests = _request_limit(plan)
-    is_default = plan.draft_length and requests == _REQUEST_CAP
-    limit: Flags = {"--max-running-requests": None if is_default else requests}
+    # Without this, it would reserve memory for the graphs of a far larger batch than it runs.
+    limit: Flags = {"--max-running-requests": _request_limit(plan)}
     speculation = _speculation_flags(plan, file) if plan.draft_length else {}
+    # Some models' own backend cannot read such a cache.
+    native_nvfp4 = plan.kv_dtype is Dtype.NVFP4 and (plan.compute_capability or (0,))[0] == 10
     flags: Flags = {
         "--model-path": plan.target,
         "--revision": plan.target_revision,
@@ -127,10 +131,10 @@ def write(plan: EnginePlan) -> Written:
         "--attn-dp-size": above(plan.attention_dp, 1),
         "--moe-a2a-backend": "deepep" if _deepep_tokens(plan) else None,
         "--disaggregation-mode": "decode" if plan.disaggregated else None,
-        "--dtype": "float32" if plan.weight_dtype is Dtype.FP32 else None,
+        "--dtype": plan.dtype,
         "--quantization": plan.quantization,
         "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
-        "--attention-backend": plan.attention_backend,
+        "--attention-backend": plan.attention_backend or ("trtllm_mha" if native_nvfp4 else None),
         "--mem-fraction-static": plan.memory_fraction,
         **speculation,
         **limit,

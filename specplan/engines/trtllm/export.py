@@ -28,11 +28,30 @@ def _schedule(plan: EnginePlan) -> dict[int, int]:
     return dict(sorted(schedule.items()))
 
 
+def _unpaged_positions(plan: EnginePlan) -> int | None:
+    """The longest request, where DFlash's cache is not paged, as on all but data-centre Blackwell.
+
+    It sets aside that length for each request and one more, which must fit in what was costed for it.
+    """
+    if (
+        not plan.draft_length
+        or plan.method is not Method.DFLASH
+        or (plan.compute_capability or (0,))[0] == 10
+    ):
+        return None
+    share = (plan.room or plan.max_batch) * plan.context // (plan.running_batch + plan.attention_dp)
+    return max(min(share, plan.target_positions or share), plan.sequence_tokens)
+
+
 def _speculative_config(plan: EnginePlan) -> dict[str, Any]:
     config: dict[str, Any] = {"decoding_type": METHODS[plan.method]}
     if plan.drafter:
         config["speculative_model"] = plan.drafter
     config["max_draft_len"] = plan.draft_length
+    if plan.method is Method.DSPARK:  # or else it takes only the checkpoint's own length
+        config["block_size"] = plan.draft_length
+    if plan.method is Method.DFLASH and not _unpaged_positions(plan):
+        config["attention_backend"] = "TRTLLM"
     if plan.is_schedule:
         config["draft_len_schedule"] = _schedule(plan)
     if plan.tree_tokens:
@@ -53,6 +72,11 @@ def _notes(plan: EnginePlan) -> list[str]:
         )
     if plan.draft_length and plan.method is Method.NGRAM:
         notes.append("SA, the suffix automaton, is TensorRT-LLM's replacement for its deprecated NGram.")
+    if positions := _unpaged_positions(plan):
+        notes.append(
+            f"DFlash's cache is not paged on this GPU, so the server is limited to {plan.running_batch:,} "
+            f"requests of {positions:,} tokens. For more requests, plan again with a larger --batch."
+        )
     if plan.drafter and plan.drafter_revision:
         notes.append(
             f"TensorRT-LLM takes no revision for a drafter: download {plan.drafter} at "
@@ -93,13 +117,17 @@ def write(plan: EnginePlan) -> Written:
     file = SettingsFile(name="specplan-trtllm.yaml", content=content) if content else None
     # Its limits are for each data-parallel rank. Every running request must have its drafts in one step.
     width = plan.tree_tokens or plan.draft_length + 1
-    usual = min(_DEFAULT_REQUESTS, _DEFAULT_STEP_TOKENS // width)
+    if plan.method is Method.PARD:
+        width = max(2 * plan.draft_length, 1)
+    positions = _unpaged_positions(plan)
+    usual = 0 if positions else min(_DEFAULT_REQUESTS, _DEFAULT_STEP_TOKENS // width)
     requests = plan.in_each_group(plan.request_limit(usual))
     flags: Flags = {
         "--tp_size": above(plan.tp, 1),
         "--ep_size": above(plan.ep, 1),
         "--enable_attention_dp": plan.attention_dp > 1,
         "--max_batch_size": requests,
+        "--max_seq_len": positions,
         "--max_num_tokens": above(requests * width, _DEFAULT_STEP_TOKENS),
         "--enable_chunked_prefill": True,  # without it, a prompt above --max_num_tokens is refused
         "--config": file.name if file else None,

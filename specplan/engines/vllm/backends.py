@@ -10,9 +10,13 @@ from specplan.engines.spec import ServerSpec
 def _preferred(spec: ServerSpec, _layout: Layout, kv_dtype: Dtype) -> str | None:
     family, profile = spec.target.variant_of or spec.target.model_type or "", spec.profile
     major = (profile.compute_capability or (0,))[0]
+    if kv_dtype is Dtype.NVFP4:
+        return "FLASHINFER"
     # Only FlashAttention-4 takes Gemma 4's heads of 512, and FlashAttention-2 lacks gpt-oss's sinks.
     if family.startswith("gemma4") and major not in (9, 10, 11):
-        return "FLASHINFER" if kv_dtype is Dtype.NVFP4 else "TRITON_ATTN"
+        return "TRITON_ATTN"
+    if family.startswith("gemma3") and spec.target.vision_size and major in (8, 12):
+        return "FLASHINFER"  # an image's tokens attend to each other both ways
     if family == "gpt_oss" and major not in (9, 10, 11):
         return "FLASHINFER" if major == 12 else "TRITON_ATTN"
     return "ROCM_ATTN" if profile.is_amd else None

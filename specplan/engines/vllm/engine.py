@@ -10,7 +10,7 @@ from specplan.engines.vllm.running import as_run
 
 ENGINE = Engine(
     title="vLLM",
-    version="0.35.0",
+    version="0.36.0",
     attention=BACKENDS,
     serving=fitted_serving(),
     as_run=as_run,

@@ -9,13 +9,17 @@ import json
 from math import lcm
 from typing import Any
 
-from specplan.core.dtypes import Dtype
+from specplan.core.methods import NGRAM_MATCH, Method
 from specplan.engines.flags import Command, Flags, above, rounded_up
 from specplan.engines.plan import DraftRange, EnginePlan, Written
+from specplan.engines.versions import since
 from specplan.engines.vllm.limits import KV_DTYPES, METHODS
+from specplan.engines.vllm.memory import DEEPEP_STEP_TOKENS
 
-_GRAPH_TOKENS = 512  # by default, a step of more tokens has no CUDA graph
+_GRAPHS_BY_REQUESTS = (0, 35)  # the first release in whose source we have read this
 _GRAPH_STRIDE = 16
+_MOST_DEEPEP_TOKENS = 1024  # its buffers grow with a step's tokens, and this is SGLang's limit on them
+_REPLAYED_TOKENS = 16
 _VARIANTS = ("dfly",)
 
 
@@ -30,6 +34,8 @@ def _speculative_config(plan: EnginePlan) -> dict[str, Any]:
     if plan.drafter and plan.drafter_revision:
         config["revision"] = plan.drafter_revision
     config["num_speculative_tokens"] = plan.draft_length
+    if plan.method is Method.NGRAM:  # by default it matches exactly 5 tokens
+        config |= {"prompt_lookup_min": NGRAM_MATCH[0], "prompt_lookup_max": NGRAM_MATCH[-1]}
     if plan.is_schedule:
         ranges = list(plan.ranges)
         if ranges[-1].draft_length:  # turn speculation off above the batch sizes that were planned
@@ -38,20 +44,48 @@ def _speculative_config(plan: EnginePlan) -> dict[str, Any]:
     return config
 
 
+def _decode_tokens(plan: EnginePlan) -> int:
+    """A drafter's pass has the longest draft's rows at any batch size, and a draft model's has one more."""
+    rows = plan.draft_length + 2 if plan.draft_length else 1
+    return plan.in_each_group(plan.running_batch) * rows
+
+
+def _uses_deepep(plan: EnginePlan) -> bool:
+    return plan.uses_deepep and _decode_tokens(plan) <= _MOST_DEEPEP_TOKENS
+
+
+def _graph_tokens(plan: EnginePlan) -> int:
+    """By default, a decode step of more tokens has no CUDA graph."""
+    blackwell = plan.compute_capability is not None and plan.compute_capability[0] == 10
+    return 8192 if blackwell and since(plan.release, _GRAPHS_BY_REQUESTS) else 512
+
+
+def _graph_flags(plan: EnginePlan, tokens: int) -> Flags:
+    if not since(plan.release, _GRAPHS_BY_REQUESTS):
+        return {"--max-cudagraph-capture-size": tokens}
+    limits = {"max_decode_cudagraph_capture_requests": plan.in_each_group(plan.running_batch)}
+    if tokens > 8192:
+        limits["max_decode_cudagraph_capture_tokens"] = tokens
+    return {"--compilation-config": _compact(limits)}
+
+
 def _size_flags(plan: EnginePlan) -> Flags:
     """Limits under which every planned batch is verified in one step, inside a CUDA graph."""
-    requests = plan.in_each_group(plan.request_limit(plan.default_requests))
-    graph_tokens = above(plan.widest_step_tokens, _GRAPH_TOKENS)
+    graph_tokens = above(plan.widest_step_tokens, _graph_tokens(plan)) or 0
     if graph_tokens:  # a graph serves only whole requests
         graph_tokens = rounded_up(graph_tokens, lcm(_GRAPH_STRIDE, plan.draft_length + 1))
-    # A drafter's pass has the longest draft's rows at any batch size, and a draft model's has one more.
-    running = plan.in_each_group(plan.running_batch)
-    drafter_tokens = running * (plan.draft_length + 2) if plan.draft_length else 0
+    step_tokens: int | None
+    if _uses_deepep(plan):  # always given, as its default has changed. It leaves room for a prompt's chunk.
+        step_tokens = max(graph_tokens, _decode_tokens(plan) + DEEPEP_STEP_TOKENS)
+        requests = plan.in_each_group(plan.request_limit(step_tokens // (plan.draft_length + 2)))
+    else:
+        requests = plan.in_each_group(plan.request_limit(plan.default_requests))
+        step_tokens = above(max(graph_tokens, _decode_tokens(plan), requests), plan.step_tokens)
     return {
-        "--max-model-len": None if plan.holds_longest else "auto",
+        "--max-model-len": plan.context_limit if plan.holds_longest else "auto",
         "--max-num-seqs": requests if plan.recurrent or requests != plan.default_requests else None,
-        "--max-num-batched-tokens": above(max(graph_tokens or 0, drafter_tokens, requests), plan.step_tokens),
-        "--max-cudagraph-capture-size": graph_tokens,
+        "--max-num-batched-tokens": step_tokens,
+        **(_graph_flags(plan, graph_tokens) if graph_tokens else {}),
     }
 
 
@@ -62,25 +96,30 @@ def _notes(plan: EnginePlan) -> list[str]:
             "vLLM starts only if the cache holds one sequence at the model's position limit. It may "
             "not here, so --max-model-len auto lowers the limit to what fits."
         )
-    if plan.widest_step_tokens > _GRAPH_TOKENS:
+    if plan.widest_step_tokens > _graph_tokens(plan):
         notes.append(
             f"A step verifies up to {plan.widest_step_tokens:,} tokens, and by default vLLM has no CUDA "
-            f"graph above {_GRAPH_TOKENS}. The larger graphs lengthen the start and take a little of the "
-            "cache."
+            f"graph above {_graph_tokens(plan):,}. The larger graphs lengthen the start and take a little of "
+            "the cache."
         )
     if plan.draft_length and plan.is_schedule:
         notes.append(
             "vLLM's batch counts the requests in prefill too. At a scheduled length of 0 it still runs the "
             "drafter, so a server that stays at such loads is faster with no speculation at all."
         )
-    if plan.uses_deepep:
+    if _uses_deepep(plan):
         notes.append(
             "DeepEP must be installed. If the model supports it, --enable-eplb balances the experts."
         )
+    elif plan.uses_deepep:
+        notes.append(
+            f"DeepEP's buffers would be too large for more than {_MOST_DEEPEP_TOKENS:,} tokens from a GPU in "
+            "a step. This command gathers the tokens instead, which may be slower than the plan."
+        )
     if plan.disaggregated:
         notes.append(
-            'This is the decode server. Start the prefill servers alike with "kv_role":"kv_producer", and '
-            "put a proxy in front of both."
+            'This is the decode server. Start the prefill servers alike, with "kv_role":"kv_producer" and '
+            "without --all2all-backend or --max-num-batched-tokens, and put a proxy in front of both."
         )
     return notes
 
@@ -93,15 +132,16 @@ def write(plan: EnginePlan) -> Written:
         "--tensor-parallel-size": above(plan.tp // plan.attention_dp, 1),
         "--data-parallel-size": above(plan.attention_dp, 1),
         "--enable-expert-parallel": plan.ep > 1,
-        "--all2all-backend": "deepep_low_latency" if plan.uses_deepep else None,
+        "--all2all-backend": "deepep_low_latency" if _uses_deepep(plan) else None,
         "--kv-transfer-config": _compact(transfer) if plan.disaggregated else None,
-        # By default it serves a 32-bit checkpoint in 16 bits.
-        "--dtype": "float32" if plan.weight_dtype is Dtype.FP32 else None,
+        "--dtype": plan.dtype,
         "--quantization": plan.quantization,
         "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
         "--attention-backend": plan.attention_backend and plan.attention_backend.upper(),
         "--gpu-memory-utilization": plan.memory_fraction,
         **_size_flags(plan),
+        "--use-replayssm": plan.replays_states,
+        "--replayssm-buffer-len": above(plan.replays_states * (plan.draft_length + 1), _REPLAYED_TOKENS),
         "--speculative-config": config,
     }
     return Written(Command(["vllm", "serve"], flags, [plan.target]), config or "", notes=_notes(plan))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from specplan.core.dtypes import Dtype
 from specplan.cost.graphs import GraphMode
 from specplan.engines import kernels
 from specplan.engines.spec import Running, ServerSpec
@@ -26,9 +27,9 @@ def as_run(spec: ServerSpec, usual: Running) -> Running:
         kernel = replace(kernel, most_splits=64)
     elif usual.backend == "FLASHINFER" and major != 10:
         has_xqa = major in (9, 12) and usual.since(_XQA_ON_HOPPER if major == 9 else _XQA_ON_SM120)
-        if has_xqa:
+        if has_xqa and not (major == 9 and spec.scenario.kv_dtype is Dtype.NVFP4):
             kernel = kernels.XQA_HOPPER if major == 9 else kernels.XQA
-        elif not new:  # it verifies with its prefill kernel, which is planned anew for every step
+        elif has_xqa or not new:  # it verifies with its prefill kernel, which is planned anew for every step
             verify = GraphMode.PIECEWISE
 
     serving, on_gpu = usual.serving, spec.profile.kind == "gpu"

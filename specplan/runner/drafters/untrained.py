@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from specplan.core.errors import SpecplanError
+from specplan.core.methods import NGRAM_MATCH
 from specplan.runner.batch import Batch, Rows, upload
 from specplan.runner.drafters.drafter import Proposal, Proposer
 from specplan.runner.kernels.attention import Cache
@@ -98,7 +99,7 @@ class Ngram(Proposer):
 
     has_logits = False
 
-    def __init__(self, shortest: int = 2, longest: int = 4) -> None:
+    def __init__(self, shortest: int = NGRAM_MATCH[0], longest: int = NGRAM_MATCH[-1]) -> None:
         self.shortest, self.longest = shortest, longest
 
     def allocate(self, batch: Batch) -> None:
