@@ -7,6 +7,7 @@ improvement: Jones, Schonlau and Welch, 1998). The chances below are judgements,
 """
 
 import math
+from bisect import bisect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -102,11 +103,18 @@ def _mean_excess(mean: float, deviation: float) -> float:
 def next_length(curves: Sequence[Curve], candidates: Collection[int], *, is_last: bool) -> int | None:
     """None if no length is likely to change the answer.
 
-    The last launch needs a larger gain, because it could measure the drift instead.
+    The last launch needs a larger gain, because it could measure the drift instead. An earlier one that would
+    fall between two measured lengths splits the gain there in half, so that the next can take either side.
     """
     gains = {length: [curve.gain(length) for curve in curves] for length in sorted(candidates)}
     worthwhile = [length for length, each in gains.items() if max(each) > (2 * TIE if is_last else TIE)]
-    return max(worthwhile, key=lambda length: sum(gains[length]), default=None)
+    best = max(worthwhile, key=lambda length: sum(gains[length]), default=None)
+    known = sorted({length for curve in curves for length in curve.measured})
+    if best is None or is_last or best > known[-1]:
+        return best
+    gap = [length for length in worthwhile if bisect(known, length) == bisect(known, best)]
+    running = np.cumsum([sum(gains[length]) for length in gap])
+    return gap[int(np.searchsorted(running, running[-1] / 2))]
 
 
 def best_lengths(measured: Mapping[int, Mapping[int, float]], *, can_schedule: bool) -> dict[int, int]:

@@ -78,7 +78,7 @@ def test_a_right_prediction_is_confirmed_and_its_profile_plans(stand_in, cli, tm
         assert predicted == pytest.approx(stand_in.true_speedup(length), rel=0.1)
 
 
-@pytest.mark.parametrize(("curve", "best", "most"), [(cliff, 3, 5), (dip, 8, 7), (loss, 0, 4)])
+@pytest.mark.parametrize(("curve", "best", "most"), [(cliff, 3, 4), (dip, 8, 7), (loss, 0, 4)])
 def test_it_finds_the_best_length_where_the_prediction_is_wrong(stand_in, curve, best, most):
     stand_in.behave(curve)
     assert max(range(33), key=stand_in.true_speedup) == best

@@ -1,6 +1,7 @@
 """The choice of lengths, on speedups worked out by hand."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,6 +33,15 @@ def test_a_poor_first_length_leads_to_the_predicted_best():
 
 def test_a_cliff_is_looked_for_between_a_fast_length_and_a_slow_one():
     assert choice({2: 1.0, 7: 0.5}) in (3, 4, 5)
+
+
+@pytest.mark.parametrize("edge", [1, 2, 3])
+def test_two_more_launches_find_any_cliff_below_length_4(edge):
+    errors = {4: 0.48}
+    for is_last in (False, True):
+        length = next_length([curve(errors)], set(LENGTHS[1:]) - set(errors), is_last=is_last)
+        errors[length] = 1.0 if length <= edge else 0.48
+    assert edge in errors
 
 
 def test_a_drafter_far_cheaper_than_predicted_leads_to_longer_drafts():
