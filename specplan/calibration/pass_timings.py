@@ -71,9 +71,6 @@ def read_pass_timings(path: Path, text: str) -> list[Timed]:
     for table in _tables(path, text):
         columns = table.columns
         if {"avg_ts", "n_prompt"} <= columns.keys() or {"test", "t_s"} <= columns.keys():
-            table = table.take(
-                np.array([bool(cell) for cell in table.text(_first(table, "avg_ts", "t_s"))], bool)
-            )
             models = table.groups("model_filename", "model_type", "model", "size")
             found += [_bench(_one_setting(table.take(rows))) for _, rows in models]
         elif {"pl", "speed_tg"} <= columns.keys():

@@ -144,6 +144,7 @@ def test_a_plan_that_differs_from_what_was_timed_says_so(write, changes, setting
         ([*bench_rows({1: 9}), *bench_rows({1: 90}, n_gpu_layers=0)], "several values of n_gpu_layers"),
         (bench_rows({1: 9}, gpu_info="Intel Arc A770"), "with --gpu"),
         (bench_rows({1: 9}, n_gen=4), "-p 1-17"),
+        (bench_rows({1: 9}) + bench_rows({2: 9}, avg_ts=None), "line 1: avg_ts"),
         ("tokens,pass_ms\n1,0.008\n", "line 2.*unit"),
         ("tokens,pass_ms\n1,8\n0,9\n", "line 3: tokens"),
         ("tokens,pass_ms\n1,fast\n", "line 2: pass_ms"),
