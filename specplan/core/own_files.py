@@ -31,10 +31,6 @@ class OwnFiles:
                     f"changed since. Move it, or give {self._flag} another folder."
                 )
 
-    def names(self) -> set[str]:
-        """Of all that were ever written here."""
-        return {line.partition(" ")[2] for line in self._lines()}
-
     def write(self, name: str, text: str) -> Path:
         """The ledger goes first, so that it knows the file whenever the process is stopped."""
         self.check([name])

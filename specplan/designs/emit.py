@@ -6,9 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from specplan.core.files import keep_inputs
+from specplan.core.files import at_home, keep_inputs
 from specplan.core.notes import Notes
 from specplan.core.own_files import OwnFiles
+from specplan.designs.reasons import is_variant_name
 from specplan.designs.search import Sizing
 from specplan.designs.template import Template
 from specplan.models.sketch import family_config, sketch_of
@@ -17,9 +18,10 @@ _YAML_HEADER = "# No transformers family builds these layers. Pass this file to 
 
 
 def check_folder(folder: Path) -> None:
-    """Before the search, which alone can name the variants."""
-    files = OwnFiles(folder, "--emit")
-    files.check(sorted({"original/config.json", "original/model.yaml", *files.names()}))
+    """Before the search, so any folder that is named like a variant counts."""
+    names = {"original", *filter(is_variant_name, (path.name for path in at_home(folder).glob("*/")))}
+    files = (f"{name}/{file}" for name in sorted(names) for file in ("config.json", "model.yaml"))
+    OwnFiles(folder, "--emit").check(files)
 
 
 def write_configs(

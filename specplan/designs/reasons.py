@@ -1,5 +1,6 @@
 """Put a variant into words: what changes, what that does, and what it gives up."""
 
+import re
 from collections.abc import Sequence
 
 from specplan.designs.experts import CHOICES
@@ -29,6 +30,11 @@ _NOTICEABLE = 0.995
 
 def variant_name(axes: Sequence[Axis], shape: Shape) -> str:
     return "-".join(f"{_WORDS[axis][0]}{getattr(shape, axis)}" for axis in axes) or "original"
+
+
+def is_variant_name(name: str) -> bool:
+    change = rf"({'|'.join(words[0] for words in _WORDS.values())})\d+"
+    return bool(re.fullmatch(rf"original|{change}(-{change})*", name))
 
 
 def move(axis: Axis, before: Shape, after: Shape) -> str:

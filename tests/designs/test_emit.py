@@ -154,6 +154,17 @@ def test_only_unchanged_files_of_our_own_are_replaced(examples, tmp_path):
     assert path.read_text() == "edited"
 
 
+def test_a_file_in_a_variants_place_is_refused_before_the_search(examples, tmp_path):
+    for name in ("my-model", "kv4"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text("mine")
+    settings = {"model": examples / "llama-3.1-8b.json", "max_variants": 2, "emit": tmp_path}
+    with pytest.raises(SpecplanError, match=r"kv4.config.json would be replaced"):
+        specplan.design(**settings, gpu="no such GPU")
+    (tmp_path / "kv4/config.json").unlink()
+    assert specplan.design(**settings, gpu="h200").variants[0].config
+
+
 def test_every_real_config_is_searched_or_refused_by_name(data, tmp_path):
     searched = 0
     for path in sorted((data / "configs").glob("*.json")):
