@@ -9,6 +9,7 @@ from specplan.core.files import at_home, check_writable, keep_inputs, read_mappi
 from specplan.core.records import without_nulls
 from specplan.core.secrets import remember_secrets
 from specplan.core.settings import ACCEPTANCE_KEYS
+from specplan.engines.readers.sources import as_stored
 from specplan.planning.recommendation import Recommendation
 from specplan.setup.input_files import input_files
 from specplan.validation.report import Validation
@@ -61,6 +62,7 @@ def read_plan(path: Path) -> Recommendation:
 def _inherited(plan: Recommendation, given: dict[str, Any], on_servers: bool) -> dict[str, Any]:
     """The plan's settings that hold for this run. A flag overrides any of them."""
     settings = plan.scenario.model_dump(exclude_none=True) | {"method": plan.method}
+    settings |= {key: as_stored(settings[key]) for key in ("acceptance_from", "traffic") if key in settings}
     if plan.scenario.accept_length is not None:
         settings.setdefault("accept_length_at", plan.scenario.draft_length)
     dropped = set() if on_servers else {*_DEPLOYMENT_KEYS, *_LOAD_KEYS}

@@ -12,11 +12,22 @@ from specplan.core.secrets import remember_secrets
 from specplan.core.syntax import parse_value
 
 _TIMEOUT_S = 30
+_STORED = "#stored"
+"""A fragment is never sent, shown or saved."""
+
+
+def as_stored(location: str) -> str:
+    """`location` as named by a file, which anyone may have written. Such an address is sent no API key."""
+    return location + _STORED if _is_url(location) else location
+
+
+def _is_url(location: str) -> bool:
+    return bool(re.match(r"(?i)https?://", location))
 
 
 def open_source(location: str) -> tuple[Iterator[str], str]:
     """The lines of a file or URL, and its name for messages. A server's own address gives its metrics."""
-    if not re.match(r"(?i)https?://", location):
+    if not _is_url(location):
         return read_lines(Path(location)), location
     from specplan.engines import http
 
@@ -36,6 +47,11 @@ def open_source(location: str) -> tuple[Iterator[str], str]:
     except http.StatusError as error:
         if error.status not in (401, 403):
             raise
+    if location.endswith(_STORED):
+        raise SpecplanError(
+            f"{place} asks for a key, but only the plan names that address. If it is your engine, give it "
+            "with --acceptance-from or --traffic."
+        )
     return read(is_engine=True), place
 
 

@@ -299,6 +299,20 @@ def test_the_key_never_goes_to_a_files_address(start, monkeypatch):
     assert files.keys_seen == unguarded.keys_seen == {None}
 
 
+def test_the_key_never_goes_to_an_address_that_only_a_plan_names(start, examples, tmp_path, monkeypatch):
+    other, saved = start(**DRAFTING), tmp_path / "plan.json"
+    other.counts.update({0: 25, 1: 25, 2: 25, 3: 25})
+    plan = specplan.recommend(model=examples / "llama-3.1-8b.json", method="ngram", acceptance_from=other.url)
+    saved.write_text(plan.model_dump_json())
+    monkeypatch.setenv("SPECPLAN_API_KEY", "sk-engine")
+    settings = {"plan": saved, "launch": True, "engine": "vllm", "dry_run": True}
+    assert specplan.validate(**settings).estimates
+    other.key = "another"
+    with pytest.raises(SpecplanError, match="only the plan names"):
+        specplan.validate(**settings)
+    assert other.keys_seen == {None}
+
+
 @pytest.mark.parametrize("command", ["init", "recommend", "schedule"])
 @pytest.mark.parametrize("flag", ["--traffic", "--acceptance-from", "--model", "--gpu"])
 def test_a_token_in_an_address_is_never_printed(command, flag, start, cli, examples, tmp_path, monkeypatch):
