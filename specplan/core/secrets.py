@@ -13,18 +13,20 @@ MASK = "[secret]"
 
 _NOT_A_CREDENTIAL = "".join(f"(?<!{word}[-_])" for word in ("eos", "bos", "pad", "mask", "image", "per"))
 _NAME = (
-    r"(?i:(?:api|access|secret|private|admin|auth|master|account|license)[-_]?keys?|secret(?:_\w+)?"
+    r"(?i:(?:api|access|secret|private|admin|auth|master|account|license)[-_]?keys?"
+    r"|secret(?:_(?!name|path|file|dir)\w+)?"
     rf"|{_NOT_A_CREDENTIAL}token|passw(?:or)?d|passphrase|(?<![a-z])(?:pass|auth|hft|bearer|sig)|credentials?"
     r"|authorization|signature)"
 )
 """How the name of a secret ends, in a flag, a variable, a header, a URL's query or JSON."""
+_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'[^']*')"""
 _ASSIGNED = (
     r"""([\w.-]+)\\?["']?\s*(?:=|:(?!//))\s*"""
-    r"""(?=(\[[^\]]*\]|"[^"]*"|'[^']*'|(?:(?i:bearer|basic) )?[^\s"',&#}]+))"""
+    rf"""(?=(\[[^\]]*\]|{_QUOTED}|(?:(?i:bearer|basic) )?[^\s"',&#}}]+))"""
 )
 _URL_PASSWORD = r"://([^/:@\s]*):?([^/\s]*)@"
 _DISTINCTIVE = 8
-"""A shorter value, such as EMPTY, may be a word or a figure too, so it is removed only after a name."""
+"""A shorter value, such as EMPTY, may be a word or a figure, so our own text loses it only after a name."""
 
 _known: dict[str, str] = {}
 """Each value, and the environment variable that stands for it in a command."""
@@ -50,6 +52,12 @@ def forget_secrets() -> None:
 
 def without_secrets(text: str) -> str:
     return _replaced(text, lambda _: MASK)
+
+
+def without_echoes(text: str) -> str:
+    """For a server's own words, which may quote even a short secret with no name. Its figures are kept."""
+    _, _, short, _ = _patterns(tuple(_known.items()))
+    return short.sub(lambda match: match[0] if match[0].isdigit() else MASK, without_secrets(text))
 
 
 def shell_text(words: Sequence[str]) -> str:
@@ -101,7 +109,7 @@ def _in_words(words: list[str]) -> Iterator[tuple[str, str]]:
                 inner = shlex.split(word)
                 yield from _in_words(inner) if inner != [word] else ()
         for name, given in re.findall(_ASSIGNED, word):
-            for value in re.findall(r"""["']([^"']+)["']""", given) or [given.rpartition(" ")[2]]:
+            for value in [one[1:-1] for one in re.findall(_QUOTED, given)] or [given.rpartition(" ")[2]]:
                 if _is_secret(name, value):
                     yield name, re.sub(r"(?i)^(bearer|basic) ", "", value)
 
@@ -131,7 +139,10 @@ def _patterns(
     variables = {spelling: variable for value, variable in known for spelling in _spellings(value)}
 
     def any_of(values: Iterable[str]) -> str:
-        return "|".join(map(re.escape, sorted(values, key=len, reverse=True))) or "(?!)"
+        """Digits within a longer figure, such as 0.6999999999, are no secret."""
+        ordered = sorted(values, key=len, reverse=True)
+        each = (rf"(?<!\d)(?<!\d\.){one}(?!\d)" if one.isdigit() else re.escape(one) for one in ordered)
+        return "|".join(each) or "(?!)"
 
     long = {one for one in variables if len(one) >= _DISTINCTIVE}
     short = rf"(?<!\w)(?:{any_of(variables.keys() - long)})(?!\w)"
@@ -141,8 +152,10 @@ def _patterns(
 
 
 def _spellings(value: str) -> set[str]:
-    """As it is, and as a URL, JSON, Python, a shell or HTML would escape it."""
+    """As it is, and as a URL, JSON, Python, a shell or HTML would escape or unescape it."""
     from html import escape
 
-    escaped = (json.dumps(value)[1:-1], repr(value)[1:-1], value.replace("'", "'\"'\"'"), escape(value))
-    return {value, quote(value, safe="", errors="replace"), unquote(value), *escaped}
+    in_python = (repr(value)[1:-1], repr(f'"{value}')[2:-1])  # repr escapes ' only in text that has " too
+    escaped = (json.dumps(value)[1:-1], *in_python, value.replace("'", "'\"'\"'"), escape(value))
+    unescaped = (unquote(value), re.sub(r"\\(.)", r"\1", value))
+    return {value, quote(value, safe="", errors="replace"), *escaped, *unescaped}

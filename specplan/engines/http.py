@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, urlsplit
 import httpx
 
 from specplan.core.errors import SpecplanError
-from specplan.core.secrets import remember_secrets, without_secrets
+from specplan.core.secrets import remember_secrets, without_echoes
 
 API_KEY_VARIABLE = "SPECPLAN_API_KEY"
 _MAX_LINE_BYTES = 16 * 2**20
@@ -67,7 +67,7 @@ def error_text(body: Any) -> str:
         inner := body.get("error") or body.get("message") or body.get("detail")
     ):
         body = inner
-    return " ".join(without_secrets(str(body)).split())[:_QUOTED_CHARACTERS].rstrip(".")
+    return " ".join(without_echoes(str(body)).split())[:_QUOTED_CHARACTERS].rstrip(".")
 
 
 def fetch_lines(

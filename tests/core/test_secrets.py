@@ -10,7 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specplan.core.secrets import forget_secrets, remember_secrets, shell_text, without_secrets
+from specplan.core.secrets import (
+    forget_secrets,
+    remember_secrets,
+    shell_text,
+    without_echoes,
+    without_secrets,
+)
 
 SPELLINGS = [
     "--api-key {0} {0}2 --seed 1",
@@ -68,10 +74,30 @@ def test_a_shell_rebuilds_the_command_from_variables_and_stops_without_them(monk
 
 def test_other_text_is_left_alone(monkeypatch):
     variables = {"VLLM_API_KEY": "vllm", "DB_PASSWORD": "postgres", "HF_TOKEN_PATH": "/home/me/token"}
-    for name, value in (variables | {"CACHE_KEY": "llama-3.1-8b", "MAX_TOKENS": "12345678"}).items():
+    for name, value in (
+        variables | {"CACHE_KEY": "llama-3.1-8b", "SECRET_NAME": "llama-3.1-8b", "MAX_TOKENS": "12345678"}
+    ).items():
         monkeypatch.setenv(name, value)
     words = shlex.split("--tokenizer org/tokenizer --max-num-batched-tokens 8192 --eos-token '<|end|>'")
     remember_secrets([*words, "--api-key", "1", "vllm"])
     text = '{"engine": "vllm", "batch": 1, "model": "/home/postgres/llama-3.1-8b", "step_s": 0.12345678}'
     assert without_secrets(text) == text
     assert shell_text(words) == shlex.join(words)
+
+
+@pytest.mark.parametrize("secret", ['Zq-before"Zq-after', "Zq-before'Zq-after", "Zq-before\\Zq-after"])
+def test_a_quote_does_not_end_a_secret_in_json(secret):
+    remember_secrets(words := ["--loader-config", json.dumps({"password": secret, "threads": 4})])
+    for text in (secret, " ".join(words), repr(words), json.dumps(words), shell_text(words)):
+        assert "Zq" not in without_secrets(text)
+
+
+def test_a_numeric_key_leaves_other_figures_whole():
+    remember_secrets(["--api-key", "99999999"])
+    text = json.dumps({"share": 0.7 + 0.1, "rate": 0.99999999, "bytes": 1999999990})
+    assert without_secrets(f"{text} refused 99999999.") == f"{text} refused [secret]."
+
+
+def test_a_server_cannot_echo_a_short_key():
+    remember_secrets(["--api-key", "s3cr3", "1"])
+    assert without_echoes("Wrong key given: s3cr3. Rank 1") == "Wrong key given: [secret]. Rank 1"

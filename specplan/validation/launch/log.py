@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from specplan.core.secrets import without_secrets
+from specplan.core.secrets import without_echoes
 from specplan.core.syntax import without_colour
 
 # vLLM's "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] ", and llama.cpp's time stamp.
@@ -42,7 +42,7 @@ def copy_output(output: IO[bytes], log: IO[bytes]) -> None:
     with io.TextIOWrapper(output, "utf-8", "replace", newline="") as lines, log:
         for line in lines:
             with suppress(OSError):  # a full disk must not block the server
-                log.write(without_secrets(line).encode())
+                log.write(without_echoes(line).encode())
 
 
 class ServerLog:
