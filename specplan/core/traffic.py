@@ -23,7 +23,13 @@ class Traffic(Record):
     """In words: "request log trace.csv"."""
     requests: int | None = None
     prompt_tokens: Lengths
+    """The whole prompt, with the part that was cached."""
     output_tokens: Lengths
+    """All that was generated, with any reasoning."""
+    cached_share: float | None = None
+    """The share of all prompt tokens that hit the prefix cache."""
+    columns: dict[str, str] = {}
+    """A table's columns that were read, by meaning: {"prompt": "input_tokens + cache_read_input_tokens"}."""
     duration_s: float | None = None
     requests_per_s: float | None = None
     """The mean rate at which requests arrived."""

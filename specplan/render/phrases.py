@@ -55,9 +55,12 @@ def traffic_field(traffic: Traffic | None) -> list[tuple[str, str]]:
 
     parts = [counted(traffic.requests, "request")] if traffic.requests else []
     parts += [lengths("prompt", traffic.prompt_tokens), lengths("reply", traffic.output_tokens)]
+    if traffic.cached_share:
+        parts.append(f"{traffic.cached_share:.0%} of prompt tokens cached")
     if traffic.requests_per_s:
         peak = f", peaking at {rounded(traffic.peak_requests_per_s)}" if traffic.peak_requests_per_s else ""
         parts.append(f"{rounded(traffic.requests_per_s)} requests/s{peak}")
     if traffic.concurrency:
         parts.append(f"{rounded(traffic.concurrency)} at once")
-    return [("Traffic", f"From {traffic.source}: {'; '.join(parts)}")]
+    columns = f" (columns {', '.join(traffic.columns.values())})" if traffic.columns else ""
+    return [("Traffic", f"From {traffic.source}{columns}: {'; '.join(parts)}")]
