@@ -126,7 +126,9 @@ class _Scenario(TypedDict, total=False):
     output_tokens: int | str | None
     """Tokens per reply. With it, speeds include prefill."""
     prompt_tokens: int | str | None
-    """Tokens to prefill for each reply. Default: the whole context."""
+    """Tokens in each prompt. Default: the whole context."""
+    cached_share: float | None
+    """Share of the prompt that hits the prefix cache without speculation. Default: from the traffic, else 0."""
     workload: _WorkloadName | None
     """chat, long-context, agent, image: presets for the context, the prompt and the reply."""
     traffic: StrPath | None
@@ -246,8 +248,8 @@ def capacity(
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
-    context: int | str | None = ...,
     requests_per_s: float | None = ...,
+    context: int | str | None = ...,
     max_time_per_token_ms: float | None = ...,
     max_time_to_first_token_ms: float | None = ...,
     gpu_price: float | Iterable[float] | None = ...,
@@ -267,8 +269,8 @@ def capacity(
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
-        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         requests_per_s: The request rate to serve. Default: the peak of --traffic, if any.
+        context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         max_time_per_token_ms: A goal for the mean time between a request's tokens.
         max_time_to_first_token_ms: A goal for the mean time to a request's first token.
         gpu_price: Dollars an hour for one GPU. Give one price, or one for each --gpu.
@@ -340,6 +342,7 @@ def compare(
     method: _MethodName | Iterable[_MethodName] | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
     batch: int | None = ...,
+    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     training_tokens: int | str | None = ...,
@@ -359,6 +362,7 @@ def compare(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
+        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         training_tokens: Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.
@@ -372,6 +376,7 @@ def design(
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
     batch: int | Iterable[int] | None = ...,
+    requests_per_s: float | None = ...,
     context: int | str | Iterable[int | str] | None = ...,
     kv_tokens: int | str | None = ...,
     vary: _VaryName | Iterable[_VaryName] | str | None = ...,
@@ -394,6 +399,7 @@ def design(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
+        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         vary: Search only these axes: kv_heads, query_heads, head_dim, hidden_size, intermediate_size, layers, sliding_layers, mtp_layers, experts, top_k, shared_experts, linear_layers, latent_rank. Default: all.
@@ -436,6 +442,7 @@ def recommend(
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
     batch: int | None = ...,
+    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     **scenario: Unpack[_Scenario],
@@ -455,6 +462,7 @@ def recommend(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
+        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
@@ -467,6 +475,7 @@ def schedule(
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
     batch: int | None = ...,
+    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     max_batch: int | None = ...,
@@ -486,6 +495,7 @@ def schedule(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
+        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         max_batch: The largest batch to plan for.
@@ -502,6 +512,7 @@ def validate(
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
     batch: int | Iterable[int] | str | None = ...,
+    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     prompts: StrPath | None = ...,
@@ -548,6 +559,7 @@ def validate(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Batch sizes to run, as 1,8.
+        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.

@@ -214,6 +214,9 @@ class Scenario(Settings):
         None, description="The engine's attention backend, such as flashinfer. Default: the engine's choice."
     )
     batch: Count = Field(1, ge=1, le=MAX_BATCH, description="Requests in flight on one server.")
+    requests_per_s: float | None = Field(
+        None, gt=0, le=1e9, description="Random arrivals at one server, in place of batch."
+    )
     context: Count | None = Field(
         None,
         ge=1,
@@ -225,7 +228,14 @@ class Scenario(Settings):
         None, ge=1, le=MAX_TOKENS, description="Tokens per reply. With it, speeds include prefill."
     )
     prompt_tokens: Count | None = Field(
-        None, ge=1, le=MAX_TOKENS, description="Tokens to prefill for each reply. Default: the whole context."
+        None, ge=1, le=MAX_TOKENS, description="Tokens in each prompt. Default: the whole context."
+    )
+    cached_share: Share | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Share of the prompt that hits the prefix cache without speculation. "
+        "Default: from the traffic, else 0.",
     )
     workload: Annotated[Workload, one_of(Workload)] | None = Field(
         None, description=f"{', '.join(Workload)}: presets for the context, the prompt and the reply."

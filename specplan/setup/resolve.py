@@ -73,6 +73,8 @@ def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup: ...
 def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup:
     """The scenario on the fewest GPUs that serve it. This reads no file."""
     notes = inputs.notes.copy()
+    if inputs.scenario.requests_per_s:
+        raise SpecplanError("Only capacity takes requests_per_s: give --batch.")
     spec, load = specify(inputs, notes, needs_method=needs_method)
     if logged := logged_capacity(inputs, spec.engine, notes):
         spec = replace(spec, tp=spec.tp or logged.tp)

@@ -67,7 +67,20 @@ def read_load(inputs: Inputs, notes: Notes) -> Load:
             "decode-only",
             "With no --output-tokens, the prompt only sets the context, and prefill is not counted.",
         )
-    return Load(given.batch, context, prompt, output, given.prompt_spread, preset.streams if preset else 1)
+    return replace(
+        given,
+        context=context,
+        prompt_tokens=prompt,
+        output_tokens=output,
+        streams=preset.streams if preset else 1,
+        cached_share=_cached_share(inputs),
+        requests_per_s=scenario.requests_per_s,
+    )
+
+
+def _cached_share(inputs: Inputs) -> float:
+    given, traffic = inputs.scenario.cached_share, inputs.traffic
+    return given if given is not None else (traffic and traffic.cached_share) or 0.0
 
 
 def chat_load(inputs: Inputs) -> Load:

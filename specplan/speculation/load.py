@@ -17,7 +17,7 @@ class Load:
     context: Numbers
     """Tokens cached for each running sequence, on average."""
     prompt_tokens: int | None = None
-    """Tokens to prefill. None means the whole context."""
+    """With those that hit the prefix cache. None means the whole context."""
     output_tokens: int | None = None
     """None for decoding alone, which leaves prefill out of every figure."""
     prompt_spread: float = 0.0
@@ -26,6 +26,10 @@ class Load:
     """Sequences that each request keeps in the batch."""
     all_run: bool = False
     """The whole batch runs, whatever the cache holds."""
+    cached_share: float = 0.0
+    """Of the prompt, without speculation."""
+    requests_per_s: Numbers | None = None
+    """Random arrivals, in place of `batch`."""
 
     @property
     def has_shape(self) -> bool:
@@ -37,7 +41,9 @@ class Load:
             return None
         prompt = context if self.prompt_tokens is None else np.minimum(self.prompt_tokens, context)
         prefix = np.maximum(context - prompt - self.output_tokens / 2, 0)
-        return Requests(prompt, self.output_tokens, prefix, self.prompt_spread)
+        # The last token is always computed, for its logits.
+        new = np.maximum(prompt * (1 - self.cached_share), 1)
+        return Requests(new, self.output_tokens, prefix + prompt - new, self.prompt_spread)
 
 
 @dataclass(frozen=True, slots=True)
