@@ -117,6 +117,8 @@ _VaryName: TypeAlias = (
 )
 
 class _Scenario(TypedDict, total=False):
+    deployment: StrPath | Iterable[StrPath] | str | None
+    """Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it."""
     engine: _EngineName | None
     """vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine."""
     engine_version: str | None

@@ -77,7 +77,7 @@ def with_settings(
         for name, field in model.model_fields.items():
             if name in without:
                 continue
-            kind: Any = list[str] | None if name in repeatable else str | None
+            kind: Any = list[str] | None if name in (*repeatable, "deployment") else str | None
             metavar: str | None = name.rsplit("_", 1)[-1].upper()
             if field.annotation is bool:
                 kind, metavar = bool | None, None

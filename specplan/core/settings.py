@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, field_serializer, model_validator
 
@@ -24,6 +24,10 @@ from specplan.core.inline_config import InlineConfig, inline_config
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName, Task, Workload
 from specplan.core.records import Record, without_nulls
+from specplan.core.secrets import without_secrets
+
+if TYPE_CHECKING:
+    from specplan.core.deployment import Deployment
 
 MAX_BATCH = 65_536
 MAX_TOKENS = 2**27
@@ -122,6 +126,15 @@ def _gpu(value: Any, as_location: Callable[[Any], str]) -> str:
     return as_location(value)
 
 
+def _sources(value: Any, as_locations: Callable[[Any], tuple[str, ...]]) -> tuple[str, ...]:
+    return value if hasattr(value, "deployment") else as_locations(as_list(value))
+
+
+def _without_query(location: str) -> str:
+    """Drop a URL's query, which may hold a token, because reports get shared."""
+    return re.sub(r"(?is)^(\s*https?://[^?#]*).*", r"\1", location)
+
+
 def _model_as_given(location: str) -> Any:
     return location.config if isinstance(location, InlineConfig) else location
 
@@ -175,6 +188,8 @@ ModelLocation = Annotated[Location, WrapValidator(_model), PlainSerializer(_mode
 """Where a model's config is. From Python it may also be a dict or a transformers config."""
 GpuLocation = Annotated[Location, WrapValidator(_gpu)]
 """A GPU's name or profile file. From Python it may also be a profile."""
+Sources = Annotated[tuple[Location, ...], WrapValidator(_sources)]
+"""Those of a deployment. Once read they are `ReadSources`."""
 Share = Annotated[float, BeforeValidator(_share)]
 """A share of something, written as 0.15 or as 15%."""
 Rates = Annotated[tuple[Annotated[Share, Field(ge=0, le=1)], ...], BeforeValidator(_rates)]
@@ -195,6 +210,11 @@ class Scenario(Settings):
     """A model on a device under one load. Each description is also the flag's help."""
 
     model: ModelLocation = Field(description="The target: a config, a GGUF file, a model folder or a hub id.")
+    deployment: Sources = Field(
+        (),
+        description="Your server: its launch command, a file that holds it, its log, its metrics or its "
+        "address. May be repeated. Any other setting overrides it.",
+    )
     draft: ModelLocation | None = Field(None, description="The drafter, from the same sources as the target.")
     method: Annotated[Method, one_of(Method)] | None = Field(
         None, description=f"{', '.join(Method)}. Default: read from the drafter."
@@ -332,9 +352,17 @@ class Scenario(Settings):
         return [key for key in ACCEPTANCE_KEYS if getattr(self, key) is not None]
 
     @field_serializer("acceptance_from", "traffic", when_used="json-unless-none")
-    def _without_query(self, location: str) -> str:
-        """Drop a URL's query, which may hold a token, because reports get shared."""
-        return re.sub(r"(?is)^(\s*https?://[^?#]*).*", r"\1", location)
+    def _shown(self, location: str) -> str:
+        return _without_query(location)
+
+    @field_serializer("deployment", when_used="json")
+    def _each_shown(self, sources: tuple[str, ...]) -> list[str]:
+        return [without_secrets(_without_query(source)) for source in sources]
+
+    @property
+    def deployed(self) -> "Deployment | None":
+        """What `deployment` says, once `setup.inputs.with_deployment` has read it."""
+        return getattr(self.deployment, "deployment", None)
 
     @model_validator(mode="after")
     def _one_acceptance(self) -> Self:

@@ -22,7 +22,7 @@ from specplan.planning.engine_settings import engine_settings
 from specplan.planning.fleets import Fleet, OperatingPoints, operating_points
 from specplan.planning.influence import influence
 from specplan.planning.recommendation import Acceptance, Working
-from specplan.setup.inputs import Inputs, read_inputs
+from specplan.setup.inputs import Inputs, read_inputs, with_deployment
 from specplan.setup.resolve import each_layout
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.prediction import TIE
@@ -104,7 +104,7 @@ def capacity(**settings: Any) -> Capacity:
         )
         print(need.best.gpus, need.baseline.gpus)
     """
-    given, inputs = _read_cards(settings)
+    given, inputs = _read_cards(with_deployment(settings))
     notes, cards, drafting = Notes(), [], {}
     for one, card in zip(inputs, given, strict=True):
         setups, plain = each_layout(one)

@@ -32,7 +32,7 @@ from specplan.planning.recommendation import (
 )
 from specplan.planning.training import Training
 from specplan.setup.drafter import suits
-from specplan.setup.inputs import read_inputs
+from specplan.setup.inputs import read_inputs, with_deployment
 from specplan.setup.resolve import deploy
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import taken_lengths
@@ -129,6 +129,7 @@ def compare(**settings: Any) -> Comparison:
         ranking = specplan.compare(model="examples/qwen3-32b.json", gpu=["h100", "h200"])
         print(ranking.entries[0].method, ranking.entries[0].gpu)
     """
+    settings = with_deployment(settings)
     drafts, methods, gpus = (as_list(settings.pop(key, None)) for key in LISTED)
     shared = CompareSettings.parse(settings)
     if shared.draft_length == 0:

@@ -17,6 +17,7 @@ from specplan.planning.recommendation import MethodGain, Recommendation
 from specplan.planning.roofline import roofline
 from specplan.planning.sources import sources
 from specplan.setup.drafter import usual_methods
+from specplan.setup.inputs import with_deployment
 from specplan.setup.resolve import deploy, resolve
 from specplan.setup.setup import Setup
 from specplan.speculation.lengths import taken_lengths
@@ -37,7 +38,7 @@ def recommend(**settings: Any) -> Recommendation:
         plan = specplan.recommend(model="examples/qwen3-32b.json", method="eagle3", gpu="h200", batch=8)
         print(plan.draft_length, plan.speedup, plan.speedup_range)
     """
-    return recommend_for(resolve(Scenario.parse(settings)))
+    return recommend_for(resolve(Scenario.parse(with_deployment(settings))))
 
 
 def recommend_for(setup: Setup) -> Recommendation:

@@ -22,7 +22,7 @@ from specplan.planning.dynamic import DynamicGain, dynamic_gain
 from specplan.planning.engine_settings import engine_settings
 from specplan.planning.ranges import smooth_choices
 from specplan.planning.recommendation import Acceptance
-from specplan.setup.inputs import read_inputs
+from specplan.setup.inputs import read_inputs, with_deployment
 from specplan.setup.resolve import deploy
 from specplan.setup.setup import DraftingSetup
 
@@ -185,7 +185,7 @@ def schedule(**settings: Any) -> Schedule:
         plan = specplan.schedule(model="examples/qwen3-32b.json", method="eagle3", gpu="h200")
         print([(one.max_batch, one.draft_length) for one in plan.ranges])
     """
-    given = ScheduleSettings.parse(settings)
+    given = ScheduleSettings.parse(with_deployment(settings))
     usual_workload = Workload.CHAT if given.max_time_per_token_ms else None
     setup = deploy(replace(read_inputs(given), usual_workload=usual_workload), needs_method=True)
     expectation = setup.require_expectation()

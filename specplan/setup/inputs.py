@@ -6,7 +6,7 @@ from typing import Any
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario
+from specplan.core.settings import Scenario, as_list
 from specplan.core.traffic import Traffic
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU, find_gpu
@@ -38,6 +38,15 @@ class Inputs:
         return replace(self, scenario=self.scenario.model_copy(update=settings))
 
 
+def with_deployment(settings: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
+    """A command's settings over those of its `deployment`, if it has one."""
+    if not as_list(settings.get("deployment")):
+        return settings
+    from specplan.setup.deployment import read_deployment
+
+    return read_deployment(settings, stored=stored)
+
+
 def read_inputs(
     scenario: Scenario,
     *,
@@ -48,7 +57,7 @@ def read_inputs(
     traffic: Traffic | None = None,
 ) -> Inputs:
     """A keyword stands in for the file that the scenario names."""
-    notes = Notes()
+    notes = Notes(scenario.deployed.notes if scenario.deployed else ())
     target = target or read_target(scenario.model)
     if draft is None and scenario.draft is not None:
         draft = read_model(scenario.draft)

@@ -1,0 +1,109 @@
+"""What a `deployment` says of the user's server: each source's reading, and all of them merged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.methods import Method
+from specplan.core.notes import Note
+from specplan.core.traffic import Traffic
+
+
+class Stated(NamedTuple):
+    value: Any
+    where: str
+    """The place and the engine's word for it: "llm.yaml:17 --tensor-parallel-size"."""
+
+
+class ServerLimits(NamedTuple):
+    """What a server's flags fix that no setting names. None is the engine's default."""
+
+    max_requests: int | None = None
+    """Running at once, as the engine counts them."""
+    max_context: int | None = None
+    """The tokens of one request."""
+    step_tokens: int | None = None
+    eager: bool | None = None
+    """It runs without CUDA graphs."""
+    prefix_caching: bool | None = None
+
+
+class Speculation(NamedTuple):
+    """How a server drafts. With no method, it is known not to."""
+
+    where: str
+    method: Method | None = None
+    draft: str | None = None
+    """As the server names it, which may be a path on another machine."""
+    draft_length: int | None = None
+    """Without the bonus token. The longest, if it follows a schedule."""
+    tree_tokens: int | None = None
+    schedule: tuple[tuple[int, int, int], ...] = ()
+    """The first batch, the last batch and the length of each range."""
+
+
+class Unsettled(NamedTuple):
+    """Something that bears on the cost and could not be read. It is an error unless `setting` is given."""
+
+    text: str
+    """The cause and the remedy."""
+    setting: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observed:
+    """What a server was seen to do."""
+
+    acceptance: MeasuredAcceptance | None = None
+    traffic: Traffic | None = None
+
+
+class Start(Protocol):
+    """The command or file that starts the server. `engines/deployments/` reads and patches it."""
+
+    @property
+    def name(self) -> str: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """What one source said. That of a log, of metrics or of an address has no `start`."""
+
+    source: str
+    """For messages, so it holds no secret."""
+    settings: Mapping[str, Stated] = field(default_factory=dict)
+    """By the names of `Scenario` and of `ServerLimits`, apart from those that `speculation` holds."""
+    speculation: Speculation | None = None
+    """None where the source does not tell."""
+    observed: Observed | None = None
+    start: Start | None = None
+    unsettled: Sequence[Unsettled] = ()
+    notes: Sequence[Note] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Deployment:
+    readings: Sequence[Reading]
+    settings: Mapping[str, Stated]
+    """What the sources say together. Where they differ, what starts the server is taken."""
+    given: frozenset[str]
+    """The settings that the user gave beside it, which override those."""
+    limits: ServerLimits
+    speculation: Speculation | None
+    """What runs now: as a log or the metrics show it, or else as the server is started."""
+    notes: Sequence[Note]
+
+    @property
+    def start(self) -> Start | None:
+        return next((one.start for one in self.readings if one.start), None)
+
+    @property
+    def observed(self) -> list[Observed]:
+        return [one.observed for one in self.readings if one.observed]
+
+
+class ReadSources(tuple[str, ...]):
+    """The `deployment` setting once it has been read, so that the reading goes wherever a scenario goes."""
+
+    deployment: Deployment
