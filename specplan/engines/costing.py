@@ -166,7 +166,7 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
             f"This CPU was profiled with specplan's kernels, and {engine}'s may be several times slower on "
             "a draft's extra rows. Confirm with validate --baseline-url, then calibrate --from-validation.",
         )
-    if profile.compute_capability is None and get_engine(engine).nvidia_only:
+    if profile.compute_capability is None and not profile.architecture and get_engine(engine).nvidia_only:
         notes.warn(
             "compute-capability",
             f"{get_engine(engine).title} runs only on NVIDIA GPUs. If {profile.name} is one, give its "

@@ -10,7 +10,7 @@ from specplan.engines.engine import Engine
 from specplan.engines.limits import length_refusal, require_method
 from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, EngineSettings, Written
 from specplan.engines.table import get_engine
-from specplan.hardware.profile import NODE_GPUS
+from specplan.engines.versions import is_current
 
 _CONFIG_NAMES = ("config.json", "params.json")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
@@ -67,10 +67,10 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
         )
     if plan.has_own_code and (flag := engine.limits.own_code_flag):
         notes.append(f"The checkpoint has code of its own. If the engine asks, and you trust it, add {flag}.")
-    if plan.tp > NODE_GPUS:
+    if plan.tp > plan.node_gpus:
         notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
-    if plan.engine_version and not engine.version.startswith(plan.engine_version):
-        notes.append(f"The plan follows release {plan.engine_version}, which may lack some of these flags.")
+    if (version := plan.engine_version) and not (is_current(version) or engine.version.startswith(version)):
+        notes.append(f"The plan follows release {version}, whose flags may differ from these.")
     return notes
 
 
@@ -102,9 +102,10 @@ def _with_checkpoints(plan: EnginePlan, engine: Engine, notes: list[str]) -> Eng
     if target == TARGET_PLACEHOLDER:
         notes.append(f"Put the model's checkpoint in place of {TARGET_PLACEHOLDER}.")
     drafter = None
+    needs_drafter = plan.separate_head or (plan.method.traits.needs_checkpoint and not plan.bundled)
     if plan.draft_length and plan.drafter:
         drafter = _checkpoint(plan.drafter, notes)
-    elif plan.draft_length and plan.method.traits.needs_checkpoint and not plan.bundled:
+    elif plan.draft_length and needs_drafter:
         drafter = DRAFTER_PLACEHOLDER
         notes.append(f"Put your {plan.method} checkpoint in place of {DRAFTER_PLACEHOLDER}.")
     elif plan.draft_length and plan.method.traits.part_of_target and not plan.mtp_modules:

@@ -95,4 +95,5 @@ def _release(version: str | None, name: EngineName | None, notes: Notes) -> tupl
         raise SpecplanError(
             f"engine_version {version} may be {version}0 read as a number. Write it in full, as {version}0.0."
         )
-    return release
+    exported = tuple(map(int, re.findall(r"\d+", engine.version)[:2]))
+    return None if exported and release >= exported else release

@@ -9,6 +9,7 @@ from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.records import Record
 from specplan.engines.flags import Command
+from specplan.hardware.profile import NODE_GPUS
 
 TARGET_PLACEHOLDER = "YOUR_MODEL"
 DRAFTER_PLACEHOLDER = "YOUR_DRAFTER"
@@ -49,10 +50,13 @@ class EnginePlan:
     """A relative of the method that some engines name apart, such as dflash2."""
     bundled: bool = False
     """The drafter's weights are in the target's checkpoint."""
+    separate_head: bool = False
+    """The target's MTP head is published as a checkpoint of its own, as Gemma 4's is."""
     ranges: tuple[DraftRange, ...]
     """One range for a recommendation. A schedule's ranges start at batch 1 and leave no gaps."""
     is_schedule: bool = False
     tp: int = 1
+    node_gpus: int = NODE_GPUS
     ep: int = 1
     attention_dp: int = 1
     disaggregated: bool = False
@@ -80,7 +84,7 @@ class EnginePlan:
     memory_fraction: float | None = None
     engine_version: str | None = None
     release: tuple[int, ...] | None = None
-    """The numbers in `engine_version`. None is the release that we export to."""
+    """The numbers in `engine_version`. None is the release that we export to, or a later one."""
     context: int = 2048
     sequence_tokens: int = 2048
     """The length that a request reaches by the end of its reply."""

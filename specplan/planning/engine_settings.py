@@ -12,6 +12,8 @@ from specplan.core.inline_config import InlineConfig
 from specplan.engines.export import export
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
 from specplan.engines.table import get_engine
+from specplan.hardware.profile import NODE_GPUS
+from specplan.hardware.rates import gpus_in_node
 from specplan.models.architecture import Architecture, Recurrent, Role
 from specplan.models.sources import hub_gguf, hub_reference
 from specplan.setup.setup import Setup
@@ -76,9 +78,11 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         method=drafter.method,
         variant=draft.drafter.variant if draft and draft.drafter else None,
         bundled=drafter.bundled,
+        separate_head=drafter.method.traits.part_of_target and not (drafter.bundled or drafter.hypothetical),
         ranges=tuple(ranges),
         is_schedule=is_schedule,
         tp=placement.layout.tp,
+        node_gpus=min(gpus_in_node(setup.profile), NODE_GPUS),
         ep=placement.layout.ep,
         attention_dp=placement.layout.attention_dp,
         disaggregated=placement.layout.disaggregated,

@@ -14,7 +14,7 @@ from specplan.render.detail import FULL, Detail
 from specplan.render.terminal import Page, printable
 
 ADD_ENGINE = "For a command to paste, add --engine, such as --engine vllm."
-_PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})\w*")
+_PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})[\w-]*")
 
 
 def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = FULL) -> None:

@@ -55,7 +55,7 @@ def searched_lengths(server: Server, acceptance: Expectation | None) -> list[int
 
 def require_length(server: Server, length: int) -> None:
     """Refuse a length that the drafter cannot make, or that the engine does not take."""
-    if server.drafter is None or not server.length_refusal(length):
+    if server.drafter is None or not (reason := server.length_refusal(length)):
         return
     method, limit = server.drafter.method, server.drafter.max_draft_length
     if limit and length > limit:
@@ -65,7 +65,7 @@ def require_length(server: Server, length: int) -> None:
         )
     taken = ", ".join(map(str, taken_lengths(server)[:8]))
     raise SpecplanError(
-        f"{server.engine} cannot draft {length} tokens with this {method} drafter. "
+        f"{server.engine} cannot draft {length} tokens with this {method} drafter: {reason}. "
         f"The lengths that it takes start with {taken}: give one, or leave draft_length out to search."
     )
 

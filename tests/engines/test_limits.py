@@ -311,6 +311,32 @@ def test_only_an_older_vllm_drafts_a_bundled_dsparks_whole_block(plan):
     assert length(draft_length=None) < length(draft_length=None, engine_version="0.26.0") == 5
     assert [length(draft_length=asked) for asked in (3, 7)] == [3, 7]
     assert plan("vllm", bundled, gpu="h200", method="mtp").engine_settings is None
+    with pytest.raises(SpecplanError, match=r"in this release.*whole block of 5"):
+        length(draft_length=3, engine_version="0.26.0")
+
+
+@pytest.mark.parametrize("version", [None, "latest", "0.36", "0.36.0", "0.40.1"])
+def test_naming_the_current_release_lifts_no_refusal(plan, version):
+    target = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    assert "cannot load" in plan("vllm", target, engine_version=version).obstacle
+    assert plan("vllm", target, engine_version="0.19.0").obstacle is None
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_gemmas_assistant_is_a_checkpoint_of_its_own(plan, engine):
+    assert "YOUR_DRAFTER" in plan(engine, {"model_type": "gemma4_text"}, method="mtp").engine_settings.command
+    assert "YOUR_DRAFTER" not in plan(engine, MOE, method="mtp").engine_settings.command
+
+
+@pytest.mark.parametrize(("gpu", "noted"), [("h100", False), ("gh200", True), ("gb10", True)])
+def test_two_gpus_that_are_two_machines_need_multi_node_flags(plan, gpu, noted):
+    assert any("multi-node" in note for note in plan("vllm", gpu=gpu, tp=2).engine_settings.notes) == noted
+
+
+def test_an_amd_gpu_is_not_taken_for_an_nvidia_profile_with_a_gap(plan):
+    result = plan("trtllm", gpu="mi350x")
+    assert "cannot start on mi350x" in result.obstacle
+    assert not any("compute_capability" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(

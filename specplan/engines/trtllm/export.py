@@ -74,8 +74,9 @@ def _notes(plan: EnginePlan) -> list[str]:
         notes.append("SA, the suffix automaton, is TensorRT-LLM's replacement for its deprecated NGram.")
     if positions := _unpaged_positions(plan):
         notes.append(
-            f"DFlash's cache is not paged on this GPU, so the server is limited to {plan.running_batch:,} "
-            f"requests of {positions:,} tokens. For more requests, plan again with a larger --batch."
+            f"DFlash's cache is not paged on this GPU, so the server runs a batch of at most "
+            f"{plan.running_batch:,}, and refuses a request of over {positions:,} tokens. For other limits, "
+            "plan again with another --batch or --context."
         )
     if plan.drafter and plan.drafter_revision:
         notes.append(
