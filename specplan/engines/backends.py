@@ -117,13 +117,10 @@ def _able(
     ]
 
 
-def packing_backend(
-    engine: EngineName | None, compute_capability: Capability, *, latent: bool = False
-) -> tuple[str, AttentionKernel] | None:
-    """The name and kernel of the engine's first backend on this GPU that packs heads in a verify step."""
-    choices = _choices(engine, compute_capability, latent)
-    packing = ((name, k) for name, k in choices.items() if k.packs and k.split_kv_tokens not in (0, 1))
-    return next(packing, None)
+def packing_backend(engine: EngineName | None, capability: Capability, *, latent: bool = False) -> str | None:
+    """The engine's first backend on this GPU that packs heads in a verify step."""
+    choices = _choices(engine, capability, latent)
+    return next((name for name, k in choices.items() if k.packs and k.split_kv_tokens not in (0, 1)), None)
 
 
 def backend_name(

@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from specplan.core import units
+from specplan.core.errors import SpecplanError
 from specplan.core.names import Origin
 from specplan.core.notes import Notes
 from specplan.cost.passes import Part
 from specplan.engines.backends import packing_backend
+from specplan.engines.build import build
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Attention
 from specplan.planning.ceiling import group_size
@@ -93,30 +95,32 @@ def note_tile(setup: Setup, tile: Tile, notes: Notes) -> None:
 
 
 def _note_backend(setup: Setup, length: int, notes: Notes) -> None:
-    """Say so when the engine's kernel does not pack a verify step, and another of its backends would."""
+    """Say so when the engine's kernel does not pack a verify step, and another backend would be faster."""
     placement, main = setup.server.placement, setup.target.main_attention
     if placement.kernel.packs or main is None:
         return
     if placement.kernel.last_resort and setup.scenario.attention_backend is None:
         return
-    other = packing_backend(setup.engine, setup.profile.compute_capability, latent=main.value_in_key)
-    if other is None:
+    flag = packing_backend(setup.engine, setup.profile.compute_capability, latent=main.value_in_key)
+    if flag is None:
         return
-    flag, kernel = other
+    # The whole server is built again: a backend may be refused, or differ by release, or lose CUDA graphs.
+    spec = replace(setup.spec, scenario=setup.spec.scenario.model_copy(update={"attention_backend": flag}))
+    try:
+        packed = build(spec, setup.layout, Notes())
+    except SpecplanError:
+        return
     lengths = [max(length, 1)]
-    packed = replace(
-        setup.server,
-        placement=replace(placement, kernel=kernel),
-        draft_placement=replace(setup.server.draft_placement, kernel=kernel),
-    )
     now, then = setup.predict(lengths), replace(setup, server=packed).predict(lengths)
+    if packed.obstacle or (ratio := now.round_s[1] / then.round_s[1]) <= 1:
+        return
     plain_s, verify_s = (at(now.round.verify.part_s(Part.ATTENTION), index) for index in (0, 1))
     text = (
         f"{placement.kernel.name} stops packing a group's heads once a draft is verified, so attention "
         f"takes {verify_s / plain_s:.1f} times as long as in a plain step. --attention-backend {flag} "
         "avoids that"
     )
-    if (ratio := now.round_s[1] / then.round_s[1]) > _WORTH_A_BACKEND:
+    if ratio > _WORTH_A_BACKEND:
         notes.warn("attention-backend", f"{text}, and makes a round {units.times(ratio)} as fast.")
     else:
         notes.assume("attention-backend", f"{text}, which matters at longer contexts.")

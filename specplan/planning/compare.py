@@ -156,8 +156,8 @@ def compare(**settings: Any) -> Comparison:
             one if one.layout.gpus >= tp else deploy(one.inputs.changed(tp=tp), needs_method=True)
             for one in resolved
         ]
-    if not drafts and not methods and (length := shared.draft_length):
-        resolved = [one for one in resolved if length in taken_lengths(one.server, length)]
+    if not drafts and not methods:
+        resolved = _worth_listing(resolved, shared.draft_length)
     predictions, entries = [], []
     for setup in resolved:
         length, prediction = setup.choose(also=taken_lengths(setup.server, _USUAL_LENGTH))
@@ -166,6 +166,8 @@ def compare(**settings: Any) -> Comparison:
     for key in ("draft", "gpu"):
         entries = _told_apart(entries, key, [getattr(setup.scenario, key) for setup in resolved])
     _note_shared(resolved, entries, shared, notes)
+    if any(entry.method is Method.MTP for entry in entries):
+        notes = notes.without("eagle-or-mtp")
     # Ranked by the time of a whole request, so that one GPU's entries follow their speedups.
     on_gpu = {entry.gpu: setup for entry, setup in zip(entries, resolved, strict=True)}
     plain_s = {gpu: float(setup.predict([]).served.request_s[0]) for gpu, setup in on_gpu.items()}
@@ -201,6 +203,13 @@ def compare(**settings: Any) -> Comparison:
         assumptions=leading.assumptions,
         warnings=notes.warnings,
     )
+
+
+def _worth_listing(setups: list[DraftingSetup], length: int | None) -> list[DraftingSetup]:
+    """Of methods that nobody named, those that take the length and, on a GPU where any does, that start."""
+    setups = [one for one in setups if not length or length in taken_lengths(one.server, length)]
+    started = {one.scenario.gpu for one in setups if not one.obstacle}
+    return [one for one in setups if not one.obstacle or one.scenario.gpu not in started]
 
 
 def _with_own_settings(scenarios: list[CompareSettings]) -> list[CompareSettings]:

@@ -80,9 +80,9 @@ def test_without_a_named_kernel_the_tile_is_the_profiles(engine, tile_rows):
 
 
 def test_the_backend_that_avoids_the_cliff_is_one_that_the_flag_takes():
-    name, kernel = packing_backend(VLLM, (8, 9))
-    assert (name, kernel.packs) == ("FLASHINFER", True)
-    assert attention_kernel(VLLM, name, (8, 9), tile_rows=128) == kernel
+    name = packing_backend(VLLM, (8, 9))
+    assert name == "FLASHINFER"
+    assert attention_kernel(VLLM, name, (8, 9), tile_rows=128).packs
     assert packing_backend(EngineName.TRANSFORMERS, (8, 9)) is None
 
 

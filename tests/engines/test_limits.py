@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specplan import SpecplanError, recommend, schedule
+from specplan import SpecplanError, compare, recommend, schedule
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
@@ -331,6 +331,42 @@ def test_gemmas_assistant_is_a_checkpoint_of_its_own(plan, engine):
 @pytest.mark.parametrize(("gpu", "noted"), [("h100", False), ("gh200", True), ("gb10", True)])
 def test_two_gpus_that_are_two_machines_need_multi_node_flags(plan, gpu, noted):
     assert any("multi-node" in note for note in plan("vllm", gpu=gpu, tp=2).engine_settings.notes) == noted
+
+
+@pytest.mark.parametrize(
+    ("engine", "gpu", "warned"),
+    [("vllm", "Strix Halo", True), ("vllm", "mi350x", False), ("llama.cpp", "Strix Halo", False)],
+)
+def test_a_data_centre_engine_on_a_radeon_is_doubted(plan, engine, gpu, warned):
+    assert any("Radeons" in warning for warning in plan(engine, gpu=gpu).warnings) == warned
+
+
+def test_a_backend_is_advised_only_where_following_the_advice_gains(plan):
+    def advice(target=None, **changes):
+        result = plan("vllm", target, context=8000, batch=8, **changes)
+        return [text for text in result.warnings + result.assumptions if "avoids that" in text]
+
+    def round_s(**changes):
+        result = plan("vllm", gpu="mi300x", context=8000, batch=8, **changes)
+        return next(one.round_s for one in result.candidates if one.draft_length == 3)
+
+    gain = round_s() / round_s(attention_backend="triton")
+    assert f"{gain:.2f}× as fast" in advice(gpu="mi300x")[0]
+    # That release's Triton kernel does not split the context when it verifies.
+    assert round_s(engine_version="0.19.0") < round_s(engine_version="0.19.0", attention_backend="triton")
+    assert not advice(gpu="mi300x", engine_version="0.19.0")
+    # With sparse attention the flag is refused.
+    assert not advice(SPARSE | {"num_attention_heads": 128, "num_key_value_heads": 128}, gpu="b200")
+
+
+def test_compare_warns_only_of_methods_that_were_named(config):
+    given = {"model": config(**MOE), "engine": "sglang", "gpu": "b200", "kv_dtype": "nvfp4"}
+    every = compare(**given)
+    assert {one.method for one in every.entries} == {"eagle", "eagle3", "mtp", "ngram"}
+    assert not every.warnings
+    named = compare(**given, method=["eagle", "dflash"])
+    assert [one.matches for one in named.entries] == [True, False]
+    assert len(named.warnings) == 2
 
 
 def test_an_amd_gpu_is_not_taken_for_an_nvidia_profile_with_a_gap(plan):
