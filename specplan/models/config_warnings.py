@@ -44,7 +44,8 @@ _STRUCTURAL = re.compile(
 )
 # Settings for training, numerics, positions, tokens, routing and other towers: none changes a size.
 _HARMLESS = re.compile(
-    r"^_|^engram_|drop|eps|bias|norm|_ln|init|scal|softcap|clip|clamp|limit|multiplier|rope|rotary|alibi|loss|jitter|"
+    r"^_|^engram_|^heads_per_ngram$|"
+    r"drop|eps|bias|norm|_ln|init|scal|softcap|clip|clamp|limit|multiplier|rope|rotary|alibi|loss|jitter|"
     r"token|^output_|impl|kernel|flash|fp32|dtype|chunk_size|_act$|activation|softmax|temperature|"
     r"vis(ion|ual)|image|video|audio|speech|^mm_|projector|^vit|encoder|classifier|summary|mtp|"
     r"sink|parallel|pruned|group$|_fn$|scoring|rout(er|ing)|capacity|overlap|strategy|sandwich|hash|"

@@ -91,6 +91,7 @@ def test_deepseek_v41():
 def test_an_ngram_table_is_counted_where_the_engines_keep_it():
     target = model("target-ngram-table")
     assert target.table_parameters == 20_000_000 * 16 * 160
+    assert not any("not read" in warning for warning in target.warnings)
     assert [b.indexer.top_k for b in target.blocks if isinstance(b, Attention)] == [2048]
 
     def memory(**settings):
