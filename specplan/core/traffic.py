@@ -28,6 +28,8 @@ class Traffic(Record):
     """All that was generated, with any reasoning."""
     cached_share: float | None = None
     """The share of all prompt tokens that hit the prefix cache."""
+    uncached_tokens: Lengths | None = None
+    """The part of each prompt that was prefilled, where each request gives its hits."""
     columns: dict[str, str] = {}
     """A table's columns that were read, by meaning: {"prompt": "input_tokens + cache_read_input_tokens"}."""
     duration_s: float | None = None
@@ -36,6 +38,8 @@ class Traffic(Record):
     peak_requests_per_s: float | None = None
     """The rate in the busiest `peak_window_s` seconds."""
     peak_window_s: float | None = None
+    rate_problem: str | None = None
+    """Why its times cannot size a fleet, and how to mend them."""
     concurrency: float | None = None
     """Requests in flight, where the source is a benchmark or a scrape of metrics."""
     kv_tokens: int | None = None
