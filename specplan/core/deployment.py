@@ -20,13 +20,18 @@ class ServerLimits(NamedTuple):
     """What a server's flags fix that no setting names. None is the engine's default."""
 
     max_requests: int | None = None
-    """Running at once, as the engine counts them."""
+    """Running at once, over all attention groups."""
     max_context: int | None = None
     """The tokens of one request."""
     step_tokens: int | None = None
     eager: bool | None = None
     """It runs without CUDA graphs."""
     prefix_caching: bool | None = None
+    graph_tokens: int | None = None
+    graph_requests: int | None = None
+    """The largest step that has a CUDA graph, in one measure or the other."""
+    shared_context: bool | None = None
+    """The running requests share `max_context` between them."""
 
 
 class Speculation(NamedTuple):
@@ -49,6 +54,9 @@ class Unsettled(NamedTuple):
     text: str
     """The cause and the remedy."""
     setting: str | None = None
+    """Another source may state it too, unless there is a `warning`."""
+    warning: str | None = None
+    """What is left to say once the user has settled it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -179,14 +179,27 @@ def _parse_yaml(text: str, source: str) -> Any:
         while loader.check_data():
             documents.append(loader.get_data())
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        reason = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
-        raise SpecplanError(f"{source} is not valid YAML{place} ({reason}). Correct it there.") from None
+        raise _invalid_yaml(error, source) from None
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise SpecplanError(f"{source} holds {len(documents)} YAML documents. Keep one in each file.")
     return documents[0] if documents else None
+
+
+def compose_yaml(text: str, source: str) -> list[yaml.Node]:
+    """Each document's nodes, which know their places in `text`."""
+    try:
+        _check_yaml_size(text, source)
+        return list(yaml.compose_all(text, _LOADER))
+    except yaml.YAMLError as error:
+        raise _invalid_yaml(error, source) from None
+
+
+def _invalid_yaml(error: yaml.YAMLError, source: str) -> SpecplanError:
+    mark = getattr(error, "problem_mark", None)
+    place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+    reason = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
+    return SpecplanError(f"{source} is not valid YAML{place} ({reason}). Correct it there.")
 
 
 def _check_yaml_size(text: str, source: str) -> None:

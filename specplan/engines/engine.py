@@ -13,6 +13,7 @@ from specplan.cost.budget import Budget
 from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.cost.serving import Serving
+from specplan.engines.flag_table import FlagTable
 from specplan.engines.plan import EnginePlan, Written
 from specplan.engines.spec import Costing, Remedy, Running, ServerSpec
 from specplan.models.architecture import Architecture
@@ -161,6 +162,7 @@ class Engine:
     """The module whose `FORMATS` read its logs and metrics. It is only named, as most plans never load it."""
     launch_module: str | None = None
     """The module whose `LAUNCHER` says how to start its server. It too is only named."""
+    flags: FlagTable | None = None
     api: ServerApi = ServerApi()
     runs_profiled_kernels: bool = False
     """`profile-gpu` times this engine's own kernels, so a profile's measured curves apply as they are."""

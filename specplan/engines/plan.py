@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from specplan.core.deployment import ServerLimits
 from specplan.core.dtypes import UNQUANTIZED, Dtype, WeightType
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
@@ -112,6 +113,8 @@ class EnginePlan:
     """The KV cache has room for one sequence at the model's position limit."""
     source: Literal["text", "speech"] | None = None
     """What the target's encoder reads. None for a decoder-only model."""
+    limits: ServerLimits = ServerLimits()  # noqa: RUF009 (a tuple cannot change)
+    """Those of the user's deployment."""
 
     @property
     def draft_length(self) -> int:

@@ -24,9 +24,10 @@ def read_deployment(settings: Mapping[str, Any], *, stored: bool = False) -> dic
     notes = Notes(note for one in readings for note in one.notes)
     stated = _merged(readings, notes)
     for one in readings:
-        for text, setting in one.unsettled:
-            if setting not in given and setting not in stated:
+        for text, setting, warning in one.unsettled:
+            if setting not in given and (warning or setting not in stated):
                 raise SpecplanError(text)
+            notes.warn("unmodelled", *filter(None, [warning]))
     speculation = _running_now(readings)
     found = {key: one.value for key, one in stated.items() if key in Scenario.model_fields}
     sources.deployment = Deployment(

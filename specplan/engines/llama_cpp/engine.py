@@ -6,6 +6,7 @@ from specplan.engines.llama_cpp.advice import bench_command, remedies
 from specplan.engines.llama_cpp.costing import SERVING, costing
 from specplan.engines.llama_cpp.drafting import own_drafting
 from specplan.engines.llama_cpp.export import write
+from specplan.engines.llama_cpp.flags import TABLE
 from specplan.engines.llama_cpp.layout import layout
 from specplan.engines.llama_cpp.limits import LIMITS
 from specplan.engines.llama_cpp.memory import LlamaCppBudget
@@ -24,6 +25,7 @@ ENGINE = Engine(
     bench_command=bench_command,
     write=write,
     readers_module="specplan.engines.llama_cpp.readers",
+    flags=TABLE,
     launch_module="specplan.engines.llama_cpp.launch",
     api=ServerApi(
         owner="llamacpp",

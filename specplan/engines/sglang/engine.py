@@ -7,6 +7,7 @@ from specplan.engines.engine import Engine, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.sglang.backends import BACKENDS
 from specplan.engines.sglang.export import write
+from specplan.engines.sglang.flags import TABLE
 from specplan.engines.sglang.limits import LIMITS
 from specplan.engines.sglang.memory import SglangBudget
 from specplan.engines.sglang.running import as_run
@@ -21,6 +22,7 @@ ENGINE = Engine(
     budget=SglangBudget,
     write=write,
     readers_module="specplan.engines.sglang.readers",
+    flags=TABLE,
     launch_module="specplan.engines.sglang.launch",
     api=ServerApi(
         owner="sglang",

@@ -6,6 +6,7 @@ from specplan.engines.serving import fitted_serving
 from specplan.engines.trtllm.backends import BACKENDS
 from specplan.engines.trtllm.drafting import own_drafting
 from specplan.engines.trtllm.export import write
+from specplan.engines.trtllm.flags import TABLE
 from specplan.engines.trtllm.limits import LIMITS
 from specplan.engines.trtllm.memory import TrtllmBudget
 
@@ -19,6 +20,7 @@ ENGINE = Engine(
     budget=TrtllmBudget,
     write=write,
     readers_module="specplan.engines.trtllm.readers",
+    flags=TABLE,
     launch_module="specplan.engines.trtllm.launch",
     api=ServerApi(owner="tensorrt_llm", metrics_prefix="trtllm"),
     nvidia_only=True,

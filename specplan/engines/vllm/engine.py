@@ -4,6 +4,7 @@ from specplan.engines.engine import Engine, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.vllm.backends import BACKENDS
 from specplan.engines.vllm.export import write
+from specplan.engines.vllm.flags import TABLE
 from specplan.engines.vllm.limits import LIMITS
 from specplan.engines.vllm.memory import VllmBudget
 from specplan.engines.vllm.running import as_run
@@ -18,6 +19,7 @@ ENGINE = Engine(
     budget=VllmBudget,
     write=write,
     readers_module="specplan.engines.vllm.readers",
+    flags=TABLE,
     launch_module="specplan.engines.vllm.launch",
     api=ServerApi(
         owner="vllm",

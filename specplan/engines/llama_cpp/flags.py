@@ -1,0 +1,245 @@
+"""llama.cpp's flags, each of which may also be a variable. Scripts still have the older spellings."""
+
+import re
+
+from specplan.core.dtypes import Dtype
+from specplan.core.methods import Method
+from specplan.engines import flag_table as table
+from specplan.engines.flag_table import Flag, FlagTable, Role, Values, count, limit, switch
+from specplan.engines.flags import Flags
+from specplan.engines.plan import EnginePlan
+
+_USUAL_SLOTS = 4
+_USUAL_LENGTH = 3
+_USUAL_LOOKUP = 48
+_REMOVED = ("--draft", "--draft-n", "--draft-max", "$LLAMA_ARG_DRAFT_MAX")
+_ALL_EXPERTS = r"(\.?\*?\\?\.?(ffn_(\.\*|\((?=.*up)(?=.*down)(?=.*gate)[a-z|_]+\)))?_?)exps\\?\.?\*?=CPU"
+_CONTEXT_STEP = 256
+
+
+def _flag(names: str, variable: str) -> str:
+    return f"{names} $LLAMA_ARG_{variable}"
+
+
+def _method(text: str) -> Method | None:
+    """Of several kinds, the one with weights sets the cost."""
+    methods = [
+        Method(name.removeprefix("draft-").replace("simple", "draft") if name.startswith("draft-") else name)
+        for name in text.split(",")
+        if name != "none"
+    ]
+    return max(methods, key=lambda one: one.traits.weights is not None, default=None)
+
+
+def _layers(text: str) -> int | None:
+    return None if text in ("all", "auto", "-1") or count(text) >= table.ALL_LAYERS else count(text)
+
+
+def _cards(text: str) -> int:
+    return sum(float(share) > 0 for share in re.split("[,/]", text))
+
+
+def _interpret(values: Values) -> None:
+    if repository := values.get("repository"):
+        file = values.get("file")
+        values.derive(
+            "model", f"{repository.partition(':')[0]}:{file}" if file else _tagged(repository), "repository"
+        )
+    if repository := values.get("draft_repository"):
+        values.derive("draft", _tagged(repository), "draft_repository")
+    _interpret_layout(values)
+    types = [values.get(key) or Dtype.FP16 for key in ("kv_dtype", "value_dtype")]
+    if types[0] != types[1]:
+        key = "kv_dtype" if "kv_dtype" in values else "value_dtype"
+        values.refusals.append((key, f"gives {types[0]} keys beside {types[1]} values", "kv_dtype"))
+        values.pop("kv_dtype", None)
+    slots = values.get("max_requests")
+    if tokens := values.get("cache_tokens"):
+        values.derive(
+            "max_context", tokens if values.get("unified") or not slots else tokens // slots, "cache_tokens"
+        )
+        values.derive("shared_context", bool(values.get("unified")) or not slots, "cache_tokens")
+    if values.get("draft") and "method" not in values.where:
+        values.derive("method", Method.DRAFT_MODEL, "draft")
+    if values.get("method") is Method.NGRAM:
+        values["draft_length"] = values.get("lookup_length", _USUAL_LOOKUP)
+    elif values.get("method") and "draft_length" not in values.where:
+        values["draft_length"] = _USUAL_LENGTH
+
+
+def _tagged(repository: str) -> str:
+    return repository if ":" in repository else f"{repository}:Q4_K_M"
+
+
+def _interpret_layout(values: Values) -> None:
+    if values.get("cpu_experts") or re.fullmatch(_ALL_EXPERTS, values.get("tensors", "")):
+        values.derive(
+            "cpu_moe_layers", table.ALL_LAYERS, "cpu_experts" if values.get("cpu_experts") else "tensors"
+        )
+        values.pop("tensors", None)
+    if values.get("devices") == "none":
+        values.derive("gpu_layers", 0, "devices")
+    cards, origin = values.gpus or 1, "its GPUs"
+    if values.get("shares") or values.get("devices"):
+        origin = "shares" if values.get("shares") else "devices"
+        cards = values.get("shares") or len(values["devices"].split(","))
+    if cards > 1 and values.get("split") != "none":
+        values.derive("tp" if values.get("split") in ("row", "tensor") else "layer_split", cards, origin)
+    elif values.get("split") in ("row", "tensor") and not values.gpus:
+        values.refusals.append(
+            ("split", "splits the model over a number of cards that it does not state", "tp")
+        )
+
+
+def _keep(plan: EnginePlan, flags: Flags) -> Flags:
+    """It sets aside the whole cache at the start, so that shrinks only if the drafter leaves no room."""
+    limits = plan.limits
+    slots = limits.max_requests or int(flags["max_requests"] or 1)
+    kept: Flags = {"max_requests": slots, "step_tokens": limits.step_tokens}
+    if limits.max_context:
+        shared = bool(limits.shared_context)
+        room = max((plan.room or 1) * plan.context // _CONTEXT_STEP, 1) * _CONTEXT_STEP
+        tokens = limits.max_context * (1 if shared else slots)
+        kept |= {"cache_tokens": min(tokens, room) if plan.draft_length else tokens, "unified": shared}
+    else:
+        kept["max_requests"] = flags["max_requests"]
+    return flags | kept
+
+
+def _needs(key: str, plan: EnginePlan, values: Values) -> bool:
+    is_old = values.spelled.get("draft_length") in _REMOVED  # such a build ends most drafts early by default
+    more_slots = plan.max_batch > _USUAL_SLOTS and not values.get("max_requests")
+    return {
+        "max_requests": more_slots,
+        "unified": more_slots,
+        "cache_tokens": False,  # left to itself, it fits the cache to the memory
+        "p_min": is_old or bool(getattr(plan, "p_min", 0)),
+        "method": not is_old,
+        "draft_layers": is_old,
+    }.get(key, True)
+
+
+TABLE = FlagTable(
+    flags={
+        "model": Flag(_flag("-m --model", "MODEL")),
+        "repository": Flag(_flag("-hf -hfr --hf-repo", "HF_REPO"), setting="model"),
+        "file": Flag(_flag("--hf-file -hff", "HF_FILE"), setting="model"),
+        "cache_tokens": Flag(
+            _flag("-c --ctx-size", "CTX_SIZE"),
+            limit,
+            Role.LIMIT,
+            reason="so that the cache holds the planned slots, and fits beside the drafter",
+        ),
+        "max_requests": Flag(
+            _flag("--parallel -np", "N_PARALLEL"), limit, Role.LIMIT, reason=table.HOLDS_BATCH
+        ),
+        "unified": Flag(
+            _flag("--kv-unified -kvu", "KV_UNIFIED"),
+            switch,
+            Role.LIMIT,
+            reason="so that the slots still share the cache",
+        ),
+        "step_tokens": Flag(_flag("--ubatch-size -ub", "UBATCH"), limit),
+        "gpu_layers": Flag(_flag("-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS"), _layers, Role.SETTING),
+        "cpu_moe_layers": Flag(_flag("--n-cpu-moe -ncmoe", "N_CPU_MOE"), count, Role.SETTING),
+        "cpu_experts": Flag(_flag("--cpu-moe -cmoe", "CPU_MOE"), switch, Role.SETTING, "cpu_moe_layers"),
+        "split": Flag(_flag("--split-mode -sm", "SPLIT_MODE"), str, Role.SETTING, "layer_split"),
+        "shares": Flag(_flag("--tensor-split -ts", "TENSOR_SPLIT"), _cards, Role.SETTING, "layer_split"),
+        "devices": Flag(_flag("--device -dev", "DEVICE"), setting="layer_split"),
+        "kv_dtype": Flag(_flag("--cache-type-k -ctk", "CACHE_TYPE_K"), table.cache_type, Role.SETTING),
+        "value_dtype": Flag(
+            _flag("--cache-type-v -ctv", "CACHE_TYPE_V"), table.cache_type, Role.SETTING, "kv_dtype"
+        ),
+        "method": Flag(_flag("--spec-type", "SPEC_TYPE"), _method, Role.DRAFTER),
+        "draft": Flag(
+            _flag("-md --model-draft --spec-draft-model $LLAMA_ARG_MODEL_DRAFT", "SPEC_DRAFT_MODEL"),
+            role=Role.DRAFTER,
+        ),
+        "draft_repository": Flag(
+            _flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf", "SPEC_DRAFT_HF_REPO"),
+            str,
+            Role.DRAFTER,
+            "draft",
+        ),
+        "draft_layers": Flag(
+            _flag("-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", "N_GPU_LAYERS_DRAFT"),
+            role=Role.DRAFTER,
+        ),
+        "draft_key_dtype": Flag("--cache-type-k-draft -ctkd --spec-draft-type-k", role=Role.DRAFTER),
+        "draft_value_dtype": Flag("--cache-type-v-draft -ctvd --spec-draft-type-v", role=Role.DRAFTER),
+        "draft_length": Flag(
+            " ".join([_flag("--spec-draft-n-max", "SPEC_DRAFT_N_MAX"), *_REMOVED]), count, Role.LENGTH
+        ),
+        "least_length": Flag(
+            _flag("--spec-draft-n-min --draft-min --draft-n-min", "SPEC_DRAFT_N_MIN"),
+            count,
+            Role.LENGTH,
+            reason="so that no short draft is thrown away",
+        ),
+        "p_min": Flag(
+            _flag("--spec-draft-p-min --draft-p-min", "SPEC_DRAFT_P_MIN"),
+            float,
+            Role.LENGTH,
+            reason="as the plan was costed with this gate",
+        ),
+        "lookup_match": Flag("--spec-ngram-simple-size-n", count, Role.LENGTH),
+        "lookup_length": Flag(
+            "--spec-ngram-simple-size-m --spec-ngram-mod-n-max "
+            "--spec-ngram-map-k-size-m --spec-ngram-map-k4v-size-m",
+            count,
+            Role.LENGTH,
+        ),
+        "tensors": Flag(
+            _flag("--override-tensor -ot", "OVERRIDE_TENSOR"),
+            str,
+            Role.SETTING,
+            "cpu_moe_layers",
+            unmodelled="tensors placed by name",
+        ),
+        "cpu_ffn": Flag(
+            _flag("--n-cpu-ffn -ncffn", "N_CPU_FFN"),
+            count,
+            Role.SETTING,
+            "gpu_layers",
+            unmodelled="dense layers split with the CPU",
+        ),
+        "host_cache": Flag("--no-kv-offload -nkvo", switch, unmodelled="a KV cache in the host's memory"),
+        "rpc": Flag(_flag("--rpc", "RPC"), unmodelled="layers on other machines"),
+        "lora": Flag("--lora --lora-scaled", setting="model", unmodelled="LoRA adapters"),
+        "task": Flag(
+            _flag("--embeddings --embedding --rerank --reranking", "EMBEDDINGS"),
+            switch,
+            setting="model",
+            unmodelled="embeddings",
+        ),
+        "router": Flag(
+            _flag("--models-dir --models-preset", "MODELS_DIR"),
+            setting="model",
+            unmodelled="several models behind one router",
+        ),
+        "preset": Flag(
+            "--spec-default --fim-qwen-7b-spec --fim-qwen-14b-spec",
+            switch,
+            Role.DRAFTER,
+            "method",
+            unmodelled="a preset's own drafter",
+        ),
+        "flash": Flag(
+            _flag("--flash-attn -fa", "FLASH_ATTN"),
+            lambda text: bool(text) and not switch(text),
+            unmodelled="attention without its fused kernel",
+            approximate=True,
+        ),
+        "projector": Flag(
+            _flag("--mmproj -mm", "MMPROJ"),
+            unmodelled="a projector, which takes memory too",
+            approximate=True,
+        ),
+    },
+    interpret=_interpret,
+    keep=_keep,
+    needs=_needs,
+    program=r"(\S*[/\\])?llama-server(\.exe)?",
+    image=r"llama\.?-?cpp[^:]*:server",
+    release=r"(?:ggml-org|ggerganov)/llama\.cpp:\S*\b(b\d{4,5})\b",
+)
