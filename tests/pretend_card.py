@@ -34,7 +34,6 @@ _WAITS = {
 }
 _MOVES = {"to", "cuda", "cpu", "type_as"}
 _INDEXING = {"__getitem__", "__setitem__"}
-_FROM_VALUES = {"tensor", "as_tensor", "new_tensor"}
 _ANY_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
 
 
@@ -98,11 +97,19 @@ class PretendCard(TorchFunctionMode):
                 self._wait("an upload")
             if any(index.dtype == torch.bool or not index.dim() for index in _tensors(indices)):
                 self._wait("a wait")
+            # A number is filled into a slice, but copied from the host to an element or a tensor of places.
+            sets_number = name == "__setitem__" and not isinstance(arguments[2], Tensor)
+            if sets_number and (any(True for _ in _tensors(indices)) or not arguments[0][arguments[1]].dim()):
+                self._wait("an upload")
         elif name == "copy_" and on_host:
             self._wait("an upload", blocking=not options.get("non_blocking"))
-        elif name in _FROM_VALUES and not tensors:
+        elif name == "new_tensor" or (name in ("tensor", "as_tensor") and not tensors):
             self._wait("an upload")
-        elif name in _WAITS or (name == "where" and len(arguments) == 1):
+        elif (
+            name in _WAITS
+            or (name == "where" and len(arguments) == 1)
+            or (name == "repeat_interleave" and len(tensors) > 1 and "output_size" not in options)
+        ):
             self._wait("a wait")
         elif name in ("numpy", "__array__"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
@@ -281,6 +288,8 @@ class _Tape(TorchDispatchMode):
         self.generators.append(generator)
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if torch.Tag.data_dependent_output in operator.tags and any(map(on_card, _tensors(arguments))):
+            self.card._wait("a wait")  # a tensor was given where torch takes a number
         with torch._C.DisableTorchFunction():
             writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
             if writes:
