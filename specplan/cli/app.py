@@ -120,7 +120,9 @@ def main(arguments: list[str] | None = None) -> None:
         except Exception as error:
             # Python would exit with 1, which a CI job reads as a failed check.
             if os.environ.get("SPECPLAN_DEBUG"):
-                raise
+                import traceback
+
+                traceback.print_exc()  # here, where it loses its secrets
             fail(
                 f"specplan failed unexpectedly ({type(error).__name__}: {error}). "
                 "Set SPECPLAN_DEBUG=1 for the traceback, and please report it."

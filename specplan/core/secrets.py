@@ -16,15 +16,21 @@ _NAME = (
     r"(?i:(?:api|access|secret|private|admin|auth|master|account|license)[-_]?keys?"
     r"|secret(?:_(?!name|path|file|dir)\w+)?"
     rf"|{_NOT_A_CREDENTIAL}token|passw(?:or)?d|passphrase|(?<![a-z])(?:pass|auth|hft|bearer|sig)|credentials?"
-    r"|authorization|signature)"
+    r"|authorization|signature|(?<=_)pwd)"
 )
 """How the name of a secret ends, in a flag, a variable, a header, a URL's query or JSON."""
+_NAME_IN_PART = rf"(?:{_NAME}|(?i:key|(?<![a-z])pat))(?![a-z])(?!.*(?i:name|path|file|dir|sock|url)$)"
+"""Enough, anywhere in a name, if the value looks random: CACHE_KEY, HF_TOKEN_READ or GITHUB_PAT."""
+_HINT = "key|secret|token|pass|auth|hft|bearer|sig|credential|_pwd|pat(?!h)"
+"""Every such name has one of these. It spares a cold start the time to compile the patterns above."""
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'[^']*')"""
 _ASSIGNED = (
     r"""([\w.-]+)\\?["']?\s*(?:=|:(?!//))\s*"""
     rf"""(?=(\[[^\]]*\]|{_QUOTED}|(?:(?i:bearer|basic) )?[^\s"',&#}}]+))"""
 )
 _URL_PASSWORD = r"://([^/:@\s]*):?([^/\s]*)@"
+_QUOTES_A_CONVERSATION = r"""(?s)(['"]input['"]: |input_value=|Failed to parse input at pos \d+: ).+"""
+"""pydantic's errors quote the request that they refuse, and llama.cpp's the reply that it cannot parse."""
 _DISTINCTIVE = 8
 """A shorter value, such as EMPTY, may be a word or a figure, so our own text loses it only after a name."""
 
@@ -36,12 +42,11 @@ def remember_secrets(arguments: Iterable[str] = ()) -> None:
     """Find the secrets in the environment and in `arguments`, which are the words of a command."""
     for name, text in os.environ.items():
         value = text.strip()
-        # A path is no secret, and in POSTGRES_PASSWORD=postgres the value names much else besides.
-        ordinary = re.fullmatch(r"[/~].*|[a-z]{0,10}|\d{0,10}", value) and not name.startswith("SPECPLAN_")
-        if not ordinary and _is_secret(name, value):
+        if _is_secret(name, value) and (name.startswith("SPECPLAN_") or not _is_ordinary(value)):
             _known.setdefault(value, name)
-        for _, password in _in_urls(value):
-            _remember("PASSWORD", password)
+        for inner, secret in _in_text(value):
+            if inner == "PASSWORD" or not _is_ordinary(secret):
+                _remember(inner, secret)
     for name, value in _in_words(list(arguments)):
         _remember(name, value)
 
@@ -55,8 +60,9 @@ def without_secrets(text: str) -> str:
 
 
 def without_echoes(text: str) -> str:
-    """For a server's own words, which may quote even a short secret with no name. Its figures are kept."""
+    """For a server's own words, which may quote a prompt, or a short secret with no name. Figures stay."""
     _, _, short, _ = _patterns(tuple(_known.items()))
+    text = re.sub(_QUOTES_A_CONVERSATION, r"\1...", text)
     return short.sub(lambda match: match[0] if match[0].isdigit() else MASK, without_secrets(text))
 
 
@@ -74,9 +80,19 @@ def shell_text(words: Sequence[str]) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Any other key, such as CACHE_KEY, is one only if its value looks random."""
-    ending = rf"(?:{_NAME}|(?i:key))" if re.search(r"[^\W_]{16}", value) else _NAME
-    return bool(value and re.search(rf"{ending}$", name))
+    if not (value and re.search(_HINT, name.lower())):
+        return False
+    is_random = re.search(r"[^\W_]{16}", value)
+    return bool(re.search(rf"{_NAME}[-_]?\d*$", name) or (is_random and re.search(_NAME_IN_PART, name)))
+
+
+def _is_ordinary(value: str) -> bool:
+    """A path is no secret, and in POSTGRES_PASSWORD=postgres the value names much else besides.
+
+    One AWS key in 64 starts with a slash, so a path must start with a folder that exists.
+    """
+    root = re.match(r"/[^/]*", value)
+    return bool(re.fullmatch(r"~.*|[a-z]{0,10}|\d{0,10}", value) or (root and os.path.isdir(root[0])))  # noqa: PTH112
 
 
 def _remember(name: str, value: str) -> None:
@@ -103,21 +119,22 @@ def _in_words(words: list[str]) -> Iterator[tuple[str, str]]:
         name, _, value = word.partition("=")
         if name.isidentifier() and _is_secret(name, value):
             yield name, value
-        yield from _in_urls(word)
         if re.search(r"\s", word):  # a command within a command, as --server-args or `sh -c` takes
             with suppress(ValueError):
                 inner = shlex.split(word)
                 yield from _in_words(inner) if inner != [word] else ()
-        for name, given in re.findall(_ASSIGNED, word):
-            for value in [one[1:-1] for one in re.findall(_QUOTED, given)] or [given.rpartition(" ")[2]]:
-                if _is_secret(name, value):
-                    yield name, re.sub(r"(?i)^(bearer|basic) ", "", value)
+        yield from _in_text(word)
 
 
-def _in_urls(text: str) -> Iterator[tuple[str, str]]:
-    """A user's name with no password is itself a token."""
+def _in_text(text: str) -> Iterator[tuple[str, str]]:
+    """Those in URLs, headers and JSON. In a URL, a user's name with no password is itself a token."""
     for user, password in re.findall(_URL_PASSWORD, text):
         yield "PASSWORD", password or (user if len(user) >= _DISTINCTIVE else "")
+    yield from (("KEY", key) for key in re.findall(r"""[?&]key=([^\s"'&#]+)""", text))
+    for name, given in re.findall(_ASSIGNED, text) if re.search(_HINT, text.lower()) else ():
+        for value in [one[1:-1] for one in re.findall(_QUOTED, given)] or [given.rpartition(" ")[2]]:
+            if _is_secret(name, value):
+                yield name, re.sub(r"(?i)^(bearer|basic) ", "", value)
 
 
 def _replaced(text: str, stand_in: Callable[[str], str]) -> str:
@@ -147,7 +164,7 @@ def _patterns(
     long = {one for one in variables if len(one) >= _DISTINCTIVE}
     short = rf"(?<!\w)(?:{any_of(variables.keys() - long)})(?!\w)"
     between = rf"(?:{re.escape(MASK)}|\x01\w+\x01|\W){{1,8}}?"
-    named = rf"({_NAME}|://[^/:@\s]*(?=:[^/\s]*@))((?:{between}{short})+)"
+    named = rf"({_NAME}[-_]?\d*|[?&]key|://[^/:@\s]*(?=:[^/\s]*@))((?:{between}{short})+)"
     return variables, re.compile(any_of(long)), re.compile(short), re.compile(named)
 
 

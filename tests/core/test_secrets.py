@@ -34,6 +34,8 @@ SPELLINGS = [
     "--header 'Authorization: Bearer {0}'",
     "env AWS_SECRET_ACCESS_KEY={0} vllm",
     "docker run -e HF_TOKEN={0} --env=PGPASSWORD={0}2 image",
+    "env MY_TOKEN_2={0} MYSQL_PWD={0}2 vllm",
+    "--model-url 'https://host/m.gguf?key={0}'",
     "sh -c 'vllm serve --api-key {0}'",
 ]
 
@@ -72,13 +74,53 @@ def test_a_shell_rebuilds_the_command_from_variables_and_stops_without_them(monk
     assert run().returncode
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN_READ", "hf_{}"),
+        ("GITHUB_PAT", "ghp_{}"),
+        ("AWS_SECRET_ACCESS_KEY", "/{}/K7+b"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer {},tenant=a"),
+        ("MODEL_URL", "https://host/m.gguf?X-Amz-Signature={}&a=1"),
+    ],
+)
+def test_a_secret_in_the_environment_is_removed(monkeypatch, name, value):
+    monkeypatch.setenv(name, value := value.format("Zq0123456789abcdefgh"))
+    remember_secrets()
+    assert "Zq" not in without_secrets(f"{name}: {value}")
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        ("[{'msg': 'Field required', 'input': {'content': 'my salary'}}]", "Field required"),
+        ("Input should be a list [type=list_type, input_value='my salary']", "should be a list"),
+        ("Failed to parse input at pos 12: my\nsalary", "Failed to parse"),
+    ],
+)
+def test_a_servers_error_does_not_quote_the_conversation(said, kept):
+    assert kept in without_echoes(said)
+    assert "salary" not in without_echoes(said)
+
+
+def test_a_traceback_has_no_secret(cli, monkeypatch):
+    monkeypatch.setenv("SPECPLAN_DEBUG", "1")
+    monkeypatch.setenv("HF_TOKEN", "hf_Zq0123456789")
+    monkeypatch.setattr("specplan.cli.app.build_app", lambda _: int(os.environ["HF_TOKEN"]))
+    error = cli("gpus").err
+    assert "Traceback" in error
+    assert "Zq" not in error
+
+
 def test_other_text_is_left_alone(monkeypatch):
     variables = {"VLLM_API_KEY": "vllm", "DB_PASSWORD": "postgres", "HF_TOKEN_PATH": "/home/me/token"}
     for name, value in (
         variables | {"CACHE_KEY": "llama-3.1-8b", "SECRET_NAME": "llama-3.1-8b", "MAX_TOKENS": "12345678"}
     ).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SSH_AUTH_SOCK", "agent.0123456789abcdef")
     words = shlex.split("--tokenizer org/tokenizer --max-num-batched-tokens 8192 --eos-token '<|end|>'")
+    words += ["--tokenizer-revision", "0123456789abcdef0123", "--api-key-file", "agent.0123456789abcdef"]
     remember_secrets([*words, "--api-key", "1", "vllm"])
     text = '{"engine": "vllm", "batch": 1, "model": "/home/postgres/llama-3.1-8b", "step_s": 0.12345678}'
     assert without_secrets(text) == text
