@@ -7,6 +7,8 @@ import psutil
 
 from specplan.hardware.nvml import gpu_utilization
 
+BUSY = "The machine was busy"
+"""How each warning starts, also where a profile has stored it."""
 _SHORTEST_WATCH_S = 1.0
 """The kernel counts CPU time in ticks of 10 ms, so a shorter watch is mostly rounding."""
 _BUSY_SHARE = 0.1
@@ -32,7 +34,7 @@ class BusyWatch:
         """One warning for each of the CPU and the GPU that was busy. Empty on an idle machine."""
         found = (self._cpu_warning(), self._gpu_at_start or self._gpu_warning())
         return [
-            f"The machine was busy: {what}, so the timings may be wrong. Stop the other work and run again."
+            f"{BUSY}: {what}, so the timings may be wrong. Stop the other work and run again."
             for what in found
             if what
         ]

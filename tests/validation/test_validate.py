@@ -45,6 +45,13 @@ def flags(settings):
     return [part for key, value in settings.items() for part in (f"--{key.replace('_', '-')}", value)]
 
 
+def far_slower_than_predicted(monkeypatch):
+    step = decoder.Decoder.step
+    monkeypatch.setattr(
+        decoder.Decoder, "step", lambda self: replace(step(self), time_s=1 + 999 * self.options.draft_length)
+    )
+
+
 def own_outputs(pair):
     return [tiny.greedy(tiny.source("llama", 0.0), prompt, TOKENS) for prompt in pair.prompt_ids]
 
@@ -341,13 +348,31 @@ def test_the_progress_line_says_that_acceptance_comes_from_the_built_in_prompts(
 def test_a_busy_machine_excuses_a_miss_in_cost_but_not_in_acceptance(
     settings, monkeypatch, busy, acceptance, verdict
 ):
-    step = decoder.Decoder.step
-    monkeypatch.setattr(
-        decoder.Decoder, "step", lambda self: replace(step(self), time_s=1 + 999 * self.options.draft_length)
-    )
+    far_slower_than_predicted(monkeypatch)
     monkeypatch.setattr(BusyWatch, "warnings", lambda self: busy)
     report = specplan.validate(**settings, **acceptance, draft_length=4)
     assert (report.verdict, "Busy." in report.warnings) == (verdict, bool(busy))
+    assert {run.verdict for run in report.runs} == {verdict}
+    assert ("tokens a round" in report.reason) == ("random_weights" not in acceptance)
+
+
+def test_a_busy_machine_refutes_nothing_at_a_length_that_only_shows_the_tile(settings, monkeypatch):
+    monkeypatch.setattr("specplan.validation.local.forecast.default_lengths", lambda *_: [20])
+    monkeypatch.setattr(BusyWatch, "warnings", lambda self: ["Busy."])
+    far_slower_than_predicted(monkeypatch)
+    report = specplan.validate(**settings | {"draft": settings["model"], "max_new_tokens": 45}, alpha=0.3)
+    assert (report.verdict, "leaves out length 20" in report.reason) == (Verdict.INCONCLUSIVE, True)
+
+
+def test_a_profile_of_a_busy_machine_refutes_no_cost(settings, pair, monkeypatch):
+    far_slower_than_predicted(monkeypatch)
+    monkeypatch.setattr(BusyWatch, "_cpu_warning", lambda self: "other programs used 2 of its 2 CPU cores")
+    profile = load_profile(pair.profile)
+    measured = profile.measurements.model_copy(update={"warnings": BusyWatch().warnings()})
+    monkeypatch.setattr(BusyWatch, "warnings", lambda self: [])
+    settings["gpu"] = profile.model_copy(update={"measurements": measured})
+    report = specplan.validate(**settings, random_weights=True, alpha=1, draft_length=4)
+    assert (report.verdict, "busy when it was profiled" in report.reason) == (Verdict.INCONCLUSIVE, True)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from specplan.core.notes import Notes
 from specplan.core.units import times
+from specplan.hardware.busy import BUSY
 from specplan.profiler.identity import identify
 from specplan.validation.local.confirm import BatchResult
 from specplan.validation.local.corpus import LEAST_TO_SPLIT, Corpus
@@ -58,6 +59,9 @@ def write_up(
         runs = [run.model_copy(update={"verdict": Verdict.INCONCLUSIVE}) for run in runs]
         if lossless is not False:
             verdict, reason = Verdict.INCONCLUSIVE, why
+    elif verdict is Verdict.INCONCLUSIVE and _other_work(evidence):
+        unproved = {"verdict": Verdict.INCONCLUSIVE}
+        runs = [run.model_copy(update=unproved) if run.verdict is Verdict.REFUTED else run for run in runs]
     longest = max((run for run in runs if not run.dynamic), key=lambda run: run.draft_length)
     notes = _notes(settings, pair, corpus, evidence)
     on_gpu = pair.target.device.type == "cuda"
@@ -90,10 +94,10 @@ def write_up(
 def _verdict(
     settings: ValidationSettings, corpus: Corpus, evidence: Evidence, lossless: bool | None
 ) -> tuple[Verdict, str]:
-    runs, excused = list[Run](), set[int]()
+    runs, excused, noise = list[Run](), set[int](), _other_work(evidence)
     for expected, result in zip(evidence.forecasts, evidence.results, strict=True):
         for run in result.runs if result.complete and not result.why_no_graphs else ():
-            if _missed_only_by_extrapolation(run, expected, settings):
+            if _missed_only_by_extrapolation(run, expected, settings, noisy=bool(noise)):
                 excused.add(run.draft_length)
             else:
                 runs.append(run)
@@ -105,7 +109,7 @@ def _verdict(
     if excused:
         reason += (
             f" That leaves out length {' and '.join(map(str, sorted(excused)))}, run only to show the tile: "
-            "the cost held there, and acceptance that deep is extrapolated."
+            f"{'' if noise else 'the cost held there, and '}acceptance that deep is extrapolated."
         )
     if verdict is not Verdict.REFUTED:
         if evidence.interrupted:
@@ -113,17 +117,33 @@ def _verdict(
         if eager := next(filter(None, (result.why_no_graphs for result in evidence.results)), None):
             return Verdict.INCONCLUSIVE, f"{eager} {_EAGER}"
         return verdict, reason
-    missed = [run.acceptance_factor or 1 for run in runs if run.verdict is Verdict.REFUTED]
-    # Other work on the machine cannot explain a miss in acceptance.
-    if evidence.busy_warnings and all(abs(1 / factor - 1) <= settings.tolerance for factor in missed):
-        return Verdict.INCONCLUSIVE, f"{reason} But the machine was busy, so the timings prove nothing."
-    return verdict, reason
+    if not noise:
+        return verdict, reason
+    for run in runs:
+        if run.verdict is Verdict.REFUTED and abs(1 / (run.acceptance_factor or 1) - 1) > settings.tolerance:
+            return verdict, (
+                f"At draft length {run.draft_length} we predicted {run.predicted_accept_length:.2f} tokens a "
+                f"round and measured {run.accept_length:.2f}. Other work on the machine cannot explain that."
+            )
+    return Verdict.INCONCLUSIVE, f"{reason} But {noise}"
 
 
-def _missed_only_by_extrapolation(run: Run, expected: Forecast, settings: ValidationSettings) -> bool:
-    """Whether a long draft, added only to show the tile, missed in acceptance while its cost held."""
+def _other_work(evidence: Evidence) -> str | None:
+    """The probe of bandwidth keeps its best read, so it can miss other work that spoiled a profile."""
+    if evidence.busy_warnings:
+        return "the machine was busy, so the timings prove nothing."
+    measured = evidence.forecasts[0].setup.profile.measurements
+    if measured and any(warning.startswith(BUSY) for warning in measured.warnings):
+        return "the machine was busy when it was profiled. Run `specplan profile-gpu`, and validate again."
+    return None
+
+
+def _missed_only_by_extrapolation(
+    run: Run, expected: Forecast, settings: ValidationSettings, *, noisy: bool
+) -> bool:
+    """Whether a long draft, added only to show the tile, missed while its cost held, or cannot be judged."""
     added = not settings.lengths and run.draft_length > max(SURVEY_DEPTH, expected.recommended + 1)
-    cost_held = abs(1 / (run.cost_factor or 1) - 1) <= settings.tolerance
+    cost_held = noisy or abs(1 / (run.cost_factor or 1) - 1) <= settings.tolerance
     return added and not run.dynamic and cost_held and abs(run.error) > settings.tolerance
 
 
