@@ -20,10 +20,11 @@ import numpy as np
 from benchmarks.public_data import data_folder, equal_weights, quantile, read_rows
 from specplan.core.methods import Method
 from specplan.core.names import Task
+from specplan.models.architecture import generation_of
 from specplan.models.reader import read_target
 from specplan.speculation.acceptance import SurvivalCurve, solve_first, through_accept_length
 from specplan.speculation.tree import best_tree
-from specplan.speculation.typical import Tables, Typical, family_of
+from specplan.speculation.typical import Tables, Typical
 
 _STEP = 0.02
 _DIFFICULTIES = np.arange(-4.5, 1.5, _STEP)
@@ -107,7 +108,7 @@ def _published_points(data: Path) -> Iterator[tuple[tuple, int, float]]:
         key = (
             source_of(row["source_url"]),
             METHODS[row["method"]],
-            family_of(kind),
+            generation_of(kind),
             (row["target"], row["drafter"]),
             _TASKS.get(row["task"], Task.CHAT),
             row["dataset"],
@@ -123,7 +124,7 @@ def _case_points(data: Path) -> Iterator[tuple[tuple, int, float]]:
     @cache
     def family(name: str) -> str:
         path = next((path for path in sorted(data.glob(f"**/{name}")) if name), None)
-        return family_of(read_target(str(path)).model_type) if path else ""
+        return generation_of(read_target(str(path)).model_type) if path else ""
 
     for row in (*read_rows(data / "serving" / "cases.csv"), *read_rows(data / "desktop" / "cases.csv")):
         if row["tree_tokens"] or not row["accept_length"] or float(row.get("p_min") or 0):

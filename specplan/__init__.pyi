@@ -352,7 +352,7 @@ def compare(
 ) -> Comparison:
     """Rank every pairing of `draft` (or else `method`) and `gpu`, each of which may be a list.
 
-    With no drafter and no method, it takes every method at its typical acceptance.
+    With no drafter and no method, it takes the model's published drafters, or else every method's usual one.
 
     Example:
         ranking = specplan.compare(model="examples/qwen3-32b.json", gpu=["h100", "h200"])

@@ -1,5 +1,6 @@
 """A model as the cost model sees it: layers of blocks, each with its matrices and its cache."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -210,6 +211,8 @@ class Architecture:
     """A DSpark drafter whose weights are in this model's own checkpoint."""
     variant_of: str | None = None
     """The model type of the design from which `design` derived it, whose typical acceptance it keeps."""
+    made_from: str | None = field(default=None, compare=False)
+    """The name that its config carries: its own, or that of the model from which it was made."""
     has_own_code: bool = False
     """The config names Python files in the checkpoint, which an engine runs only with the user's consent."""
     unread_drafting_keys: tuple[str, ...] = ()
@@ -266,3 +269,8 @@ class Architecture:
             for block, count in self.blocks.items()
             if isinstance(block, Moe)
         )
+
+
+def generation_of(model_type: str | None) -> str:
+    """One name for the dense and MoE models of a generation, as a config or a GGUF file spells their type."""
+    return re.sub(r"text|moe|[^a-z0-9]", "", (model_type or "").lower())

@@ -109,6 +109,8 @@ def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
         )
     config = {"model_type": _model_type(str(family)), "vocab_size": metadata.get("tokenizer.ggml.tokens")}
     config |= {name: own[key] for key, name in _KEYS.items() if key in own}
+    if isinstance(metadata.get("general.name"), str):
+        config["_name_or_path"] = metadata["general.name"]
     config |= _attention(own, config) | _recurrent(own, tensors)
     if isinstance(config.get("num_hidden_layers"), int) and isinstance(own.get("nextn_predict_layers"), int):
         config["num_hidden_layers"] -= own["nextn_predict_layers"]

@@ -89,6 +89,7 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
     warn_about_config(fields, is_drafter=drafter is not None)
     return replace(
         model,
+        made_from=str(config.get("_name_or_path") or "") or None,
         has_own_code=bool(config.get("auto_map")),
         unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
         defaults=tuple(fields.defaults.values()),

@@ -19,7 +19,7 @@ from specplan.engines.limits import has_method
 from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.hardware.local import find_gpu
 from specplan.models.architecture import Architecture
-from specplan.models.reader import read_model, read_target
+from specplan.models.reader import read_target
 from specplan.planning import caveats, explain, training
 from specplan.planning.engine_settings import engine_settings
 from specplan.planning.influence import influence
@@ -33,7 +33,7 @@ from specplan.planning.recommendation import (
 from specplan.planning.training import Training
 from specplan.setup.drafter import suits
 from specplan.setup.inputs import read_inputs, with_deployment
-from specplan.setup.resolve import deploy
+from specplan.setup.resolve import deploy, each_drafter
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import taken_lengths
 from specplan.speculation.prediction import Prediction
@@ -56,7 +56,7 @@ class CompareSettings(Scenario):
 class Entry(Record):
     method: Method
     draft: str | None
-    """The drafter's name. None for the method's usual shape."""
+    """The drafter's hub id or name. None for the method's usual shape."""
     gpu: str
     gpus: int | None = None
     draft_length: int
@@ -123,7 +123,7 @@ class Comparison(Result):
 def compare(**settings: Any) -> Comparison:
     """Rank every pairing of `draft` (or else `method`) and `gpu`, each of which may be a list.
 
-    With no drafter and no method, it takes every method at its typical acceptance.
+    With no drafter and no method, it takes the model's published drafters, or else every method's usual one.
 
     Example:
         ranking = specplan.compare(model="examples/qwen3-32b.json", gpu=["h100", "h200"])
@@ -145,9 +145,15 @@ def compare(**settings: Any) -> Comparison:
         )
     ]
     scenarios = _with_own_settings(list(dict.fromkeys(scenarios)))
-    read = {one.draft: read_model(one.draft) for one in scenarios if one.draft}
-    inputs = [read_inputs(one, target=target, draft=read.get(one.draft or "")) for one in scenarios]
-    resolved = [deploy(one, needs_method=True) for one in inputs]
+    inputs = [read_inputs(one, target=target, published=True) for one in scenarios]
+    if drafts or methods:
+        resolved = [deploy(one, needs_method=True) for one in inputs]
+    else:
+        resolved = [setup for one in inputs for setup in each_drafter(one)]
+    if not resolved:
+        raise SpecplanError(
+            f"No published drafter for {target.name} runs with these settings. Give --method."
+        )
 
     notes, tp = Notes(), max(setup.layout.tp for setup in resolved)
     if shared.tp is None and any(setup.layout.tp < tp for setup in resolved):
@@ -188,7 +194,7 @@ def compare(**settings: Any) -> Comparison:
     others = {note for setup in resolved for note in setup.notes} - set(first.notes)
     moves = influence(first, prediction, length, on_speed=False)
     leading = caveats.leading_first(Notes(note for note in notes if note not in others), moves)
-    leading.extend(notes)
+    leading.extend(notes.without("drafter-choice"))
     ranges = [DraftRange(first.batch, first.batch, length)]
     return Comparison(
         entries=ranked,
@@ -305,8 +311,8 @@ def _note_shared(
     if any(setup.notes.has("typical-acceptance") for setup in setups):
         notes.assume(
             "compared-acceptance",
-            "Acceptance is typical of each method's published results, so two drafters of one method differ "
-            "only in cost. `specplan acceptance` measures a drafter's own.",
+            "Acceptance is typical of each method's published results, moved a little by a drafter's own. "
+            "`specplan acceptance` measures it on your prompts.",
         )
     for setup in setups:
         notes.extend(setup.notes.without("typical-acceptance", "hypothetical"))

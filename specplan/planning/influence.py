@@ -60,6 +60,7 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
             acceptance,
         ),
         "tree-acceptance": acceptance / 2,
+        "drafter-choice": 0.9 * acceptance if setup.drafter else 2 * _DOUBLED,
         "method": acceptance / 2,
         "link": grown(at(exchange_s, index), at(exchange_s, 0)),
         "gpu": hardware,

@@ -16,9 +16,8 @@ from specplan.planning.influence import influence
 from specplan.planning.recommendation import MethodGain, Recommendation
 from specplan.planning.roofline import roofline
 from specplan.planning.sources import sources
-from specplan.setup.drafter import usual_methods
-from specplan.setup.inputs import with_deployment
-from specplan.setup.resolve import deploy, resolve
+from specplan.setup.inputs import read_inputs, with_deployment
+from specplan.setup.resolve import deploy
 from specplan.setup.setup import Setup
 from specplan.speculation.lengths import taken_lengths
 from specplan.speculation.prediction import Prediction
@@ -38,7 +37,7 @@ def recommend(**settings: Any) -> Recommendation:
         plan = specplan.recommend(model="examples/qwen3-32b.json", method="eagle3", gpu="h200", batch=8)
         print(plan.draft_length, plan.speedup, plan.speedup_range)
     """
-    return recommend_for(resolve(Scenario.parse(with_deployment(settings))))
+    return recommend_for(deploy(read_inputs(Scenario.parse(with_deployment(settings)), published=True)))
 
 
 def recommend_for(setup: Setup) -> Recommendation:
@@ -146,14 +145,19 @@ def _longest_suited(setup: Setup) -> tuple[int, Prediction]:
 
 
 def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
-    """What `recommend` gives with each common method, on as many GPUs as that method needs."""
-    gains = []
-    for method in usual_methods(setup.engine, setup.target):
+    """What `recommend` gives with each method, on as many GPUs as that method needs.
+
+    For a listed model these are the methods whose drafter exists, fastest first.
+    """
+    from specplan.setup.published import available_methods, identity_of
+
+    gains, listed = [], identity_of(setup.inputs).target is not None
+    for method in available_methods(setup.inputs, setup.engine):
         try:
             drafting = deploy(setup.inputs.changed(method=method, draft_length=None), needs_method=True)
         except SpecplanError:
             continue  # the engine refuses this method with the scenario's other settings
-        if drafting.expectation is None:
+        if drafting.expectation is None or (listed and drafting.assumes_drafter):
             continue
         if setup.load.streams > 1:  # what is typical of text does not hold for such a load
             notes.extend(note for note in drafting.notes if note.key == "image-acceptance")
@@ -162,7 +166,10 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
         (one,) = explain.candidates(prediction, [length])
         gain = MethodGain(
             method=method,
+            draft=draft_location(drafting),
+            assumed=drafting.assumes_drafter,
             draft_length=length,
+            accept_length=one.accept_length,
             speedup=one.speedup,
             speedup_range=one.speedup_range,
             decode_speedup=one.decode_speedup,
@@ -173,4 +180,4 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
             fits=prediction.fits_with_drafter[index],
         )
         gains.append(gain)
-    return gains
+    return sorted(gains, key=lambda gain: (not gain.fits, -(gain.speedup or 0))) if listed else gains

@@ -118,12 +118,16 @@ class Acceptance(Record):
 
 
 class MethodGain(Record):
-    """A method's usual drafter at its typical published acceptance."""
+    """What `recommend` gives with only this method added."""
 
     method: Method
     draft: str | None = None
+    """The hub id of a published drafter."""
     draft_length: int
     # A stored plan of version 1 lacks some of these.
+    assumed: bool | None = None
+    """The method needs a drafter, and its usual shape stands in for one."""
+    accept_length: float | None = None
     speedup: float | None = None
     speedup_range: Interval | None = None
     decode_speedup: float | None = None

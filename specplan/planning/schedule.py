@@ -187,7 +187,9 @@ def schedule(**settings: Any) -> Schedule:
     """
     given = ScheduleSettings.parse(with_deployment(settings))
     usual_workload = Workload.CHAT if given.max_time_per_token_ms else None
-    setup = deploy(replace(read_inputs(given), usual_workload=usual_workload), needs_method=True)
+    setup = deploy(
+        replace(read_inputs(given, published=True), usual_workload=usual_workload), needs_method=True
+    )
     expectation = setup.require_expectation()
     doublings = sorted({*(2**power for power in range(given.max_batch.bit_length())), given.max_batch})
     sweep = _Sweep(setup, given.max_batch, setup.context)

@@ -8,9 +8,10 @@ from specplan.core import units
 from specplan.core.names import Origin
 from specplan.cost.graphs import GraphMode
 from specplan.engines.table import get_engine
+from specplan.models.architecture import generation_of
 from specplan.planning.ceiling import attention_tile
 from specplan.setup.setup import Setup
-from specplan.speculation.typical import STAND_INS, TYPICAL, family_of
+from specplan.speculation.typical import STAND_INS, TYPICAL
 
 NAMES = Path(__file__).with_name("source_names.json")
 
@@ -74,7 +75,7 @@ def _acceptance(setup: Setup) -> str | None:
         return f"From {expectation.source}."
     method, family = (
         STAND_INS.get(drafter.method, drafter.method),
-        family_of(target.variant_of or target.model_type),
+        generation_of(target.variant_of or target.model_type),
     )
     names = _names()["acceptance"][f"{method} {family}" if (method, family) in TYPICAL.by_family else method]
     return f"It is {expectation.source}, fitted to figures from: {', '.join(names)}."

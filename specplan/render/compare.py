@@ -4,11 +4,11 @@ from specplan.core import units
 from specplan.planning.compare import Comparison, Entry
 from specplan.render.detail import Detail, ending, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_engine_settings
-from specplan.render.phrases import gain_text, host_text, scope
+from specplan.render.phrases import drafter_name, gain_text, host_text, lead_text, scope
 from specplan.render.terminal import Page, gpus, rounded
 from specplan.render.working import show_working
 
-_NAME_COLUMNS = 22
+_NAME_COLUMNS = 26
 _GPU_COLUMNS = 12
 
 
@@ -21,6 +21,8 @@ def print_comparison(result: Comparison, explain: bool = True) -> None:
     def show(page: Page, detail: Detail) -> None:
         page.text(_headline(result), "bold")
         page.text(f"{subject}, context {result.context:,}")
+        if detail.body and (why := _why_first(result)):
+            page.text(why)
         show_warnings(page, result.warnings, detail)
         if result.engine_settings:
             show_engine_settings(page, result.engine_settings, detail)
@@ -66,6 +68,14 @@ def _headline(result: Comparison) -> str:
     )
 
 
+def _why_first(result: Comparison) -> str:
+    best, *rest = result.entries
+    rivals = [one for one in rest if one.gpu == best.gpu and one.runs and one.draft_length]
+    if not (best.runs and best.draft_length and rivals):
+        return ""
+    return lead_text(best, rivals[0], rivals[0].draft or rivals[0].method).lstrip()
+
+
 def _cards(result: Comparison, entry: Entry) -> str:
     return gpus(entry.gpus or result.tp, entry.gpu)
 
@@ -94,7 +104,7 @@ def _show_entries(page: Page, result: Comparison, entries: list[Entry], detail: 
     _show_table(page, [one for one in entries if one.runs and one.speedup], several, detail)
 
     def name(one: Entry) -> str:
-        return ending(one.draft or one.method, _NAME_COLUMNS) + (f" on {one.gpu}" if several else "")
+        return drafter_name(one.draft or one.method, _NAME_COLUMNS) + (f" on {one.gpu}" if several else "")
 
     others = {
         "With no published acceptance, the tokens a round that break even": [
@@ -121,10 +131,10 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
         return
     rates = [one.tokens_per_s_per_user or 0 for one in entries]
     bars = rates if several else [one.speedup or 0 for one in entries]
-    name_columns = _NAME_COLUMNS - 6 * (several or detail.full)
+    name_columns = _NAME_COLUMNS - 10 * (several or detail.full)
     columns = {
         "drafter": [
-            ending((one.draft or one.method) + "*" * one.hypothetical, name_columns) for one in entries
+            drafter_name((one.draft or one.method) + "*" * one.hypothetical, name_columns) for one in entries
         ],
         "GPU": [ending(one.gpu, _GPU_COLUMNS) * several for one in entries],
         "length": [str(one.draft_length) for one in entries],
@@ -147,7 +157,7 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
 def _show_training(page: Page, result: Comparison) -> None:
     rows = [
         (
-            ending(entry.draft or entry.method, _NAME_COLUMNS),
+            drafter_name(entry.draft or entry.method, _NAME_COLUMNS),
             entry.gpu,
             units.count(entry.training.parameters),
             rounded(entry.training.gpu_hours),

@@ -1,8 +1,11 @@
 """What the pages of several plans say in the same words."""
 
+from typing import Protocol
+
 from specplan.core import units
 from specplan.core.traffic import Lengths, Traffic
 from specplan.planning.recommendation import Acceptance, Interval, Working
+from specplan.render.detail import ending
 from specplan.render.terminal import counted, rounded
 
 
@@ -64,3 +67,31 @@ def traffic_field(traffic: Traffic | None) -> list[tuple[str, str]]:
         parts.append(f"{rounded(traffic.concurrency)} at once")
     columns = f" (columns {', '.join(traffic.columns.values())})" if traffic.columns else ""
     return [("Traffic", f"From {traffic.source}{columns}: {'; '.join(parts)}")]
+
+
+class _Ranked(Protocol):
+    @property
+    def accept_length(self) -> float | None: ...
+    @property
+    def decode_speedup(self) -> float | None: ...
+
+
+def lead_text(first: _Ranked, second: _Ranked, name: str) -> str:
+    """Why one drafter is ahead of the next, which is called `name`: what a round gives, and what it costs."""
+    if not (first.accept_length and first.decode_speedup and second.accept_length and second.decode_speedup):
+        return ""
+    steps, others = first.accept_length / first.decode_speedup, second.accept_length / second.decode_speedup
+    why = "more of its tokens are accepted" if first.accept_length > second.accept_length else "it costs less"
+    return (
+        f" It leads because {why}: {first.accept_length:.2f} tokens a round in {steps:.2f} plain steps, "
+        f"against {second.accept_length:.2f} in {others:.2f} for {name}."
+    )
+
+
+def drafter_name(name: str, columns: int) -> str:
+    """A hub id keeps its publisher and its end. A path keeps its end."""
+    publisher, _, rest = name.partition("/")
+    room = columns - len(publisher) - 1
+    if len(name) <= columns or not publisher or "/" in rest or room < 7:
+        return ending(name, columns)
+    return f"{publisher}/{ending(rest, room)}"

@@ -7,7 +7,17 @@ from specplan.planning.explain import SEARCHED_BATCHES
 from specplan.planning.recommendation import Candidate, EndToEnd, MethodGain, Recommendation, Tile
 from specplan.render.detail import FULL, Detail, bar, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_bench_step, show_engine_settings, show_launch_step
-from specplan.render.phrases import acceptance_text, gain_text, host_text, marked, scope, span, traffic_field
+from specplan.render.phrases import (
+    acceptance_text,
+    drafter_name,
+    gain_text,
+    host_text,
+    lead_text,
+    marked,
+    scope,
+    span,
+    traffic_field,
+)
 from specplan.render.terminal import Page, counted, gpus, rounded
 from specplan.render.working import decoding_sum, show_working
 
@@ -142,8 +152,10 @@ def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
     if not (detail.body and any(gain.fits is not False for gain in gains)):
         return
     held = [gain if gain.fits is not False else None for gain in gains]
+    on_chat = any(gain.chat_speedup for gain in gains)
     columns = {
         "method": [str(gain.method) for gain in gains],
+        "drafter": [drafter_name(gain.draft or "", 17 if on_chat else 26) for gain in gains],
         "GPUs": [str(gain.gpus or gain.tp or result.gpus) for gain in gains],
         "length": [str(gain.draft_length) if gain else "" for gain in held],
         "speedup": [units.times(gain.speedup) if gain and gain.speedup else "" for gain in held],
@@ -177,10 +189,16 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
     if not gaining:
         return "At this load, no method that fits is likely to beat plain decoding. Do not speculate."
     # Block drafters are published for few models. A method that may be bundled is listed only if it is.
-    easy = [gain for gain in gaining if gain.method.traits.may_be_bundled or not gain.method.traits.block]
+    easy = [
+        gain
+        for gain in gaining
+        if gain.draft or gain.method.traits.may_be_bundled or not gain.method.traits.block
+    ]
     gain, fastest = (easy or gaining)[0], gaining[0]
     traits = gain.method.traits
-    if traits.may_be_bundled:
+    if gain.draft:
+        drafter = gain.draft
+    elif traits.may_be_bundled:
         drafter = "the model's own layers"
     elif traits.weights == "model":
         drafter = "a small model with the same tokenizer"
@@ -196,6 +214,8 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
     )
     if fastest is not gain:
         text += f" {fastest.method} is faster still, but few models have such a drafter."
+    elif gaining[1:] and not any(one.assumed for one in gains):
+        text += lead_text(gain, gaining[1], gaining[1].method)
     return text
 
 

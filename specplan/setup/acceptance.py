@@ -11,7 +11,7 @@ from specplan.core.methods import Method
 from specplan.core.names import Origin, Task, Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.models.architecture import Architecture
+from specplan.models.architecture import Architecture, generation_of
 from specplan.speculation.acceptance import (
     Expectation,
     Spread,
@@ -23,7 +23,7 @@ from specplan.speculation.acceptance import (
     through_positions,
 )
 from specplan.speculation.tree import best_tree
-from specplan.speculation.typical import STAND_INS, TYPICAL, Typical, family_of
+from specplan.speculation.typical import STAND_INS, TYPICAL, Typical
 
 _SUSPECT_ACCEPT_LENGTH = 1.2
 _SUSPECT_SHARE = 0.95
@@ -62,7 +62,7 @@ def expect(
             SurvivalCurve(scenario.alpha), Origin.ASSUMED, f"alpha = {scenario.alpha:g}, as given"
         )
     model_type = (target.variant_of or target.model_type) if target else None
-    family = family_of(model_type)
+    family = generation_of(model_type)
     typical = TYPICAL.lookup(STAND_INS.get(method, method), scenario.task or Task.CHAT, family)
     if measured:
         return _from_measurement(scenario, method, _of_method(measured, method, notes), typical, notes)
@@ -72,6 +72,18 @@ def expect(
         return _past_position_limit(typical, draft.max_positions, context, notes)
     own_family = (STAND_INS.get(method, method), family) in TYPICAL.by_family
     return _typical(scenario, method, typical, model_type if own_family else None, notes)
+
+
+def typical_for(
+    scenario: Scenario,
+    method: Method,
+    target: Architecture | None,
+    draft: Architecture | None,
+    listed: str | None,
+    context: int,
+) -> Typical | None:
+    family = generation_of((target.variant_of or target.model_type) if target else None)
+    return TYPICAL.lookup(STAND_INS.get(method, method), scenario.task or Task.CHAT, family)
 
 
 def _given(scenario: Scenario) -> MeasuredAcceptance | None:

@@ -12,7 +12,7 @@ from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
-from specplan.models.reader import read_model, read_target
+from specplan.models.reader import read_target
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,8 @@ class Inputs:
     """This machine's, if the plan is for its own GPU."""
     usual_workload: Workload | None = None
     """Planned where nothing gives the shape of a request, by a command that cannot do without one."""
+    published: bool = False
+    """A drafter that is not given comes from the catalogue, if the model is listed there."""
 
     def changed(self, **settings: Any) -> "Inputs":
         """The same files as if the user had given other settings, none of which may name a file."""
@@ -55,12 +57,17 @@ def read_inputs(
     profile: Profile | None = None,
     acceptance: MeasuredAcceptance | None = None,
     traffic: Traffic | None = None,
+    published: bool = False,
 ) -> Inputs:
     """A keyword stands in for the file that the scenario names."""
     notes = Notes(scenario.deployed.notes if scenario.deployed else ())
     target = target or read_target(scenario.model)
     if draft is None and scenario.draft is not None:
-        draft = read_model(scenario.draft)
+        from specplan.setup.listed import read_draft
+
+        draft = read_draft(scenario.draft, target, notes)
+    if published and target.mtp_layers:
+        target = _with_real_mtp(target, scenario.model, notes)
     host_memory_bytes = None
     if profile is None:
         profile, chosen = find_gpu(scenario.gpu)
@@ -87,7 +94,19 @@ def read_inputs(
         notes,
         _instance_gpus(scenario.gpu),
         host_memory_bytes,
+        published=published,
     )
+
+
+def _with_real_mtp(target: Architecture, location: str, notes: Notes) -> Architecture:
+    from specplan.models.catalogue.names import identify
+
+    identity = identify(target, location)
+    listed = [identity.target] if identity.target else identity.same_shape
+    if not listed or not all(one.lacks_mtp for one in listed):
+        return target
+    notes.assume("mtp", f"The config counts MTP layers, but {listed[0].id} was published without them.")
+    return replace(target, mtp_layers=0)
 
 
 def _instance_gpus(gpu: str | None) -> int | None:

@@ -71,7 +71,46 @@ def deploy(inputs: Inputs, *, needs_method: Literal[True]) -> DraftingSetup: ...
 @overload
 def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup: ...
 def deploy(inputs: Inputs, *, needs_method: bool = False) -> Setup:
-    """The scenario on the fewest GPUs that serve it. This reads no file."""
+    """The scenario on the fewest GPUs that serve it. This reads none of the user's files.
+
+    A drafter that is not given is the preferred one of the catalogue with which the engine starts.
+    """
+    if not _lacks_drafter(inputs):
+        return _deploy(inputs, needs_method)
+    from specplan.setup.published import candidates, note_assumed
+
+    measured = inputs.acceptance is not None or bool(inputs.scenario.acceptance_keys)
+    for named in candidates(inputs, needs_method=needs_method or measured):
+        if not (setup := _deploy(named, needs_method)).server.obstacle:
+            return setup
+    setup = _deploy(inputs, needs_method)
+    if setup.assumes_drafter or not setup.drafter:
+        note_assumed(inputs, setup.drafter.method if setup.drafter else None, setup.notes)
+    return setup
+
+
+def each_drafter(inputs: Inputs) -> list[DraftingSetup]:
+    """The scenario's method with the drafter that `deploy` takes, and with each as trusted on as few GPUs.
+
+    It is empty for a listed model for which no such drafter is published.
+    """
+    from specplan.setup.published import available_methods, identity_of, rivals
+
+    first = deploy(inputs, needs_method=True)
+    if not first.drafter.held or identity_of(inputs).target is None:
+        return [first]
+    if first.assumes_drafter or first.drafter.method not in available_methods(inputs, first.engine):
+        return []
+    others = (deploy(one, needs_method=True) for one in rivals(inputs, first.engine, first.scenario.draft))
+    return [first, *(one for one in others if not one.obstacle and one.layout.gpus <= first.layout.gpus)]
+
+
+def _lacks_drafter(inputs: Inputs) -> bool:
+    method = inputs.scenario.method
+    return inputs.published and inputs.draft is None and not (method and method.traits.weights is None)
+
+
+def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
     notes = inputs.notes.copy()
     if inputs.scenario.requests_per_s:
         raise SpecplanError("Only capacity takes requests_per_s: give --batch.")
@@ -90,6 +129,10 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
     A KV capacity that was logged holds for one layout only, and is not used.
     """
     notes = inputs.notes.copy()
+    if _lacks_drafter(inputs):
+        one = deploy(inputs.changed(batch=1), needs_method=True)
+        inputs, notes = one.inputs, one.inputs.notes.copy()
+        notes.extend(note for note in one.notes if note.key == "drafter-choice")
     spec, load = specify(inputs.changed(batch=1), notes, needs_method=True)
 
     def started(spec: ServerSpec) -> list[Setup]:

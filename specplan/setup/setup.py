@@ -58,6 +58,12 @@ class Setup:
         return self.server.drafter
 
     @property
+    def assumes_drafter(self) -> bool:
+        """The drafter needs weights, and no checkpoint is known to hold them."""
+        drafter = self.drafter
+        return bool(drafter and drafter.held and not drafter.bundled and self.spec.draft is None)
+
+    @property
     def layout(self) -> Layout:
         return self.server.layout
 

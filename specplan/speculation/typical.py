@@ -4,7 +4,6 @@
 sources and how well the ranges hold.
 """
 
-import re
 from dataclasses import dataclass, replace
 
 from specplan.core.methods import Method
@@ -38,11 +37,6 @@ class Tables:
     def lookup(self, method: Method, task: Task, family: str | None = None) -> Typical | None:
         typical = self.by_family.get((method, family or "")) or self.by_method.get(method)
         return typical.to_power(self.task_powers[task]) if typical else None
-
-
-def family_of(model_type: str | None) -> str:
-    """One name for the dense and MoE models of a generation, as a config or a GGUF file spells their type."""
-    return re.sub(r"text|moe|[^a-z0-9]", "", (model_type or "").lower())
 
 
 STAND_INS = {Method.SUFFIX: Method.NGRAM, Method.PARD: Method.PEAGLE}

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -131,8 +132,17 @@ def test_the_baseline_does_not_depend_on_the_method(case):
     assert fleets[0].baseline == fleets[-1].baseline
 
 
+def unnamed(settings, folder):
+    """`design` and `check` assume a drafter, as `recommend` does for a model that it does not know."""
+    model = Path(settings["model"])
+    copy = folder / f"unnamed{model.suffix}"
+    copy.write_text(model.read_text().replace("_name_or_path", "_once_called"))
+    settings = settings | {"model": str(copy)}
+    return settings, specplan.recommend(**settings)
+
+
 def test_design(case, tmp_path):
-    settings, plan = case
+    settings, plan = unnamed(case[0], tmp_path)
     search = specplan.design(**settings, max_variants=8, emit=tmp_path)
     assert search.variants[0].tp == plan.tp
     for variant in search.variants:
@@ -147,7 +157,7 @@ def test_design(case, tmp_path):
 
 
 def test_check(case, tmp_path):
-    settings, plan = case
+    settings, plan = unnamed(case[0], tmp_path)
     (tmp_path / "specplan.yaml").write_text(json.dumps(settings | {"checks": {"min_speedup": 0.01}}))
     (outcome,) = specplan.check(tmp_path / "specplan.yaml").scenarios
     keys = ("draft_length", "speedup", "decode_speedup", "gpus")

@@ -112,7 +112,7 @@ class TestCompare:
         assert even.speedup == pytest.approx(1)
 
     def test_by_default_it_takes_every_method_that_can_apply(self, examples):
-        entries = compare(model=examples / "qwen3-32b.json", gpu="h200").entries
+        entries = compare(model=examples / "llama-3.1-8b.json", gpu="h200").entries
         assert len(entries) == len(Method) - 1  # all but expert-skip
         unknown = [entry.speedup is None for entry in entries]
         assert unknown == sorted(unknown)

@@ -178,7 +178,7 @@ def test_what_does_not_run_has_no_speedup_and_no_command(plans, qwen):
     assert "vllm serve" not in page_for(full)
     mixed = specplan.compare(**qwen | {"gpu": ["h200", "l4"]}, method="eagle3", tp=1)
     assert len(SPEEDUP.findall(printed(mixed))) == 2  # the headline, and the row of the h200
-    assert "KV cache: eagle3 on l4" in words(printed(mixed))
+    assert re.search(r"KV cache: \S+eagle3 on l4", words(printed(mixed)))
 
 
 def test_following_a_bare_plans_advice_gives_its_figure_and_no_faster_row_goes_unsaid(plans):
@@ -221,7 +221,7 @@ def test_the_first_assumptions_are_those_that_move_this_answer(qwen):
     assert first().startswith("The attention tile is assumed")
     # With the acceptance known, a long context would fill the cache at batch 64, and change little at 1.
     assert first(method="eagle3", alpha=0.7, engine="vllm", batch=64).startswith("Context")
-    assert first(method="draft-model", alpha=0.7, engine="vllm").startswith("The draft model is assumed")
+    assert first(method="draft-model", alpha=0.7, engine="vllm").startswith("Qwen/Qwen3-0.6B is costed by")
 
 
 def test_pages_count_every_card_and_the_hosts_memory(examples):
