@@ -87,9 +87,7 @@ class CaseReader:
     def _read_acceptance(self, location: str, depth: int | None) -> MeasuredAcceptance:
         from specplan.engines.readers.acceptance import read_acceptance
 
-        logged = read_acceptance(_saved(self._file, "acceptance_from", location), depth)
-        # The log's KV capacity is that of an earlier design, and would hide any change to the cache.
-        return logged.model_copy(update={"kv_tokens": None})
+        return read_acceptance(_saved(self._file, "acceptance_from", location), depth)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """Measured acceptance: what the metric readers and the runner produce, and the planner consumes."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from specplan.core.names import EngineName
 from specplan.core.records import Record
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -41,11 +41,16 @@ class MeasuredAcceptance(Record):
     """The source counts only steps, each of which was taken for a round. `draft_length` follows from that."""
     kv_tokens: Annotated[int, Field(ge=1)] | None = None
     """The KV capacity that the same log or metrics give: that of the server with its drafter loaded."""
-    engine: EngineName | None = Field(default=None, exclude=True, repr=False)
-    tp: int | None = Field(default=None, exclude=True, repr=False)
-    """The engine and the tensor parallelism that `kv_tokens` is for, where the source shows them."""
+    activity: Any = Field(default=None, exclude=True, repr=False)
+    """All that the source showed, as an `Activity`."""
     drafter: str | None = None
     """The engine's name for the method, then the drafter's, where the source gives them."""
     others: list["MeasuredAcceptance"] = Field(default=[], exclude=True, repr=False)
     """The figures of the source's other drafters. The planner takes those of the method that it plans."""
     warnings: list[str] = []
+
+    @property
+    def longest_draft(self) -> int | None:
+        """A mean that is worked out from rounded figures may lie a little above it."""
+        mean = math.ceil((self.draft_length or 0) - 0.05)
+        return self.gated_length or max(len(self.per_position), mean) or None

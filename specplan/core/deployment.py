@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.activity import Activity
 from specplan.core.methods import Method
 from specplan.core.notes import Note
-from specplan.core.traffic import Traffic
 
 
 class Stated(NamedTuple):
@@ -35,7 +34,7 @@ class ServerLimits(NamedTuple):
 
 
 class Speculation(NamedTuple):
-    """How a server drafts. With no method, it is known not to."""
+    """How a server drafts. With no method and no length, it is known not to."""
 
     where: str
     method: Method | None = None
@@ -47,6 +46,11 @@ class Speculation(NamedTuple):
     schedule: tuple[tuple[int, int, int], ...] = ()
     """The first batch, the last batch and the length of each range."""
 
+    @property
+    def drafts(self) -> bool:
+        """Metrics show a length without a method."""
+        return bool(self.method or self.draft_length)
+
 
 class Unsettled(NamedTuple):
     """Something that bears on the cost and could not be read. It is an error unless `setting` is given."""
@@ -57,14 +61,6 @@ class Unsettled(NamedTuple):
     """Another source may state it too, unless there is a `warning`."""
     warning: str | None = None
     """What is left to say once the user has settled it."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Observed:
-    """What a server was seen to do."""
-
-    acceptance: MeasuredAcceptance | None = None
-    traffic: Traffic | None = None
 
 
 class Start(Protocol):
@@ -84,7 +80,7 @@ class Reading:
     """By the names of `Scenario` and of `ServerLimits`, apart from those that `speculation` holds."""
     speculation: Speculation | None = None
     """None where the source does not tell."""
-    observed: Observed | None = None
+    observed: Activity | None = None
     start: Start | None = None
     unsettled: Sequence[Unsettled] = ()
     notes: Sequence[Note] = ()
@@ -101,14 +97,14 @@ class Deployment:
     speculation: Speculation | None
     """What runs now: as a log or the metrics show it, or else as the server is started."""
     notes: Sequence[Note]
+    activity: Activity | None = None
+    """What its logs, metrics and addresses show together."""
+    several_gpus: bool = False
+    """The user gave several types of GPU, and no source says which one the server has."""
 
     @property
     def start(self) -> Start | None:
         return next((one.start for one in self.readings if one.start), None)
-
-    @property
-    def observed(self) -> list[Observed]:
-        return [one.observed for one in self.readings if one.observed]
 
 
 class ReadSources(tuple[str, ...]):

@@ -126,6 +126,16 @@ def _gpu(value: Any, as_location: Callable[[Any], str]) -> str:
     return as_location(value)
 
 
+class ReadLocation(str):
+    """A location that carries what was read there, so that a pipe or a server is read only once."""
+
+    content: Any
+
+
+def _once(value: Any, as_location: Callable[[Any], str]) -> str:
+    return value if isinstance(value, ReadLocation) else as_location(value)
+
+
 def _sources(value: Any, as_locations: Callable[[Any], tuple[str, ...]]) -> tuple[str, ...]:
     return value if hasattr(value, "deployment") else as_locations(as_list(value))
 
@@ -188,6 +198,7 @@ ModelLocation = Annotated[Location, WrapValidator(_model), PlainSerializer(_mode
 """Where a model's config is. From Python it may also be a dict or a transformers config."""
 GpuLocation = Annotated[Location, WrapValidator(_gpu)]
 """A GPU's name or profile file. From Python it may also be a profile."""
+ReadOnce = Annotated[Location, WrapValidator(_once)]
 Sources = Annotated[tuple[Location, ...], WrapValidator(_sources)]
 """Those of a deployment. Once read they are `ReadSources`."""
 Share = Annotated[float, BeforeValidator(_share)]
@@ -260,8 +271,15 @@ class Scenario(Settings):
     workload: Annotated[Workload, one_of(Workload)] | None = Field(
         None, description=f"{', '.join(Workload)}: presets for the context, the prompt and the reply."
     )
-    traffic: Location | None = Field(
+    traffic: ReadOnce | None = Field(
         None, description="A request log, a benchmark result or /metrics: gives the lengths and the load."
+    )
+    measured_time_per_token_ms: float | None = Field(
+        None,
+        ge=0.01,
+        le=1e6,
+        description="The time per token on your server now. It corrects the plan, or gives the load. "
+        "Default: from its metrics or log.",
     )
     tp: Count | None = Field(
         None, ge=1, le=MAX_GPUS, description="Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits."
@@ -327,7 +345,7 @@ class Scenario(Settings):
     accept_length_at: Count | None = Field(
         None, ge=1, le=MAX_DRAFT_LENGTH, description="The draft length at which acceptance was measured."
     )
-    acceptance_from: Location | None = Field(
+    acceptance_from: ReadOnce | None = Field(
         None, description="A metrics dump or URL, a log, a benchmark result or a specplan report."
     )
     draft_length: Count | None = Field(

@@ -1,5 +1,7 @@
 """A server's traffic, as a request log, a benchmark result or its metrics show it."""
 
+from typing import Any
+
 from pydantic import Field
 
 from specplan.core.records import Record
@@ -46,4 +48,6 @@ class Traffic(Record):
     """The KV capacity in the engine's metrics."""
     sample: list[tuple[int, int]] = Field(default=[], exclude=True, repr=False)
     """Up to 256 (prompt, output) lengths, drawn with a fixed seed. Empty if the source gives only means."""
+    activity: Any = Field(default=None, exclude=True, repr=False)
+    """All that a server's own log or metrics showed, as an `Activity`."""
     warnings: list[str] = []

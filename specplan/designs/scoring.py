@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -107,17 +107,9 @@ class Scorer:
 
 def read_loads(loads: list[DesignSettings], original: Architecture) -> list[Inputs]:
     """The loads share their files, which are read once."""
-    first = _read(loads[0], original)
+    first = read_inputs(loads[0], target=original)
     shared = {key: getattr(first, key) for key in ("draft", "acceptance", "traffic")}
-    return [first, *(_read(load, original, **shared) for load in loads[1:])]
-
-
-def _read(load: DesignSettings, original: Architecture, **known: Any) -> Inputs:
-    """A log's KV capacity is left out, as it would give every variant the same."""
-    inputs = read_inputs(load, target=original, **known)
-    return replace(
-        inputs, acceptance=inputs.acceptance and inputs.acceptance.model_copy(update={"kv_tokens": None})
-    )
+    return [first, *(read_inputs(load, target=original, **shared) for load in loads[1:])]
 
 
 def _deployed(original: DraftingSetup, device: Device, model: Architecture) -> DraftingSetup:

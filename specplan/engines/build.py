@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import hypot
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
@@ -40,6 +41,7 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
     note_origins(spec.profile, placement.serving, spec.engine, notes)
     if layout.tp > 1:
         note_link(spec.profile, layout.tp, notes)
+    errors = own_errors or costing.errors or errors_of(spec, placement)
     refusal = drafter and partial(
         length_refusal,
         engine,
@@ -62,7 +64,7 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         max_speculative_batch=engine.limits.max_speculative_batch,
         kernel_edge=costing.kernel_edge,
         host_memory_bytes=spec.host_memory_bytes,
-        errors=own_errors or costing.errors or errors_of(spec, placement),
+        errors=errors._replace(step=hypot(errors.step, spec.timed.error)) if spec.timed else errors,
         obstacle=first_obstacle(spec, placement, notes),
     )
 

@@ -1,4 +1,4 @@
-"""Correct a server's placements by what its profile holds: timed passes, and a fit to a whole server."""
+"""Correct a server's placements by timed passes, by a fit to a whole server, and by its time per token."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from specplan.cost.layout import Layout
 from specplan.cost.memory import layer_bytes, vocabulary_bytes
 from specplan.cost.pass_curve import fit_correction
 from specplan.cost.placement import Placement
-from specplan.engines.spec import ServerSpec
+from specplan.engines.spec import ServerSpec, Timed
 from specplan.engines.table import get_engine
 from specplan.hardware.engine_fit import EngineCosts
 from specplan.hardware.pass_curve import PassCurve
@@ -23,6 +23,8 @@ from specplan.speculation.server import Errors
 _SAME_MODEL = 0.08
 """Parameter counts this close are one model's: a file may hold an MTP layer, or a second copy of the head."""
 _SAME_TYPE = 0.15
+_IN_A_PASS = ("layer_s", "state_token_s")
+_OF_DRAFTING = ("round_s", "sync_s", "draft_pass_s", "token_s", "tree_pass_s")
 _COST_ERROR = 0.15
 """Assumed: what is left of the error in a round's extra cost, most of it in drafting and on the host."""
 
@@ -40,7 +42,23 @@ def corrected(
         )
     if costs := _fitted_costs(spec, notes):
         placement, draft_placement = with_costs(placement, costs), with_costs(draft_placement, costs)
+    if spec.timed:
+        placement, draft_placement = _as_timed(placement, spec.timed), _as_timed(draft_placement, spec.timed)
     return placement, draft_placement, errors
+
+
+def _as_timed(placement: Placement, timed: Timed) -> Placement:
+    usual = placement.serving.overheads
+    outside = {
+        name: time_s * timed.speed * (timed.drafting if name in _OF_DRAFTING else 1)
+        for name, time_s in usual
+        if name not in _IN_A_PASS
+    }
+    return replace(
+        placement,
+        serving=replace(placement.serving, overheads=usual.model_copy(update=outside)),
+        correction=(placement.correction or UNCORRECTED).times(timed.speed),
+    )
 
 
 def with_costs(placement: Placement, costs: EngineCosts) -> Placement:

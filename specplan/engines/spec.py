@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from specplan.core.activity import TimeKind
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
 from specplan.cost.attention_kernel import AttentionKernel
@@ -14,6 +15,23 @@ from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import Drafter
 from specplan.speculation.server import Errors
+
+
+class Timed(NamedTuple):
+    """A time that the user's server showed, beside ours, and the correction that closes the gap."""
+
+    source: str
+    measured_s: float
+    predicted_s: float
+    kind: TimeKind
+    batch: int
+    draft_length: int
+    speed: float = 1
+    """Every pass and overhead takes this many times as long."""
+    drafting: float = 1
+    """The overheads of speculation take this many times as long again."""
+    error: float = 0
+    """What the gap adds to the error of a speedup, as a log ratio."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +53,7 @@ class ServerSpec:
     host_memory_bytes: float | None = None
     cache_correction_bytes: float = 0
     """How much larger the cache that the engine logged is than our estimate."""
+    timed: Timed | None = None
 
     @property
     def instance(self) -> str:

@@ -67,6 +67,12 @@ def recommend_for(setup: Setup) -> Recommendation:
         caveats.note_slower_requests(chosen, notes)
     moves = influence(setup, prediction, length, on_speed=not drafter)
 
+    current, findings, measured = None, [], None
+    if scenario.deployed or setup.spec.timed:
+        from specplan.planning import current as running
+
+        (current, findings, notes), measured = running.assess(setup, notes), running.measured(setup)
+
     drafting = length or next(iter(prediction.lengths[1:]), 0)
     ranges = [DraftRange(setup.batch, setup.batch, length)]
     return Recommendation(
@@ -102,6 +108,9 @@ def recommend_for(setup: Setup) -> Recommendation:
         methods=[] if drafter else _method_gains(setup, notes),
         end_to_end=explain.end_to_end(setup, prediction, chosen),
         traffic=setup.inputs.traffic,
+        current=current,
+        findings=findings,
+        measured=measured,
         engine_settings=engine_settings(setup, ranges, is_schedule=False) if memory.fits else None,
         bench_command=_bench_command(setup),
         model=setup.target.name,

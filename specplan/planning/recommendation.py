@@ -164,6 +164,39 @@ class EndToEnd(Record):
     """The further GPUs that a disaggregated deployment needs."""
 
 
+class Current(Record):
+    """The speculation that the user's server has now, under the plan's load."""
+
+    method: Method | None
+    draft: str | None
+    """As the server names it."""
+    draft_length: int
+    speedup: float | None
+    """Over plain decoding. None where the server's drafter cannot be costed."""
+    speedup_range: Interval | None = None
+    best_draft_length: int | None = None
+    """For this drafter, which need not be the plan's."""
+    break_even_batch: int | None = None
+
+
+class Finding(Record):
+    key: str
+    text: str
+    """The evidence, then the remedy."""
+
+
+class Measured(Record):
+    """A time on the user's server, beside what was predicted before it corrected the plan."""
+
+    source: str
+    per: Literal["token", "token with prefill", "round"]
+    time_s: float
+    predicted_s: float
+    batch: int
+    draft_length: int
+    time_to_first_token_s: float | None = None
+
+
 class Working(Record):
     """The figures from which one server's answer follows. Each means what it does in a `Recommendation`."""
 
@@ -238,6 +271,11 @@ class Recommendation(Result):
     bench_command: str | None = None
     """For llama.cpp: the command whose output `calibrate` takes, so that plans follow this machine."""
     traffic: Traffic | None = None
+    current: Current | None = None
+    """None unless the deployment already speculates."""
+    findings: list[Finding] = []
+    """What holds that speculation back, the likeliest cause first."""
+    measured: Measured | None = None
     model: str
     gpu: str
     gpus: int

@@ -19,6 +19,8 @@ class Detail:
     rows: int = 12
     """Of the chart."""
     assumptions: int = 3
+    findings: int = 99
+    """Those that are shown whole."""
     spaced: bool = True
     command_notes: bool = True
     body: bool = True
@@ -35,13 +37,17 @@ _CUTS: tuple[dict[str, Any], ...] = (
     {"rows": 0},
     {"spaced": False, "rows": 1},
     {"rows": 0},
+    {"findings": 3},
     {"command_notes": False},
     {"assumptions": 1},
     {"assumptions": 0},
+    {"findings": 2},
+    {"findings": 1},
     {"warnings": "first sentence"},
     {"body": False, "warnings": "whole"},
     {"warnings": "first sentence"},
     {"warnings": "one line"},
+    {"findings": 0},
 )
 """What gives way, in order, once the chart is down to four rows. No warning is ever left out."""
 

@@ -8,6 +8,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario, as_list
 from specplan.engines.deployments.sources import read_source
+from specplan.setup.observed import activity_of, by_trust, read_named, running_now
 
 _NAMES = ("model", "gpu")
 """A log may spell these otherwise than the command does."""
@@ -15,9 +16,12 @@ _NAMES = ("model", "gpu")
 
 def read_deployment(settings: Mapping[str, Any], *, stored: bool = False) -> dict[str, Any]:
     """`settings` with those of its deployment. `stored` says that a file names it, and not the user."""
-    sources = ReadSources(Scenario.parse({"model": "-", "deployment": settings["deployment"]}).deployment)
+    sources = ReadSources(Scenario.parse({"model": "-", "deployment": settings.get("deployment")}).deployment)
+    settings, named = (settings, []) if stored else read_named(settings)
+    if not (sources or named):
+        return dict(settings)
     readings = [read_source(source, stored=stored) for source in dict.fromkeys(sources)]
-    readings.sort(key=lambda one: one.start is None)
+    readings = sorted([*readings, *named], key=by_trust)
     if len(starts := [one.source for one in readings if one.start]) > 1:
         raise SpecplanError(f"{' and '.join(starts)} each start a server. Give one of them as --deployment.")
     given = {key: value for key, value in settings.items() if as_list(value)}
@@ -28,7 +32,8 @@ def read_deployment(settings: Mapping[str, Any], *, stored: bool = False) -> dic
             if setting not in given and (warning or setting not in stated):
                 raise SpecplanError(text)
             notes.warn("unmodelled", *filter(None, [warning]))
-    speculation = _running_now(readings)
+    activity = activity_of(readings)
+    speculation = running_now(readings, activity, notes)
     found = {key: one.value for key, one in stated.items() if key in Scenario.model_fields}
     sources.deployment = Deployment(
         readings=readings,
@@ -37,6 +42,8 @@ def read_deployment(settings: Mapping[str, Any], *, stored: bool = False) -> dic
         limits=ServerLimits(**{key: stated[key].value for key in ServerLimits._fields if key in stated}),
         speculation=speculation,
         notes=list(notes),
+        activity=activity,
+        several_gpus="gpu" not in stated and len(as_list(given.get("gpu"))) > 1,
     )
     return found | dict(_drafter(speculation, given)) | given | {"deployment": sources}
 
@@ -53,20 +60,6 @@ def _merged(readings: Sequence[Reading], notes: Notes) -> dict[str, Stated]:
                     f"The plan takes {first.value}: check that these are one server.",
                 )
     return stated
-
-
-def _running_now(readings: Sequence[Reading]) -> Speculation | None:
-    """Metrics may show a length alone, so the other sources fill in what they agree with."""
-    told = [one.speculation for one in reversed(readings) if one.speculation]
-    if not told:
-        return None
-    now = told[0]
-    for other in told[1:]:
-        if other.method is now.method:
-            now = now._replace(
-                **{key: value for key, value in other._asdict().items() if not getattr(now, key)}
-            )
-    return now
 
 
 def _drafter(now: Speculation | None, given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """Read the files that a scenario names. A search then deploys them many ways without reading them again."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.names import Workload
@@ -13,6 +13,9 @@ from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_target
+
+if TYPE_CHECKING:
+    from specplan.core.activity import Activity
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,14 @@ class Inputs:
     """Planned where nothing gives the shape of a request, by a command that cannot do without one."""
     published: bool = False
     """A drafter that is not given comes from the catalogue, if the model is listed there."""
+    activity: "Activity | None" = None
+    """What the user's server was seen to do."""
+    running_draft: Architecture | None = None
+    """The server's own drafter, where the plan is for another."""
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.activity or self.scenario.kv_tokens or self.scenario.measured_time_per_token_ms)
 
     def changed(self, **settings: Any) -> "Inputs":
         """The same files as if the user had given other settings, none of which may name a file."""
@@ -41,8 +52,9 @@ class Inputs:
 
 
 def with_deployment(settings: dict[str, Any], *, stored: bool = False) -> dict[str, Any]:
-    """A command's settings over those of its `deployment`, if it has one."""
-    if not as_list(settings.get("deployment")):
+    """A command's settings over those of its `deployment`, or of a server's log that it names otherwise."""
+    named = ("deployment",) if stored else ("deployment", "acceptance_from", "traffic")
+    if not any(as_list(settings.get(key)) for key in named):
         return settings
     from specplan.setup.deployment import read_deployment
 
@@ -74,6 +86,8 @@ def read_inputs(
         notes.assume("gpu", *chosen)
         if scenario.gpu is None and profile.name != FALLBACK_GPU:
             host_memory_bytes = _own_memory_bytes(scenario)
+    acceptance = acceptance or getattr(scenario.acceptance_from, "content", None)
+    traffic = traffic or getattr(scenario.traffic, "content", None)
     if acceptance is None and scenario.acceptance_from is not None:
         from specplan.engines.readers.acceptance import read_acceptance
 
@@ -84,7 +98,7 @@ def read_inputs(
         from specplan.engines.readers.traffic import read_traffic
 
         traffic = read_traffic(scenario.traffic)
-    return Inputs(
+    inputs = Inputs(
         scenario,
         target,
         draft,
@@ -96,6 +110,12 @@ def read_inputs(
         host_memory_bytes,
         published=published,
     )
+
+    if not scenario.deployed:
+        return inputs
+    from specplan.setup.observed import with_observed
+
+    return with_observed(inputs)
 
 
 def _with_real_mtp(target: Architecture, location: str, notes: Notes) -> Architecture:

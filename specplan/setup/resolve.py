@@ -20,7 +20,6 @@ from specplan.models.architecture import Architecture
 from specplan.setup.acceptance import expect
 from specplan.setup.drafter import choose_method
 from specplan.setup.inputs import Inputs, read_inputs
-from specplan.setup.logged_capacity import logged_capacity, with_capacity
 from specplan.setup.precision import note_missing_rates, with_native_rates, with_types
 from specplan.setup.setup import DraftingSetup, Setup
 from specplan.setup.workloads import read_load
@@ -115,18 +114,18 @@ def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
     if inputs.scenario.requests_per_s:
         raise SpecplanError("Only capacity takes requests_per_s: give --batch.")
     spec, load = specify(inputs, notes, needs_method=needs_method)
-    if logged := logged_capacity(inputs, spec.engine, notes):
-        spec = replace(spec, tp=spec.tp or logged.tp)
     layout = smallest_layout(spec, int(load.batch) * load.streams, spec.context, notes)
-    if logged:
-        spec = with_capacity(spec, layout, logged, int(load.batch), notes)
+    if inputs.is_measured:
+        from specplan.setup.measured import as_measured
+
+        spec, load = as_measured(inputs, spec, layout, load, notes, deploy)
     return _setup(inputs, spec, layout, load, notes)
 
 
 def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
     """One request on every layout that the engine starts: with the drafter, and for plain decoding.
 
-    A KV capacity that was logged holds for one layout only, and is not used.
+    A measured time corrects them all. A logged KV capacity holds for one layout, so only where `tp` is set.
     """
     notes = inputs.notes.copy()
     if _lacks_drafter(inputs):
@@ -134,6 +133,11 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
         inputs, notes = one.inputs, one.inputs.notes.copy()
         notes.extend(note for note in one.notes if note.key == "drafter-choice")
     spec, load = specify(inputs.changed(batch=1), notes, needs_method=True)
+    if inputs.is_measured:
+        one = deploy(inputs.changed(requests_per_s=None, kv_tokens=None), needs_method=True)
+        notes.extend(note for note in one.notes if note.key == "measured")
+        spec = one.spec if spec.tp else replace(spec, timed=one.spec.timed)
+    load = replace(load, batch=1)
 
     def started(spec: ServerSpec) -> list[Setup]:
         setups, refusals = [], []

@@ -40,8 +40,11 @@ def read_load(inputs: Inputs, notes: Notes) -> Load:
     """The load that the scenario gives, with what it leaves open taken from its traffic or its workload."""
     scenario, workload = inputs.scenario, workload_of(inputs)
     given = Load(scenario.batch, scenario.context or 0, scenario.prompt_tokens, scenario.output_tokens)
+    has_batch = "batch" in scenario.model_fields_set or bool(scenario.requests_per_s)
+    if not has_batch and (running := _running_batch(inputs, notes)):
+        given, has_batch = replace(given, batch=running), True
     if inputs.traffic:
-        given = _with_traffic(given, inputs.traffic, "batch" in scenario.model_fields_set, notes)
+        given = _with_traffic(given, inputs.traffic, has_batch, notes)
     preset = PRESETS[workload] if workload else None
     prompt, output = given.prompt_tokens, given.output_tokens or (preset.output_tokens if preset else None)
     context = int(given.context) or _default_context(
@@ -76,6 +79,19 @@ def read_load(inputs: Inputs, notes: Notes) -> Load:
         cached_share=_cached_share(inputs),
         requests_per_s=scenario.requests_per_s,
     )
+
+
+def _running_batch(inputs: Inputs, notes: Notes) -> int | None:
+    """The requests on the user's server, unless other traffic was given. A worker may be a replica."""
+    running, scenario = inputs.activity and inputs.activity.running, inputs.scenario
+    if not running or (
+        scenario.traffic and inputs.traffic and inputs.traffic.concurrency and not inputs.traffic.activity
+    ):
+        return None
+    batch = min(max(round(running.requests * scenario.attention_dp), 1), MAX_BATCH)
+    each = f" on each of its {running.workers} workers" if running.workers > scenario.attention_dp else ""
+    notes.assume("traffic", f"Batch: {batch:,}, the requests that run{each} in {running.source} (--batch).")
+    return batch
 
 
 def _cached_share(inputs: Inputs) -> float:

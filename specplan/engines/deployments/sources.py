@@ -23,7 +23,7 @@ _PRINTED = re.compile(
 def read_source(source: str, *, stored: bool) -> Reading:
     """An address, a log or metrics show what a server is doing. Anything else starts one."""
     if re.match(r"(?i)https?://", source):
-        return _read_doing(*open_source(as_stored(source) if stored else source))
+        return _read_address(as_stored(source) if stored else source)
     if re.search(r"\s", source.strip()) and not os.path.lexists(at_home(source)):
         raise SpecplanError("A command is not read yet.")
     lines, place = open_source(source)
@@ -38,7 +38,27 @@ def _is_printed(head: list[str]) -> bool:
 
 
 def _read_doing(lines: Iterator[str], place: str) -> Reading:
-    from specplan.core.deployment import Observed
-    from specplan.engines.readers.traffic import read_traffic
+    from specplan.engines.deployments.doing import as_reading
+    from specplan.engines.readers.activity import read_lines
 
-    return Reading(source=place, observed=Observed(traffic=read_traffic(place)))
+    activity = read_lines(lines, place)
+    if not (activity.engine or activity.acceptance):
+        raise SpecplanError(
+            activity.acceptance_fault
+            or f"{place} shows nothing of a vLLM, SGLang, llama.cpp or TensorRT-LLM server. Give its log "
+            "from the start, its /metrics, or what starts it."
+        )
+    return as_reading(activity)
+
+
+def _read_address(address: str) -> Reading:
+    from specplan.engines.deployments.doing import as_reading
+    from specplan.engines.readers.activity import read_activity
+
+    activity = read_activity(address)
+    if activity.engine is None:
+        raise SpecplanError(
+            f"{activity.source} has no metrics of vLLM, SGLang, llama.cpp or TensorRT-LLM. Give the address "
+            "of the engine itself, and not of a gateway."
+        )
+    return as_reading(activity)

@@ -8,6 +8,7 @@ from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.settings import MAX_DRAFT_LENGTH
+from specplan.engines.llama_cpp import activity
 from specplan.engines.readers.documents import Documents, JsonObject, count_at
 from specplan.engines.readers.formats import Formats
 from specplan.engines.readers.logs import (
@@ -265,6 +266,9 @@ FORMATS = Formats(
     read_object=_read_object,
     read_metrics=_read_metrics,
     read_stream=_read_stream,
+    watcher=activity.LlamaCppWatcher,
+    ask_server=activity.ask_server,
+    metrics_switch="--metrics",
     forced=r"--spec-synth-",
     no_metrics_hint=" Older builds have none: give the server's log.",
 )

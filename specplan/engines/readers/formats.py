@@ -6,8 +6,12 @@ from typing import Any, Protocol
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.engines.readers.documents import ObjectReader
+from specplan.engines.readers.meter import Meter, Watcher
 from specplan.engines.readers.prometheus import Scrape
 from specplan.engines.readers.tally import Tally
+
+Ask = Callable[[str], dict[str, Any]]
+"""From a path on the user's server to the JSON object there, which is empty if there is none."""
 
 
 class LogReader(Protocol):
@@ -33,6 +37,14 @@ class Formats:
     """Takes a scrape, its description for messages, and the draft length if the user gave it."""
     read_stream: Callable[[list[dict[str, Any]]], list[Tally]] | None = None
     """Takes a streamed reply's chunks of text, and returns a tally for each step that they show."""
+    watcher: Callable[[], Watcher] | None = None
+    """Follows the log's settings and load."""
+    read_labels: Callable[[Scrape, Meter], None] = lambda _scrape, _meter: None
+    """Notes the settings that its metrics hold."""
+    ask_server: Callable[[Ask, dict[str, Any], Meter], None] = lambda _ask, _model, _meter: None
+    """Notes the settings that its address tells. It is given the first entry of /v1/models."""
+    metrics_switch: str = ""
+    """What makes the server serve metrics."""
     kv_capacity: str | None = None
     """A regular expression for the log's line that gives the KV capacity, with the tokens as its group."""
     forced: str | None = None

@@ -4,6 +4,10 @@ import re
 
 NUMBER = r"\d{1,18}(?:\.\d+)?"
 NUMBER_LIST = rf"{NUMBER}(?:,\s*{NUMBER})*"
+USUAL_INTERVAL_S = 10.0
+LONGEST_INTERVAL_S = 60
+"""Both between a log's lines of throughput."""
+_FIGURE = re.compile(NUMBER)
 
 
 def numbers_after(label: str, line: str, pattern: str = NUMBER) -> list[float]:
@@ -28,3 +32,19 @@ def logged_rounds(drafted: float, accepted: float, accept_length: float, positio
     if positions and abs(1 + accepted * positions / drafted - accept_length) <= 0.0051:
         return drafted / positions
     return accepted / (accept_length - 1) if accept_length > 1 else 0
+
+
+def figures(line: str) -> dict[str, float]:
+    """Each `label: number` of a line that separates them with commas."""
+    pairs = (part.rpartition(": ") for part in line.split(","))
+    return {
+        re.split(r"[:\]] |\. ", label)[-1].strip(): float(match[0])
+        for label, _, rest in pairs
+        if (match := _FIGURE.match(rest.lstrip()))
+    }
+
+
+def clock_s(line: str) -> int | None:
+    """The time of day in a line's first time stamp."""
+    match = re.search(r"(\d\d):(\d\d):(\d\d)", line)
+    return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3]) if match else None

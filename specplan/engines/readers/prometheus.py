@@ -68,8 +68,10 @@ class Scrape:
 
     @property
     def kv_tokens(self) -> int | None:
-        """The tokens that one engine process can cache: SGLang has a gauge, and vLLM labels."""
+        """The tokens that one engine process can cache: vLLM has labels, and the others gauges."""
         sizes = list(self.series["max_total_num_tokens"].values())
+        if per_block := max(self.series["kv_cache_tokens_per_block"].values(), default=0):
+            sizes += [blocks * per_block for blocks in self.series["kv_cache_max_blocks"].values()]
         for labels in map(dict, self.series["cache_config_info"]):
             blocks = _number(labels.get("num_gpu_blocks", "")) * _number(labels.get("block_size", ""))
             tokens = _number(labels.get("kv_cache_size_tokens", ""))
@@ -120,6 +122,17 @@ class Scrape:
             f"The metrics of {', '.join(sorted(work))} cannot be pooled, so only those of {busiest} are "
             "used. For another model, keep only its lines."
         ]
+
+    @property
+    def model(self) -> str | None:
+        """The name under which the model is served, which may be an alias."""
+        return next(
+            (name for series in self.series.values() for key in series if (name := _model(key))), None
+        )
+
+    def labels(self, name: str) -> dict[str, str]:
+        """Those of a gauge that only carries settings."""
+        return dict(next(iter(self.series[name]), ()))
 
     def total(self, name: str) -> float:
         return sum(self.series[name].values())

@@ -55,6 +55,33 @@ def open_source(location: str) -> tuple[Iterator[str], str]:
     return read(is_engine=True), place
 
 
+def is_server(location: str) -> bool:
+    """Whether it is a server's own address, and not that of its metrics or of a file."""
+    if not _is_url(location):
+        return False
+    from specplan.engines import http
+
+    return http.split_url(location).path.rstrip("/") in ("", "/v1")
+
+
+def ask_json(location: str, path: str) -> dict[str, Any]:
+    """The object at `path` on a server, or an empty one. The key is sent only when it is asked for."""
+    from specplan.engines import http
+
+    url = http.endpoint(location, path)
+    for is_engine in (False,) if location.endswith(_STORED) else (False, True):
+        try:
+            value = parse_value(
+                whole_text(http.fetch_lines(url, _TIMEOUT_S, is_engine=is_engine), path), path
+            )
+        except SpecplanError as error:
+            if isinstance(error, http.StatusError) and error.status in (401, 403):
+                continue
+            break
+        return value if isinstance(value, dict) else {}
+    return {}
+
+
 def metrics_lines(url: str, timeout_s: float, *, is_engine: bool) -> Iterator[str]:
     """A server's Prometheus text. TensorRT-LLM has it at /prometheus/metrics, and JSON at /metrics."""
     from specplan.engines import http

@@ -2,20 +2,17 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
-
-import numpy as np
 
 from specplan.core.errors import SpecplanError
 from specplan.core.syntax import parse_value
 from specplan.core.traffic import Lengths, Traffic
 from specplan.engines.readers import request_log
+from specplan.engines.readers.activity import read_lines
 from specplan.engines.readers.documents import JsonObject
-from specplan.engines.readers.prometheus import Scrape
+from specplan.engines.readers.served import is_server_log, require_traffic
 from specplan.engines.readers.sources import (
     first_line,
     json_values,
@@ -28,11 +25,6 @@ _PROMETHEUS_SAMPLE = re.compile(
     r"\s*[a-zA-Z_][\w:]*(\{.*\}\s*|\s+)([-+]?[\d.]+(e[-+]?\d+)?|NaN|\+Inf)( \d+)?\s*$"
 )
 _BENCHMARK_KEYS = ("total_input_tokens", "benchmarks", "input_sequence_length", "last_ttft")
-# For the prompt, then the output: the names of the histogram and of the counter in the engines' metrics.
-_METRICS = (
-    (("request_prompt_tokens", "prompt_tokens_histogram"), "prompt_tokens"),
-    (("request_generation_tokens", "generation_tokens_histogram"), "generation_tokens"),
-)
 _LIST_KEYS = ("data", "requests", "results", "records", "rows", "logs")
 _PRINTED_LINES = 2000
 _PRINTED_ROWS = {
@@ -52,8 +44,10 @@ def read_traffic(location: str) -> Traffic:
     """The traffic in a file or at a URL, whose format is recognised by its content."""
     source, place = open_source(location)
     first, lines = first_line(source)
-    if _PROMETHEUS_SAMPLE.match(first):
-        return _from_metrics(lines, place)
+    head = list(islice(lines, _PRINTED_LINES))
+    lines = chain(head, lines)
+    if _PROMETHEUS_SAMPLE.match(first) or is_server_log(head):
+        return require_traffic(read_lines(lines, place))
     if not first.lstrip().startswith(("{", "[", "/*")):
         return _from_text(lines, place)
     if first.lstrip().startswith("[") or starts_json_document(first.rstrip(", ")):
@@ -193,51 +187,3 @@ def _nested_number(value: Any, key: str) -> float:
         value = list(value.values())
     found = [_nested_number(child, key) for child in value] if isinstance(value, list) else []
     return next(filter(None, reversed(found)), 0)
-
-
-def _from_metrics(lines: Iterator[str], place: str) -> Traffic:
-    scrape, warnings = Scrape(lines).of_busiest_model()
-    requests = scrape.total("request_success") or scrape.total("num_requests")
-    lengths = []
-    for histograms, counter in _METRICS:
-        name = next((name for name in histograms if scrape.total(f"{name}_count") > 0), None)
-        count = scrape.total(f"{name}_count") if name else requests
-        tokens = scrape.total(f"{name}_sum" if name else counter)
-        if not (0 < count < math.inf and 0 < tokens < math.inf):
-            raise SpecplanError(
-                f"{place} does not count finished requests and their tokens. Read the metrics of vLLM, "
-                "SGLang or TensorRT-LLM after it has served some, or give a request log."
-            )
-        lengths.append(_from_buckets(scrape, f"{name}_bucket", tokens / count))
-    running = scrape.total("num_requests_running") or max(
-        scrape.series["num_running_reqs"].values(), default=0
-    )
-    warnings.append(
-        "Metrics give the lengths since the server started and the requests running at one instant, but no "
-        "request rate. Percentiles are interpolated within wide buckets."
-    )
-    return Traffic(
-        source=f"metrics in {place}",
-        requests=round(count),
-        prompt_tokens=lengths[0],
-        output_tokens=lengths[1],
-        concurrency=running if 0 < running < math.inf else None,
-        kv_tokens=scrape.kv_tokens,
-        warnings=warnings,
-    )
-
-
-def _from_buckets(scrape: Scrape, name: str, mean: float) -> Lengths:
-    """A histogram's buckets are cumulative. Lengths are taken to be even within each, on a log scale."""
-    below: defaultdict[float, float] = defaultdict(float)
-    for labels, count in scrape.series[name].items():
-        with suppress(KeyError, ValueError):
-            below[float(dict(labels)["le"])] += count
-    edges = sorted(edge for edge in below if 1 <= edge < math.inf)
-    total = max(below.values(), default=0)
-    if not edges or not 0 < total < math.inf or any(map(math.isnan, below.values())):
-        return Lengths(mean=mean)
-    shares = [0, *(below[edge] / total for edge in edges), 1]
-    grid = (np.arange(1000) + 0.5) / 1000
-    values = np.exp(np.interp(grid, shares, np.log([max(edges[0] / 2, 1), *edges, 2 * edges[-1]])))
-    return request_log.lengths_of(values, np.ones(len(values))).model_copy(update={"mean": mean})

@@ -13,10 +13,10 @@ from specplan.engines.readers.logs import number_after, setting_in
 from specplan.engines.readers.prometheus import Scrape
 from specplan.engines.readers.runs import Runs, one_curve
 from specplan.engines.readers.tally import Tally
+from specplan.engines.sglang import activity
 
 _SAME_SERVER = 0.1
 """Results whose accept lengths differ by more than this share are unlikely to be from one server."""
-_STEPS_PER_LINE = 40  # the default of --decode-log-interval
 _REQUEST_KEYS = ("spec_accept_length", "spec_accept_rate", "spec_verify_ct", "completion_tokens")
 _RESULT_KEYS = ("avg_spec_accept_length", "accept_length", "acc_length")  # -1 stands for no speculation
 _SWEEP_KEYS = {"speculative_num_steps": "steps", "speculative_num_draft_tokens": "num_draft_tokens"}
@@ -35,7 +35,7 @@ class SglangLog:
 
     def read(self, line: str) -> None:
         if length := number_after("accept len:", line):
-            rounds = _STEPS_PER_LINE * max(number_after("#running-req:", line), 1)
+            rounds = activity.STEPS_PER_LINE * max(number_after("#running-req:", line), 1)
             averages = self._intervals.averages(self._shape)
             averages.add(length, number_after("accept rate:", line), rounds)
             averages.rounds += rounds
@@ -149,10 +149,13 @@ def _setting(scrape: Scrape, name: str) -> int:
 
 
 FORMATS = Formats(
-    keywords=("ccept", "spec", "acc_length", "max_total_num", "sglang:", "sglang_", "SIMULATE"),
+    keywords=("ccept", "spec", "acc_length", "sglang:", "sglang_", "SIMULATE"),
     logs=(SglangLog,),
     read_object=_read_object,
     read_metrics=_read_gauges,
-    kv_capacity=r"max_total_num_tokens['\"]?[=:] ?(\d{1,12})",
+    watcher=activity.SglangWatcher,
+    ask_server=activity.ask_server,
+    metrics_switch="--enable-metrics",
+    kv_capacity=activity.KV_CAPACITY,
     forced=r"SGLANG_SIMULATE_ACC_LEN\W{1,4}(?<!-)[1-9]",
 )

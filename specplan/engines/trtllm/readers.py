@@ -9,6 +9,7 @@ from specplan.engines.readers.logs import number_after
 from specplan.engines.readers.prometheus import read_counters
 from specplan.engines.readers.runs import Runs
 from specplan.engines.readers.tally import Tally
+from specplan.engines.trtllm import activity
 
 
 class BenchmarkReport:
@@ -56,11 +57,14 @@ def _read_object(item: JsonObject, pool: Documents) -> bool:
 
 
 FORMATS = Formats(
-    keywords=("ccept", "spec", "trtllm_", "avg_decoded", "paged KV cache", "FORCE_NUM"),
+    keywords=("ccept", "spec", "trtllm_", "avg_decoded", "FORCE_NUM"),
     logs=(BenchmarkReport,),
     read_object=_read_object,
     read_metrics=read_counters,
-    kv_capacity=r"max tokens in paged KV cache \((\d{1,12})\)",
+    watcher=activity.TrtllmWatcher,
+    read_labels=activity.read_labels,
+    metrics_switch="return_perf_metrics: true",
+    kv_capacity=activity.KV_CAPACITY,
     forced=r"FORCE_NUM_ACCEPTED_TOKENS\W{1,4}(?:[1-9]|0\.\d*[1-9])",
     no_metrics_hint=" Its config also needs return_perf_metrics: true.",
 )

@@ -11,8 +11,11 @@ from specplan.core.errors import SpecplanError
 from specplan.engines.readers.documents import Documents, JsonObject
 from specplan.engines.readers.formats import Formats
 from specplan.engines.readers.logs import (
+    LONGEST_INTERVAL_S,
     NUMBER,
     NUMBER_LIST,
+    USUAL_INTERVAL_S,
+    clock_s,
     logged_rounds,
     number_after,
     numbers_after,
@@ -21,9 +24,8 @@ from specplan.engines.readers.logs import (
 from specplan.engines.readers.prometheus import Scrape, read_counters
 from specplan.engines.readers.runs import Runs
 from specplan.engines.readers.tally import Tally
+from specplan.engines.vllm import activity
 
-_USUAL_INTERVAL_S = 10
-_LONGEST_INTERVAL_S = 60
 _POSITIONS = "Per-position acceptance rate:"
 _ROUNDING = 0.02  # of an accept length that is summed from printed rates
 _AIPERF_HISTOGRAM = "pooled_spec_decode_acceptance_histogram"
@@ -53,9 +55,8 @@ class _Throughput:
     def read(self, line: str, tokens_per_s: float) -> None:
         self._rate_sum += tokens_per_s
         self._unmatched_lines += 1
-        if clock := re.search(r"(\d\d):(\d\d):(\d\d)", line):
-            engine, now_s = number_after("Engine", line), 3600 * int(clock[1]) + 60 * int(clock[2])
-            now_s += int(clock[3])
+        if (now_s := clock_s(line)) is not None:
+            engine = number_after("Engine", line)
             if (gap_s := now_s - self._last_s.get(engine, now_s)) > 0:
                 self._gap_s = min(self._gap_s, gap_s)
             self._last_s[engine] = now_s
@@ -75,8 +76,8 @@ class _Throughput:
 
         Nothing is logged while the server is idle or has no drafts, so the shortest interval is the true one.
         """
-        intervals = (self._drafts_interval_s, self._gap_s, _USUAL_INTERVAL_S)
-        interval_s = next(one for one in intervals if one <= _LONGEST_INTERVAL_S)
+        intervals = (self._drafts_interval_s, self._gap_s, USUAL_INTERVAL_S)
+        interval_s = next(one for one in intervals if one <= LONGEST_INTERVAL_S)
         steps = self._rate_sum * interval_s - self._accepted
         return min(self._rounds / steps, 1) if self._rounds and steps > 0 else None
 
@@ -311,10 +312,14 @@ def _aiperf_tally(item: JsonObject) -> Tally:
 
 
 FORMATS = Formats(
-    keywords=("ccept", "spec", "KV cache size", "vllm:", "vllm_"),
+    keywords=("ccept", "spec", "vllm:", "vllm_"),
     logs=(VllmSummary, VllmLog, VllmV0Log, VllmRates),
     read_object=_read_object,
     read_metrics=_read_metrics,
-    kv_capacity=r"KV cache size: (\d[\d,]{0,15}) tokens",
+    watcher=activity.VllmWatcher,
+    read_labels=activity.read_labels,
+    ask_server=activity.ask_server,
+    metrics_switch="no --disable-log-stats",
+    kv_capacity=activity.KV_CAPACITY,
     forced=r"rejection_sample_method\W{1,8}synthetic",
 )

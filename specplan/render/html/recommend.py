@@ -3,6 +3,7 @@
 from specplan.core import units
 from specplan.planning.recommendation import Recommendation
 from specplan.render import recommend as words
+from specplan.render.current import lead, show_findings
 from specplan.render.html import lengths
 from specplan.render.html.page import HtmlPage, Tone
 from specplan.render.html.roofline import roofline_chart
@@ -10,7 +11,11 @@ from specplan.render.terminal import rounded
 
 
 def draw(result: Recommendation) -> HtmlPage:
-    page = HtmlPage("recommend", words.headline(result), words.subject(result), _tone(result))
+    title, subject = words.headline(result), words.subject(result)
+    if now := lead(result):
+        title, subject = now, f"{title}. {subject}"
+    page = HtmlPage("recommend", title, subject, _tone(result))
+    show_findings(page, result)
     if not result.failure:
         page.figures(*_figures(result))
         # A plan of version 1 may lack the speedups of its other lengths.

@@ -1,0 +1,202 @@
+"""What a vLLM server is doing: its log's settings and lines of throughput, and what its address adds."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from specplan.core.activity import Fallback
+from specplan.engines.readers.formats import Ask
+from specplan.engines.readers.logs import LONGEST_INTERVAL_S, USUAL_INTERVAL_S, clock_s, figures
+from specplan.engines.readers.meter import Meter, Watcher
+from specplan.engines.readers.printed import printed_settings
+from specplan.engines.readers.prometheus import Scrape
+
+KV_CAPACITY = r"KV cache size: (\d[\d,]{0,15}) tokens"
+_ARGUMENTS = re.compile(r"\b(?:non-default args: (?=\{)|args: (?=Namespace\())")
+_CONFIG = re.compile(r"Initializing an? (?:V\d )?LLM engine \(v?([\w.+]{1,60})\) with config: ")
+_BANNER = re.compile(r"(?:API server|[█▀]|api_utils\.py:\d+\]) +version (\d[\w.+]{0,60})\s*$")
+_BACKEND = re.compile(r"Using (?:AttentionBackendEnum\.)?([A-Z][A-Z_\d]{2,40}) (?:attention )?backend")
+_REPLY = re.compile(r"POST /[\w/]*(?:completions|responses|messages) HTTP/[\d.]+\W{1,3}200")
+_GRAPHS = re.compile(
+    r"(?:setting cudagraph_mode=|Overriding cudagraph_mode (?:from )?(?:\w+ )?to )(PIECEWISE|NONE)"
+)
+_RESOLVED = (
+    *("model", "kv_cache_dtype", "enforce_eager"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+)
+_COUNTS_COMPUTED = (0, 16)
+"""From this release the prompt throughput leaves out the cached tokens."""
+_STEADY_BATCH = 4
+"""With fewer requests, an interval in which one arrived may have been idle in part."""
+
+
+class VllmWatcher(Watcher):
+    keywords: Sequence[str] = (
+        *("Avg gen", "args: ", "LLM engine", " version ", "KV cache size", " backend"),
+        *("cudagraph_mode", "Async scheduling", "tensor_parallel_size"),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: dict[str, tuple[float | None, float]] = {}
+        """Each worker's last time stamp, and the requests that it ran then."""
+        self._interval_s = USUAL_INTERVAL_S
+        self._replies = 0
+
+    def start(self) -> None:
+        super().start()
+        self._last, self._replies = {}, 0
+
+    def read_access(self, line: str) -> None:
+        self._replies += bool(_REPLY.search(line))
+
+    def read(self, line: str) -> bool:
+        if "Avg generation throughput:" in line:
+            return self._read_interval(line)
+        if match := _ARGUMENTS.search(line):
+            return self._read_arguments(printed_settings(line[match.end() :]))
+        if match := _CONFIG.search(line):
+            self._read_config(match[1], printed_settings(line[match.end() :]))
+        elif match := _BANNER.search(line):
+            self.start()
+            self.meter.version = match[1]
+        elif match := re.search(KV_CAPACITY, line):
+            self.meter.kv_tokens = int(match[1].replace(",", "")) or None
+        elif (match := _BACKEND.search(line)) and not re.search(r"(?i)\bvit\b|moe", line):
+            self.meter.backend = self.meter.backend or match[1]  # the drafter's comes later
+        elif match := re.match(r"\s*tensor_parallel_size=([1-9]\d{0,2})\b", line):  # cut from the config
+            self.meter.options["tensor_parallel_size"] = int(match[1])
+        else:
+            return self._read_fallback(line)
+        return True
+
+    def _read_arguments(self, options: dict[str, Any]) -> bool:
+        if not {"model", "model_tag"} & options.keys() or "dataset_name" in options:  # a benchmark's
+            return False
+        if self.meter.has_served or self.meter.all_options:
+            self.start()
+        options["model"] = options.pop("model_tag", None) or options.get("model")
+        self._add_options(options)
+        return True
+
+    def _read_config(self, version: str, config: dict[str, Any]) -> None:
+        """What the engine resolved. It repeats only a few keys of the speculative config."""
+        if self.meter.has_served:
+            self.start()
+        self.meter.version = version
+        options = {key: config[key] for key in (*_RESOLVED, "enable_prefix_caching") if key in config}
+        if config.get("quantization") == "fp8":  # any other is the checkpoint's own
+            options["quantization"] = "fp8"
+        options["max_model_len"] = config.get("max_seq_len") or self.meter.options.get("max_model_len")
+        if isinstance(compiled := config.get("compilation_config"), dict):
+            most = compiled.get("max_cudagraph_capture_size") or compiled.get("max_capture_size")
+            options["max_cudagraph_capture_size"] = most or None
+        if isinstance(drafting := config.get("speculative_config"), dict):
+            given, draft = self.meter.options.get("speculative_config"), drafting.get("model")
+            resolved = {
+                "method": drafting.get("method"),
+                "model": None if draft == config.get("model") else draft,
+                "num_speculative_tokens": drafting.get("num_spec_tokens"),
+            }
+            resolved = {key: value for key, value in resolved.items() if value}
+            options["speculative_config"] = (given if isinstance(given, dict) else {}) | resolved
+        self._add_options(options)
+
+    def _add_options(self, options: dict[str, Any]) -> None:
+        meter = self.meter
+        meter.options |= options
+        meter.all_options = True
+        meter.speculates = any(value for key, value in meter.options.items() if key.startswith("spec"))
+
+    def _read_fallback(self, line: str) -> bool:
+        if match := _GRAPHS.search(line):
+            mode = "piecewise CUDA graphs" if match[1] == "PIECEWISE" else "no CUDA graphs"
+            cause, remedy = "", "Its warning on cudagraph_mode names the setting to change."
+            if backend := re.search(r"not supported with .*?\b(\w{1,40})Backend\b", line):
+                cause = f", as {backend[1]} cannot capture its steps whole"
+                remedy = "Choose another --attention-backend, or upgrade vLLM."
+            elif "Dynamic speculative" in line:
+                cause, remedy = ", as the draft length follows a schedule", "Use one length, or upgrade vLLM."
+            self.meter.fallbacks["graphs"] = Fallback("graphs", f"vLLM fell back to {mode}{cause}.", remedy)
+        elif match := re.search(r"Async scheduling (not supported|is not compatible) with .*spec", line):
+            self.meter.fallbacks["overlap"] = Fallback(
+                "overlap",
+                "vLLM turned asynchronous scheduling off for this drafter, so the GPU waits between steps.",
+                "Use a method that keeps it, such as eagle3 or mtp.",
+            )
+        return bool(match)
+
+    def _read_interval(self, line: str) -> bool:
+        meter, found = self.meter, figures(line)
+        running, output_per_s = found.get("Running"), found.get("Avg generation throughput")
+        if running is None or output_per_s is None:
+            return False
+        worker = match[1] if (match := re.search(r"Engine (\d{1,4}):", line)) else ""
+        if match := re.search(r"(\d{1,3}) Engines Aggregated", line):
+            count = max(int(match[1]), 1)
+            meter.workers |= {"", *map(str, range(1, count))}
+        else:
+            count = 1
+        now_s = clock_s(line)
+        before_s, ran = self._last.get(worker, (None, running if running >= _STEADY_BATCH else 0))
+        if (
+            now_s is not None
+            and before_s is not None
+            and 0 < (gap_s := now_s - before_s) <= LONGEST_INTERVAL_S
+        ):
+            # Nothing is logged while the server is idle, and time stamps are whole seconds.
+            self._interval_s = (
+                gap_s if ran and running and abs(gap_s - self._interval_s) > 1 else self._interval_s
+            )
+        # A snippet's replies before its first line of throughput may be of any earlier time.
+        meter.requests += self._replies if self._last or meter.all_options else 0
+        counted = bool(self._last) or meter.all_options or not self._replies
+        self._last[worker], self._replies = (now_s, running), 0
+
+        tokens, prompt_per_s = output_per_s * self._interval_s, found.get("Avg prompt throughput", 0)
+        hit_share = min(found.get("Prefix cache hit rate", 0) / 100, 0.999)
+        prompt_tokens = prompt_per_s * self._interval_s
+        if not (release := _release(meter.version)) or release >= _COUNTS_COMPUTED:
+            prompt_tokens /= 1 - hit_share
+        if counted and (tokens or prompt_tokens):
+            meter.prompt_tokens += prompt_tokens
+            meter.output_tokens += tokens
+            meter.duration_s += self._interval_s / max(len(self._last), 1)
+        if "Prefix cache hit rate" in found and (weight := prompt_tokens + tokens):
+            meter.hit_history.add(hit_share * weight, weight)
+            meter.hits_are_smoothed = running >= _STEADY_BATCH
+        meter.preemptions += found.get("Preemptions", 0)
+        if tokens:
+            waiting = found.get("Waiting", found.get("Pending", 0))
+            meter.add_load(worker, tokens, max(running / count, 1), waiting / count)
+        if tokens and running:
+            if usage := found.get("GPU KV cache usage") or found.get("CPU KV cache usage"):
+                meter.kv_usage.add(usage / 100, tokens)
+            if min(ran, running) >= _STEADY_BATCH or (ran == running and not prompt_per_s):
+                mean = (ran + running) / 2
+                meter.add_time(
+                    "token with prefill" if prompt_per_s else "token",
+                    mean / output_per_s,
+                    tokens,
+                    mean / count,
+                )
+        return True
+
+
+def _release(version: str | None) -> tuple[int, ...] | None:
+    """A build from a checkout without tags calls itself 0.1.dev."""
+    match = re.match(r"(\d+)\.(\d+)\.\d", version or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def read_labels(scrape: Scrape, meter: Meter) -> None:
+    cache = scrape.labels("cache_config_info")
+    meter.options |= {
+        "kv_cache_dtype": cache.get("cache_dtype"),
+        "enable_prefix_caching": False if cache.get("enable_prefix_caching") == "False" else None,
+    }
+
+
+def ask_server(ask: Ask, model: dict[str, Any], meter: Meter) -> None:
+    meter.options |= {"model": model.get("root"), "max_model_len": model.get("max_model_len")}
+    meter.version = str(ask("/version").get("version") or "") or None

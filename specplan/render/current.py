@@ -1,0 +1,54 @@
+"""How the user's own server is doing, at the top of a recommendation."""
+
+from specplan.core import units
+from specplan.planning.recommendation import Recommendation
+from specplan.render.detail import FULL, Detail
+from specplan.render.terminal import Page, counted
+
+_WORTH_A_CHANGE = 1.01
+
+
+def lead(result: Recommendation) -> str | None:
+    """None unless the server already speculates."""
+    now, batch = result.current, result.scenario.batch
+    if now is None or now.speedup is None or result.obstacle:
+        return None
+    load = "with one request" if batch == 1 else f"at your {batch:,} requests"
+    if not now.draft_length:
+        return f"Your schedule drafts nothing {load}."
+    verb = "gives" if now.draft_length == 1 else "give"
+    text = f"Your {counted(now.draft_length, 'token')} {verb} {units.times(now.speedup)} {load}."
+    if any(one.key == "setup-fault" for one in result.findings):
+        return f"{text} Its setup looks broken: mend that first."
+    if result.scenario.draft_length is not None or now.best_draft_length is None:
+        return text
+    if result.method is not now.method or result.draft_length != now.best_draft_length:
+        return text  # the plan is for another drafter
+    if now.speedup >= 1 and now.speedup * _WORTH_A_CHANGE >= (result.speedup or 1):
+        return f"{text} Keep that."
+    edge = now.break_even_batch if now.speedup < 1 else None
+    above = f" above {edge - 1:,}" if edge and edge > 1 else ""
+    if not result.draft_length:
+        return f"{text} Turn it off{above}."
+    return f"{text} Draft {result.draft_length}{f', or turn it off{above}' if above else ''}."
+
+
+def show_findings(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
+    """On a short page the later ones keep only what they are about."""
+    whole, rest = result.findings[: detail.findings], result.findings[detail.findings :]
+    texts = [one.text for one in whole]
+    if rest:
+        texts.append(f"{'Also' if whole else 'Found'}: {', '.join(one.key for one in rest)} (--explain).")
+    page.bullets("What holds it back", texts)
+
+
+def measured_fields(result: Recommendation) -> list[tuple[str, str]]:
+    if (seen := result.measured) is None:
+        return []
+    text = (
+        f"{units.seconds(seen.time_s)} a {seen.per} at batch {seen.batch:,}, against "
+        f"{units.seconds(seen.predicted_s)} predicted before the correction"
+    )
+    if seen.time_to_first_token_s:
+        text += f", and {units.seconds(seen.time_to_first_token_s)} to the first token"
+    return [("Measured", text)]
