@@ -275,12 +275,13 @@ class _Server:
             )
             server = replace(setup.server, placement=replace(setup.server.placement, serving=serving))
             speedups.append(predict(server, setup.load, [self.length], setup.expectation).speedup[-1])
-        cost = log(speedups[1] / speedups[0])
+        if (cost := log(speedups[1] / speedups[0])) < log(_WORTH_SAYING):
+            return
         yield (
             cost,
             "lost-graphs",
             f"A verify step has {tokens:,.0f} tokens and the largest CUDA graph {most:,.0f}, so it runs "
-            f"without one, which costs about {max(cost, 0.01):.0%}. Draft fewer, or capture graphs up to "
+            f"without one, which costs about {cost:.0%}. Draft fewer, or capture graphs up to "
             f"{tokens:,.0f} tokens.",
         )
 

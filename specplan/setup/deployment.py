@@ -1,5 +1,6 @@
 """Read the `deployment` setting, and lay the user's other settings over what it says."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,4 +69,5 @@ def _drafter(now: Speculation | None, given: Mapping[str, Any]) -> Iterator[tupl
         return
     if "method" in given and [str(one) for one in as_list(given["method"])] != [now.method]:
         return
-    yield from (("method", now.method), ("draft", now.draft), ("tree_tokens", now.tree_tokens))
+    draft = now.draft if now.draft and (not now.draft.startswith("/") or os.path.lexists(now.draft)) else None
+    yield from (("method", now.method), ("draft", draft), ("tree_tokens", now.tree_tokens))

@@ -95,9 +95,11 @@ def read_lines(lines: Iterator[str], place: str, draft_length: int | None = None
         acceptance = readers.acceptance(draft_length, not_json)
     except SpecplanError as error:
         return replace(found, acceptance_fault=str(error))
-    return replace(
-        found, acceptance=acceptance, kv_tokens=found.kv_tokens or (acceptance and acceptance.kv_tokens)
-    )
+    if acceptance is None:
+        return found
+    named = (name for name in ENGINE_FORMATS if acceptance.source.startswith(f"{get_engine(name).title} log"))
+    engine, kv_tokens = found.engine or next(named, None), found.kv_tokens or acceptance.kv_tokens
+    return replace(found, acceptance=acceptance, engine=engine, kv_tokens=kv_tokens)
 
 
 class _Readers:

@@ -1,21 +1,28 @@
 """A server's traffic, from what its log or its metrics show."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain
 
 from specplan.core.activity import Activity
 from specplan.core.errors import SpecplanError
 from specplan.core.traffic import Lengths, Traffic
 
+_HEAD_CHARACTERS = 2**18
 _SERVER_LINE = re.compile(
     r"Avg generation throughput: |Initializing a V\d LLM engine|#running-req: |server_args=[S{]"
     r"|\bslot .{0,20}: id +\d+ \| task|load_model: loading model '|\[TRT-LLM\] "
 )
 
 
-def is_server_log(head: list[str]) -> bool:
-    """From a file's first lines. A benchmark's result that follows a log is taken for the result."""
-    text = "\n".join(line[:1000] for line in head if not line.startswith(("{", "[{")) or '"log"' in line[:10])
-    return bool(_SERVER_LINE.search(text)) and "Serving Benchmark Result" not in text
+def is_server_log(lines: Iterator[str]) -> tuple[bool, Iterator[str]]:
+    """From its first lines, which are given back. A log with a benchmark's result is taken as that."""
+    head, size = [], 0
+    while size < _HEAD_CHARACTERS and (line := next(lines, None)) is not None:
+        head.append(line)
+        size += len(line) + 1
+    text = "\n".join(line for line in head if not line.startswith(("{", "[{")) or line.startswith('{"log"'))
+    return bool(_SERVER_LINE.search(text)) and "Serving Benchmark Result" not in text, chain(head, lines)
 
 
 def held_context(activity: Activity, *, tokens_only: bool) -> float | None:

@@ -44,9 +44,8 @@ def read_traffic(location: str) -> Traffic:
     """The traffic in a file or at a URL, whose format is recognised by its content."""
     source, place = open_source(location)
     first, lines = first_line(source)
-    head = list(islice(lines, _PRINTED_LINES))
-    lines = chain(head, lines)
-    if _PROMETHEUS_SAMPLE.match(first) or is_server_log(head):
+    is_log, lines = is_server_log(lines)
+    if _PROMETHEUS_SAMPLE.match(first) or is_log:
         return require_traffic(read_lines(lines, place))
     if not first.lstrip().startswith(("{", "[", "/*")):
         return _from_text(lines, place)
