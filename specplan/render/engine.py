@@ -51,6 +51,7 @@ def specplan_command(words: list[str], scenario: Scenario) -> str:
     flags: Flags = {
         f"--{key.replace('_', '-')}": ",".join(map(str, value)) if isinstance(value, list) else value
         for key, value in given.items()
+        if value != []
     }
     return str(Command(["specplan", *words], flags))
 
