@@ -129,7 +129,7 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
     """
     notes = inputs.notes.copy()
     if _lacks_drafter(inputs):
-        one = deploy(inputs.changed(batch=1), needs_method=True)
+        one = deploy(inputs.changed(requests_per_s=None), needs_method=True)
         inputs, notes = one.inputs, one.inputs.notes.copy()
         notes.extend(note for note in one.notes if note.key == "drafter-choice")
     spec, load = specify(inputs.changed(batch=1), notes, needs_method=True)
@@ -137,7 +137,6 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
         one = deploy(inputs.changed(requests_per_s=None, kv_tokens=None), needs_method=True)
         notes.extend(note for note in one.notes if note.key == "measured")
         spec = one.spec if spec.tp else replace(spec, timed=one.spec.timed)
-    load = replace(load, batch=1)
 
     def started(spec: ServerSpec) -> list[Setup]:
         setups, refusals = [], []
