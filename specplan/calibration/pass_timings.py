@@ -98,7 +98,7 @@ _Rows = list[tuple[int, dict[str, str]]]
 
 def _renamed(table: Table) -> Table:
     columns = {_LONG_NAMES.get(name, name): cells for name, cells in table.columns.items()}
-    return Table(table.path, columns, table.lines, table.decimal_comma)
+    return Table(table.path, columns, table.lines, table.decimal_mark)
 
 
 def _grouped(rows: _Rows) -> list[_Rows]:
@@ -177,7 +177,7 @@ def _one_setting(table: Table, *others: str) -> Table:
 def _speeds(table: Table, name: str) -> list[float]:
     """Tokens a second. The Markdown table writes them as `mean ± deviation`."""
     means = np.array([re.split(r"\s*±|\s+[^\d\s]", cell)[0] for cell in table.text(name)], dtype=object)
-    cleaned = Table(table.path, {name: means}, table.lines, table.decimal_comma)
+    cleaned = Table(table.path, {name: means}, table.lines, table.decimal_mark)
     return list(cleaned.numbers(name, least=1e-3, whole=False))
 
 

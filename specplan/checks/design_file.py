@@ -69,7 +69,9 @@ class CaseReader:
         source, log = self._source(scenario.model), scenario.acceptance_from
         inputs = read_inputs(
             scenario,
-            traffic=self._traffic(scenario.traffic) if scenario.traffic else None,
+            traffic=self._traffic(scenario.traffic, scenario.traffic_model, scenario.model)
+            if scenario.traffic
+            else None,
             target=source.template.model,
             draft=self._draft(scenario.draft) if scenario.draft else None,
             profile=self._profile(scenario.gpu or FALLBACK_GPU),
@@ -79,10 +81,10 @@ class CaseReader:
         )
         return Case(name, scenario, source, inputs, baseline)
 
-    def _read_traffic(self, location: str) -> Traffic:
+    def _read_traffic(self, location: str, model: str | None, planned: str) -> Traffic:
         from specplan.engines.readers.traffic import read_traffic
 
-        return read_traffic(_saved(self._file, "traffic", location))
+        return read_traffic(_saved(self._file, "traffic", location), model, planned)
 
     def _read_acceptance(self, location: str, depth: int | None) -> MeasuredAcceptance:
         from specplan.engines.readers.acceptance import read_acceptance

@@ -1,11 +1,13 @@
 """Read files as people save them, and write files atomically."""
 
+import gzip
 import io
 import json
 import math
 import os
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,9 +37,9 @@ _NOT_TEXT = (
     (rb"\x80[\x02-\x05]", "a pickle, which is never opened. For a model, pass the config.json beside it"),
     (
         rb"PK\x03\x04",
-        "a zip archive (PyTorch weights or a spreadsheet). Pass a text file such as config.json",
+        "a zip archive (PyTorch weights or a spreadsheet). Pass a text file, such as config.json or a CSV",
     ),
-    (rb"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (rb"PAR1\x15", "a Parquet file, which is read only as traffic or prompts, and not from a pipe"),
     (rb"\{\\rtf", "rich text. Save it as plain text"),
     (
         rb"(?!\xff\xfe|\xfe\xff|\0\0\xfe\xff)(?s:.*?[\0-\6].?[\0-\6])",
@@ -71,8 +73,7 @@ def as_path(value: object, name: str) -> Path:
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """The text of a file or pipe, in any usual encoding, with newlines as \\n."""
-    with open_binary(path) as stream:
-        _require_text(stream, path)
+    with _open_text(path) as stream:
         data = stream.read(limit + 1)
     if len(data) > limit:
         raise SpecplanError(
@@ -89,8 +90,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
     It is UTF-8 unless it has a byte-order mark. Only its figures matter, so any other byte is replaced.
     """
-    with open_binary(path) as stream:
-        _require_text(stream, path)
+    with _open_text(path) as stream:
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), "replace")
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
             if len(line) > MAX_LINE_CHARACTERS:
@@ -127,6 +127,24 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
         raise SpecplanError(f"{path} is a folder. Pass a file in it.") from None
     except OSError as error:
         raise SpecplanError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+@contextmanager
+def _open_text(path: Path) -> Iterator[io.BufferedReader]:
+    """The bytes of a text file, which may be packed with gzip."""
+    with open_binary(path) as stream:
+        text = (
+            io.BufferedReader(gzip.GzipFile(fileobj=stream))
+            if stream.peek().startswith(b"\x1f\x8b")
+            else stream
+        )
+        try:
+            _require_text(text, path)
+            yield text
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise SpecplanError(
+                f"{path} is a gzip file that is cut short or damaged. Copy it again."
+            ) from None
 
 
 def _require_text(stream: io.BufferedReader, path: Path) -> None:

@@ -274,6 +274,9 @@ class Scenario(Settings):
     traffic: ReadOnce | None = Field(
         None, description="A request log, a benchmark result or /metrics: gives the lengths and the load."
     )
+    traffic_model: str | None = Field(
+        None, description="Whose requests to take from a log of several models, or all. Default: model's."
+    )
     measured_time_per_token_ms: float | None = Field(
         None,
         ge=0.01,

@@ -202,6 +202,8 @@ def _read_cards(settings: dict[str, Any]) -> tuple[list[CapacitySettings], list[
 def _request_rate(goals: CapacitySettings, traffic: Traffic | None, notes: Notes) -> float | None:
     if goals.requests_per_s or traffic is None:
         return goals.requests_per_s
+    if traffic.rate_problem:
+        raise SpecplanError(f"{traffic.rate_problem} Or give the rate as --requests-per-s.")
     if traffic.peak_requests_per_s and traffic.peak_window_s:
         window = units.seconds(traffic.peak_window_s)
         notes.assume(

@@ -97,7 +97,7 @@ def read_inputs(
     if traffic is None and scenario.traffic is not None:
         from specplan.engines.readers.traffic import read_traffic
 
-        traffic = read_traffic(scenario.traffic)
+        traffic = read_traffic(scenario.traffic, scenario.traffic_model, scenario.model)
     inputs = Inputs(
         scenario,
         target,

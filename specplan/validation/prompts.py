@@ -1,6 +1,5 @@
 """Prompts: the built-in set, and users' text, JSON and CSV files."""
 
-import io
 import json
 import re
 from collections import Counter, defaultdict
@@ -12,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import read_text
+from specplan.core.files import at_home, read_text
 from specplan.core.notes import Notes
+from specplan.core.stored_rows import stored_rows
 from specplan.core.syntax import parse_value, unwrapped
-from specplan.core.tables import table_rows
+from specplan.core.tables import split_table
 from specplan.validation.prompt_layouts import Message, Row
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -63,8 +63,11 @@ class Prompt:
 def read_prompts(location: str | None, notes: Notes | None = None) -> list[Prompt]:
     """The prompts in a file, or the built-in ones for None. `notes` is told of whatever was left out."""
     path = _BUILT_IN if location is None else Path(location)
-    text, suffix = read_text(path), path.suffix.lower()
-    if suffix in _TABLE_SUFFIXES:
+    stored, suffix = stored_rows(at_home(path)), Path(path.name.lower().removesuffix(".gz")).suffix
+    text = "" if stored else read_text(path)
+    if stored:
+        items = _listed_items(list(map(json.loads, stored)))
+    elif suffix in _TABLE_SUFFIXES:
         items = _table_items(unwrapped(text), path)
     elif suffix in _YAML_SUFFIXES:
         items = _listed_items(parse_value(text, str(path)))
@@ -134,12 +137,11 @@ def _table_items(text: str, path: Path) -> list[tuple[str, Any]]:
         return bool(Row(dict.fromkeys(cells, "text")).messages)
 
     delimiters = "\t,;" if path.suffix.lower() == ".tsv" else ",;\t"
-    with table_rows(io.StringIO(text), path, known, delimiters) as (header, reader):
-        rows = list(enumerate(reader, reader.line_num + 1))
-    items = []
-    for number, row in rows:
+    table = split_table(text.split("\n"), known, delimiters)
+    header, items = table.header, []
+    for number, row in table.rows():
         # A lone column may lack quotes.
-        cells = [f"{reader.dialect.delimiter} ".join(row)] if len(header) == 1 else row
+        cells = [f"{table.delimiter} ".join(row)] if len(header) == 1 else row
         if any(cells[len(header) :]):
             raise SpecplanError(
                 f"{path}, row {number} has more cells than the header. Put its text in double quotes."

@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from specplan.core.errors import SpecplanError
-from specplan.core.syntax import parse_value
+from specplan.core.files import at_home
+from specplan.core.stored_rows import stored_rows
+from specplan.core.tables import TITLE_LINES, decimal_mark, numbers, split_table
 from specplan.core.traffic import Lengths, Traffic
-from specplan.engines.readers import request_log
 from specplan.engines.readers.activity import read_lines
 from specplan.engines.readers.documents import JsonObject
+from specplan.engines.readers.requests.columns import parsed_lines
+from specplan.engines.readers.requests.log import read_objects, read_table
+from specplan.engines.readers.requests.models import ModelFilter
 from specplan.engines.readers.served import is_server_log, require_traffic
 from specplan.engines.readers.sources import (
     first_line,
@@ -25,7 +31,8 @@ _PROMETHEUS_SAMPLE = re.compile(
     r"\s*[a-zA-Z_][\w:]*(\{.*\}\s*|\s+)([-+]?[\d.]+(e[-+]?\d+)?|NaN|\+Inf)( \d+)?\s*$"
 )
 _BENCHMARK_KEYS = ("total_input_tokens", "benchmarks", "input_sequence_length", "last_ttft")
-_LIST_KEYS = ("data", "requests", "results", "records", "rows", "logs")
+# An object on a line of its own, perhaps behind a logger's prefix. In a table, a quote or a tab is before it.
+_LOGGED_JSON = re.compile(r"""\s*\{|(?!\s*(\[\s*\{|/\*))[^{"\t]*\s\{["']""")
 _PRINTED_LINES = 2000
 _PRINTED_ROWS = {
     "Successful requests": "completed",
@@ -40,56 +47,96 @@ _PRINTED_ROWS = {
 _CHOSEN_LOAD = "A benchmark's load is the one that it was run with, which may not be that of your users."
 
 
-def read_traffic(location: str) -> Traffic:
-    """The traffic in a file or at a URL, whose format is recognised by its content."""
+def read_traffic(location: str, model: str | None = None, planned: str = "") -> Traffic:
+    """The traffic in a file or at a URL, whose format is recognised by its content.
+
+    Of a log of several models, it is that of `model`, or else that of the `planned` one.
+    """
+    models = ModelFilter(model, planned)
+    if stored := stored_rows(at_home(location)):
+        return read_objects(parsed_lines(stored), location, models)
     source, place = open_source(location)
-    first, lines = first_line(source)
+    start = list(islice(source, TITLE_LINES))
+    first, lines = first_line(start)[0], chain(start, source)
     is_log, lines = is_server_log(lines)
     if _PROMETHEUS_SAMPLE.match(first) or is_log:
         return require_traffic(read_lines(lines, place))
     if not first.lstrip().startswith(("{", "[", "/*")):
-        return _from_text(lines, place)
-    if first.lstrip().startswith("[") or starts_json_document(first.rstrip(", ")):
-        values = json_values(whole_text(lines, place), place)
-    elif _is_benchmark(value := parse_value(first.rstrip(", "), place)):
-        values = [parse_value(line, place) for line in lines if line.lstrip().startswith("{")]
-    elif _listed_rows(value):
-        values = [value]
-    else:
-        return request_log.read_json_lines(lines, place)
-    rows = _listed_rows(values[0]) or values
-    if rows and _is_benchmark(rows[0]):
-        return _from_benchmarks([JsonObject(row, place) for row in rows if _is_benchmark(row)], place)
-    return request_log.read_objects(rows, place)
+        if sum(map(bool, map(_LOGGED_JSON.match, start))) <= len(start) / 2:
+            return _from_text(lines, place, models)
+    elif not _LOGGED_JSON.match(first) or starts_json_document(first.rstrip(", ")):
+        values = json_values(whole_text(first_line(lines)[1], place), place)
+        return _from_json(
+            iter([values[0] if len(values) == 1 and isinstance(values[0], list) else values]), place, models
+        )
+    return _from_json(parsed_lines(lines), place, models)
 
 
-def _listed_rows(value: Any) -> list[Any]:
-    """A list, or the list in an object such as an API's reply. Empty for a single request."""
-    if isinstance(value, dict) and not _is_benchmark(value):
-        value = next((value[key] for key in _LIST_KEYS if key in value), None)
-    return value if isinstance(value, list) and value and isinstance(value[0], dict) else []
+def _from_json(chunks: Iterator[list[Any]], place: str, models: ModelFilter) -> Traffic:
+    first = next(chunks)
+    wrapped = (
+        first[0].values() if first and isinstance(first[0], dict) and not _is_benchmark(first[0]) else ()
+    )
+    runs = next(
+        (runs for runs in wrapped if isinstance(runs, list) and any(map(_is_benchmark, runs[:1]))), first
+    )
+    if runs and _is_benchmark(runs[0]):
+        return _from_benchmarks(
+            [JsonObject(run, place) for run in chain(runs, *chunks) if _is_benchmark(run)], place
+        )
+    return read_objects(chain([first], chunks), place, models)
 
 
-def _from_text(lines: Iterator[str], place: str) -> Traffic:
-    """The tables that a serving benchmark prints, if the text starts with one, else a request log."""
-    start = list(islice(lines, _PRINTED_LINES))
+def _from_text(lines: Iterator[str], place: str, models: ModelFilter) -> Traffic:
+    """The tables that a benchmark prints, if the text starts with one, else a request log."""
+    start, size = [], 0
+    for line in islice(lines, _PRINTED_LINES):
+        start.append(line)
+        if (size := size + len(line)) > 2**20:
+            break
+    results = _printed_results(start) or _aiperf_summary(start)
+    if results:
+        return _from_benchmarks([JsonObject(result, place) for result in results], place)
+    return read_table(chain(start, lines), place, models)
+
+
+def _printed_results(lines: list[str]) -> list[dict[str, Any]]:
     results: list[dict[str, Any]] = []
-    for line in start:
+    for line in lines:
         if "Serving Benchmark Result" in line:
             results.append({})
         label, _, number = line.partition(":")
         if results and (key := _PRINTED_ROWS.get(label.strip())) and number.strip() != "not set":
             results[-1][key] = number
-    if results := [result for result in results if "total_input_tokens" in result]:
-        return _from_benchmarks([JsonObject(result, place) for result in results], place)
-    return request_log.read_table(chain(start, lines), place)
+    return [result for result in results if "total_input_tokens" in result]
+
+
+def _aiperf_summary(lines: list[str]) -> list[dict[str, Any]]:
+    """aiperf's and GenAI-Perf's CSV or printed table, with a metric in each row, as their JSON would be."""
+    if not any(re.match(r"(?i)\W*input sequence length.*\d", line) for line in lines):
+        return []
+    table = split_table(
+        (re.sub("[│┃]", "|", line).strip(" |") for line in lines),
+        lambda cells: "avg" in map(str.strip, cells),
+    )
+    rows = [[cell.strip() for cell in row] for _, row in table.rows() if len(row) > 1]
+    mark = decimal_mark(chain(*rows)) or ("," if table.delimiter == ";" else ".")
+    return [
+        {
+            re.sub(r"\s*\(.*", "", name).lower().replace(" ", "_"): dict(
+                zip(table.header[1:], np.nan_to_num(numbers(cells, mark)), strict=False)
+            )
+            for name, *cells in rows
+        }
+    ]
 
 
 def _is_benchmark(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     per_request = isinstance(value.get("input_sequence_length"), int | float)
-    return any(key in value for key in _BENCHMARK_KEYS) and not per_request
+    is_totals = "total_input_tokens" in value and "completed" not in value
+    return any(key in value for key in _BENCHMARK_KEYS) and not (per_request or is_totals)
 
 
 def _from_benchmarks(results: list[JsonObject], place: str) -> Traffic:
@@ -126,7 +173,7 @@ def _serving_benchmark(result: JsonObject) -> dict[str, Any]:
     }
     pairs = zip(result.numbers("input_lens"), result.numbers("output_lens"), strict=False)
     if rows := [{"input_len": prompt, "output_len": output} for prompt, output in pairs if prompt and output]:
-        detailed = request_log.read_objects(rows, result.place)
+        detailed = read_objects([rows], result.place, ModelFilter())
         fields |= {key: getattr(detailed, key) for key in ("prompt_tokens", "output_tokens", "sample")}
     return fields
 
@@ -151,6 +198,12 @@ def _aiperf(result: JsonObject) -> dict[str, Any]:
         "duration_s": result.number("benchmark_duration"),
         "requests_per_s": result.number("request_throughput"),
         "concurrency": _nested_number(config.values, "concurrency"),
+        "cached_share": min(
+            result.number("overall_usage_prompt_cache_read_pct")
+            or result.number("overall_usage_prompt_cache_read_%"),
+            100,
+        )
+        / 100,
     }
 
 

@@ -1,0 +1,1 @@
+"""Request logs: what their columns mean, and the traffic in them."""
