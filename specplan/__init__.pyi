@@ -135,6 +135,8 @@ class _Scenario(TypedDict, total=False):
     """chat, long-context, agent, image: presets for the context, the prompt and the reply."""
     traffic: StrPath | None
     """A request log, a benchmark result or /metrics: gives the lengths and the load."""
+    traffic_model: str | None
+    """Whose requests to take from a log of several models, or all. Default: model's."""
     measured_time_per_token_ms: float | None
     """The time per token on your server now. It corrects the plan, or gives the load. Default: from its metrics or log."""
     tp: int | None

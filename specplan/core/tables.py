@@ -63,7 +63,7 @@ def split_table(
         return known(cells), delimiter != " ", not start[at].startswith("#"), -at, len(cells)
 
     at, delimiter = max(product(range(len(start)), delimiters), key=rank)
-    header = [name.strip() for name in _cells(start[at], delimiter)]
+    header = [name.strip() for name in _cells(start[at].removeprefix("# "), delimiter)]
     return Delimited(header, delimiter, _chunks(chain(start[at + 1 :], rest), at + 2, delimiter))
 
 

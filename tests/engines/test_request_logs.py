@@ -74,7 +74,7 @@ def test_generated_logs_are_read_right_unless_their_times_have_no_unit(tmp_path)
         ("Zeitpunkt;isl;osl", lambda t, p: f"04.03.2026 10:00:{t:04.1f};{p};50"),
         ("time_ms,created,isl,osl", lambda t, p: f"{p},{NOON + t},{p},50"),
         ("timestamp_ms,isl,osl", lambda t, p: f"{NOON + t},{p},50"),
-        ("start_ns,isl,osl", lambda t, p: f"{1.7e15 + t * 1e9:.0f},{p},50"),
+        ("start_ns,isl,osl", lambda t, p: f"{2.5e15 + t * 1e9:.0f},{p},50"),
         ("timestamp,isl,osl", lambda t, p: f"{t},{p},50"),
         ("time_s,context_tokens,input_len,osl", lambda t, p: f"{t},8192,{p},50"),
         ("time_s,prompt_length,prompt_tokens,osl", lambda t, p: f"{t},{4 * p},{p},50"),
@@ -241,7 +241,7 @@ def test_parquet_is_one_local_file_whatever_its_name(tmp_path):
             "autoload_known_extensions",
             "enable_external_access",
         ):
-            assert database.sql(f"SELECT current_setting('{setting}')").fetchone() == (False,)
+            assert database.sql(f"SELECT current_setting('{setting}')").fetchall() == [(False,)]
         with pytest.raises(duckdb.PermissionException):
             database.execute("FROM read_parquet(?)", [str(tmp_path / "ab'1.parquet")])
 

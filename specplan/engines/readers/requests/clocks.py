@@ -17,7 +17,8 @@ _UNITS_S = _FINE_UNITS_S | {"minutes": 60.0, "hours": 3600.0, "spreadsheet days"
 _UNIT_STARTS = ("s", "ms|mil", "us|mic", "n", "min", "h")
 _SPREADSHEET_DAYS = (42_000, 55_000)
 """A spreadsheet counts days from 1900. These are the years 2015 to 2050."""
-_CENTURY_S = (1e9, 4e9)
+_CENTURY_S, _RECENT_S = (1e9, 4e9), (1.67e9, 1.9e9)
+"""Since 1970: the years 2001 to 2096, and 2023 to 2030."""
 _PACKED_DATE = re.compile(r"20[12]\d[01]\d[0-3]\d(\d\d){0,3}")
 _VAGUE, _BUCKET, _END, _UNNAMED = 3, 4, 5, 6
 """The ranks of names such as `time` and `minute`, of a request's end, and of any other column of dates."""
@@ -160,7 +161,10 @@ def _units(name: str, values: Floats, chunk: Chunk) -> list[str]:
     seconds = _since_1970_s(values)
     if np.isfinite(seconds).mean() > 0.8 and np.nanmax(seconds) < 1.2 * np.nanmin(seconds):
         by_size = list(_FINE_UNITS_S)[int(np.nanmedian(_scale(values)))]
-        return [unit, by_size] if unit and unit != by_size else []
+        if unit not in _FINE_UNITS_S or unit == by_size:
+            return []
+        # It may count from a machine's start, or have the wrong name.
+        return [str(unit), by_size] if _RECENT_S[0] < np.nanmin(seconds) < _RECENT_S[1] else [str(unit)]
     if unit:
         return [unit]
     if name == "timestamp" and not chunk.delimiter and {"input_length", "output_length"} <= columns:
