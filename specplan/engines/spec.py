@@ -23,6 +23,7 @@ class Timed(NamedTuple):
     source: str
     measured_s: float
     predicted_s: float
+    predicted_first_token_s: float
     kind: TimeKind
     batch: int
     draft_length: int

@@ -38,7 +38,7 @@ _FAULT_NOTES = ("broken-setup", "low-acceptance")
 def measured(setup: Setup) -> Measured | None:
     if (timed := setup.spec.timed) is None:
         return None
-    activity = setup.inputs.activity
+    first_token_s = setup.inputs.activity.time_to_first_token_s if setup.inputs.activity else None
     return Measured(
         source=timed.source,
         per=timed.kind,
@@ -46,7 +46,9 @@ def measured(setup: Setup) -> Measured | None:
         predicted_s=timed.predicted_s,
         batch=timed.batch,
         draft_length=timed.draft_length,
-        time_to_first_token_s=activity and activity.time_to_first_token_s,
+        explained=not timed.error,
+        time_to_first_token_s=first_token_s,
+        predicted_time_to_first_token_s=first_token_s and timed.predicted_first_token_s,
     )
 
 

@@ -194,7 +194,10 @@ class Measured(Record):
     predicted_s: float
     batch: int
     draft_length: int
+    explained: bool
+    """The gap is within our usual error. If not, the ranges are wider."""
     time_to_first_token_s: float | None = None
+    predicted_time_to_first_token_s: float | None = None
 
 
 class Working(Record):

@@ -42,13 +42,16 @@ def show_findings(page: Page, result: Recommendation, detail: Detail = FULL) -> 
     page.bullets("What holds it back", texts)
 
 
-def measured_fields(result: Recommendation) -> list[tuple[str, str]]:
-    if (seen := result.measured) is None:
-        return []
-    text = (
-        f"{units.seconds(seen.time_s)} a {seen.per} at batch {seen.batch:,}, against "
-        f"{units.seconds(seen.predicted_s)} predicted before the correction"
-    )
-    if seen.time_to_first_token_s:
-        text += f", and {units.seconds(seen.time_to_first_token_s)} to the first token"
-    return [("Measured", text)]
+def show_measured(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
+    """A gap that we cannot explain has a warning, which gives both times."""
+    seen = result.measured
+    if seen is None or not (seen.explained or (detail.full and seen.time_to_first_token_s)):
+        return
+    unit = "round" if seen.per == "round" else "token"
+    text = f"You measure {units.seconds(seen.time_s)} a {unit}, and we predicted {units.seconds(seen.predicted_s)}."
+    if detail.full and seen.time_to_first_token_s and seen.predicted_time_to_first_token_s:
+        text += (
+            f" The first token takes {units.seconds(seen.time_to_first_token_s)}, and we predicted "
+            f"{units.seconds(seen.predicted_time_to_first_token_s)}."
+        )
+    page.text(text)

@@ -5,7 +5,7 @@ from specplan.core.names import Workload
 from specplan.planning.ceiling import limit_arithmetic
 from specplan.planning.explain import SEARCHED_BATCHES
 from specplan.planning.recommendation import Candidate, EndToEnd, MethodGain, Recommendation, Tile
-from specplan.render.current import lead, measured_fields, show_findings
+from specplan.render.current import lead, show_findings, show_measured
 from specplan.render.detail import FULL, Detail, bar, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_bench_step, show_engine_settings, show_launch_step
 from specplan.render.phrases import (
@@ -34,6 +34,7 @@ def print_recommendation(result: Recommendation, explain: bool = True) -> None:
         page.text(subject(result))
         if result.speedup and not result.failure:
             page.text(_meaning(result))
+        show_measured(page, result, detail)
         show_findings(page, result, detail)
         show_warnings(page, result.warnings, detail)
         show_what_to_do(page, result, detail)
@@ -262,7 +263,7 @@ def show_reasons(page: Page, result: Recommendation) -> None:
         fields.append(("Acceptance", acceptance_text(result.acceptance)))
     if result.speedup is not None:
         fields.append(("Break-even", _break_even_text(result)))
-    page.fields([*fields, *_request_fields(result), *measured_fields(result)])
+    page.fields([*fields, *_request_fields(result)])
     show_working(page, result.working)
 
 

@@ -295,6 +295,7 @@ def _fit_time(now: Setup, length: int, timing: Timing, notes: Notes) -> Timed:
         source=timing.source,
         measured_s=timing.time_s,
         predicted_s=predicted_s,
+        predicted_first_token_s=float(prediction.served.time_to_first_token_s[-1]),
         kind=timing.kind,
         batch=now.batch,
         draft_length=length,

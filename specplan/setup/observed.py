@@ -53,7 +53,7 @@ def read_named(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Readin
 
 def _lenient(reading: Reading, engine: EngineName | None) -> Reading:
     """Such a source was named for one figure, so what we cannot take from it stops nothing."""
-    settings = dict(reading.settings)
+    settings = {key: one for key, one in reading.settings.items() if key != "attention_backend"}
     if "gpu" in settings and not shipped_name(settings["gpu"].value):
         del settings["gpu"]
     if engine and engine != settings["engine"].value:

@@ -13,6 +13,8 @@ CLEAR_FALL = 0.15
 """A smaller fall in the share of cache hits may well be the traffic's own."""
 _MOST_PERIODS = 64
 _MOST_WORKERS = 1024
+_ENOUGH_INTERVALS = 3
+"""One or two may each have had a pause between two bursts of requests."""
 _ENOUGH_REQUESTS = 20
 """Over fewer, one conversation's first turn moves the share of hits as much as a fault would."""
 
@@ -22,11 +24,13 @@ class Mean:
     total: float = 0
     squares: float = 0
     weight: float = 0
+    count: int = 0
 
     def add(self, value: float, weight: float = 1) -> None:
         self.total += value * weight
         self.squares += value * value * weight
         self.weight += weight
+        self.count += 1
 
     @property
     def value(self) -> float | None:
@@ -162,7 +166,8 @@ class Meter:
             return None
         kind = max(self.times, key=lambda kind: self.times[kind][0].weight)
         time_s, running = (mean.value for mean in self.times[kind])
-        return Timing(source, time_s, kind, running) if time_s else None
+        enough = kind != "token with prefill" or self.times[kind][0].count >= _ENOUGH_INTERVALS
+        return Timing(source, time_s, kind, running) if time_s and enough else None
 
 
 class Watcher(ABC):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from specplan.core.activity import Fallback
 from specplan.engines.readers.formats import Ask
@@ -28,6 +28,16 @@ _COUNTS_COMPUTED = (0, 16)
 """From this release the prompt throughput leaves out the cached tokens."""
 _STEADY_BATCH = 4
 """With fewer requests, an interval in which one arrived may have been idle in part."""
+_IDLE_WEIGHT = 0.001
+
+
+class _Interval(NamedTuple):
+    at_s: int | None
+    running: float
+    prompt_per_s: float
+    output_per_s: float
+    only_decoded: bool = False
+    """The same few requests seem to have decoded throughout."""
 
 
 class VllmWatcher(Watcher):
@@ -38,8 +48,8 @@ class VllmWatcher(Watcher):
 
     def __init__(self) -> None:
         super().__init__()
-        self._last: dict[str, tuple[float | None, float]] = {}
-        """Each worker's last time stamp, and the requests that it ran then."""
+        self._last: dict[str, _Interval] = {}
+        """By worker."""
         self._interval_s = USUAL_INTERVAL_S
         self._replies = 0
 
@@ -59,7 +69,7 @@ class VllmWatcher(Watcher):
             self._read_config(match[1], printed_settings(line[match.end() :]))
         elif match := _BANNER.search(line):
             self.start()
-            self.meter.version = match[1]
+            self.meter.version = _tagged(match[1])
         elif match := re.search(KV_CAPACITY, line):
             self.meter.kv_tokens = int(match[1].replace(",", "")) or None
         elif (match := _BACKEND.search(line)) and not re.search(r"(?i)\bvit\b|moe", line):
@@ -83,14 +93,11 @@ class VllmWatcher(Watcher):
         """What the engine resolved. It repeats only a few keys of the speculative config."""
         if self.meter.has_served:
             self.start()
-        self.meter.version = version
+        self.meter.version = _tagged(version)
         options = {key: config[key] for key in (*_RESOLVED, "enable_prefix_caching") if key in config}
         if config.get("quantization") == "fp8":  # any other is the checkpoint's own
             options["quantization"] = "fp8"
         options["max_model_len"] = config.get("max_seq_len") or self.meter.options.get("max_model_len")
-        if isinstance(compiled := config.get("compilation_config"), dict):
-            most = compiled.get("max_cudagraph_capture_size") or compiled.get("max_capture_size")
-            options["max_cudagraph_capture_size"] = most or None
         if isinstance(drafting := config.get("speculative_config"), dict):
             given, draft = self.meter.options.get("speculative_config"), drafting.get("model")
             resolved = {
@@ -98,7 +105,6 @@ class VllmWatcher(Watcher):
                 "model": None if draft == config.get("model") else draft,
                 "num_speculative_tokens": drafting.get("num_spec_tokens"),
             }
-            resolved = {key: value for key, value in resolved.items() if value}
             options["speculative_config"] = (given if isinstance(given, dict) else {}) | resolved
         self._add_options(options)
 
@@ -127,66 +133,71 @@ class VllmWatcher(Watcher):
         return bool(match)
 
     def _read_interval(self, line: str) -> bool:
-        meter, found = self.meter, figures(line)
+        found = figures(line)
         running, output_per_s = found.get("Running"), found.get("Avg generation throughput")
         if running is None or output_per_s is None:
             return False
         worker = match[1] if (match := re.search(r"Engine (\d{1,4}):", line)) else ""
-        if match := re.search(r"(\d{1,3}) Engines Aggregated", line):
-            count = max(int(match[1]), 1)
-            meter.workers |= {"", *map(str, range(1, count))}
-        else:
-            count = 1
-        now_s = clock_s(line)
-        before_s, ran = self._last.get(worker, (None, running if running >= _STEADY_BATCH else 0))
-        if (
-            now_s is not None
-            and before_s is not None
-            and 0 < (gap_s := now_s - before_s) <= LONGEST_INTERVAL_S
-        ):
-            # Nothing is logged while the server is idle, and time stamps are whole seconds.
-            self._interval_s = (
-                gap_s if ran and running and abs(gap_s - self._interval_s) > 1 else self._interval_s
-            )
-        # A snippet's replies before its first line of throughput may be of any earlier time.
-        meter.requests += self._replies if self._last or meter.all_options else 0
-        counted = bool(self._last) or meter.all_options or not self._replies
-        self._last[worker], self._replies = (now_s, running), 0
-
-        tokens, prompt_per_s = output_per_s * self._interval_s, found.get("Avg prompt throughput", 0)
-        hit_share = min(found.get("Prefix cache hit rate", 0) / 100, 0.999)
-        prompt_tokens = prompt_per_s * self._interval_s
-        if not (release := _release(meter.version)) or release >= _COUNTS_COMPUTED:
-            prompt_tokens /= 1 - hit_share
-        if counted and (tokens or prompt_tokens):
-            meter.prompt_tokens += prompt_tokens
-            meter.output_tokens += tokens
-            meter.duration_s += self._interval_s / max(len(self._last), 1)
-        if "Prefix cache hit rate" in found and (weight := prompt_tokens + tokens):
-            meter.hit_history.add(hit_share * weight, weight)
-            meter.hits_are_smoothed = running >= _STEADY_BATCH
-        meter.preemptions += found.get("Preemptions", 0)
-        if tokens:
-            waiting = found.get("Waiting", found.get("Pending", 0))
-            meter.add_load(worker, tokens, max(running / count, 1), waiting / count)
-        if tokens and running:
-            if usage := found.get("GPU KV cache usage") or found.get("CPU KV cache usage"):
-                meter.kv_usage.add(usage / 100, tokens)
-            if min(ran, running) >= _STEADY_BATCH or (ran == running and not prompt_per_s):
-                mean = (ran + running) / 2
-                meter.add_time(
-                    "token with prefill" if prompt_per_s else "token",
-                    mean / output_per_s,
-                    tokens,
-                    mean / count,
-                )
+        count = int(match[1]) or 1 if (match := re.search(r"(\d{1,3}) Engines Aggregated", line)) else 1
+        self.meter.workers.update(map(str, range(1, count)))
+        now = _Interval(clock_s(line), running / count, found.get("Avg prompt throughput", 0), output_per_s)
+        last = self._last.get(worker)
+        # Nothing is logged while the server is idle, and time stamps are whole seconds.
+        if last and last.running and now.running and now.at_s and last.at_s:
+            gap_s = now.at_s - last.at_s
+            if 0 < gap_s <= LONGEST_INTERVAL_S and abs(gap_s - self._interval_s) > 1:
+                self._interval_s = gap_s
+        self._count_tokens(now, found.get("Prefix cache hit rate"))
+        self._count_load(worker, now, last, found, count)
+        self._last[worker] = self._count_time(now, last, count)
         return True
 
+    def _count_tokens(self, now: _Interval, hit_percent: float | None) -> None:
+        meter, hit_share = self.meter, min((hit_percent or 0) / 100, 0.999)
+        prompt, output = now.prompt_per_s * self._interval_s, now.output_per_s * self._interval_s
+        if not meter.version or tuple(map(int, meter.version.split(".")[:2])) >= _COUNTS_COMPUTED:
+            prompt /= 1 - hit_share
+        if hit_percent is not None and prompt + output:
+            meter.hit_history.add(hit_share * (prompt + output), prompt + output)
+            meter.hits_are_smoothed = now.running >= _STEADY_BATCH
+        # In a snippet, the replies before the first line of throughput may be of any earlier time.
+        if self._last or meter.all_options or not self._replies:
+            meter.requests += self._replies
+            meter.prompt_tokens += prompt
+            meter.output_tokens += output
+            meter.duration_s += bool(prompt + output) * self._interval_s / max(len(self._last), 1)
+        self._replies = 0
 
-def _release(version: str | None) -> tuple[int, ...] | None:
-    """A build from a checkout without tags calls itself 0.1.dev."""
-    match = re.match(r"(\d+)\.(\d+)\.\d", version or "")
-    return (int(match[1]), int(match[2])) if match else None
+    def _count_load(
+        self, worker: str, now: _Interval, last: _Interval | None, found: dict[str, float], count: int
+    ) -> None:
+        """A line that finds the server idle says little of the load that made its tokens."""
+        meter, tokens = self.meter, now.output_per_s * self._interval_s
+        meter.preemptions += found.get("Preemptions", 0)
+        if running := now.running or (last and last.running):
+            meter.add_load(worker, tokens, running, found.get("Waiting", found.get("Pending", 0)) / count)
+        elif tokens:
+            meter.add_load(worker, tokens * _IDLE_WEIGHT, 1)
+        if now.running and (usage := found.get("GPU KV cache usage") or found.get("CPU KV cache usage")):
+            meter.kv_usage.add(usage / 100, tokens)
+
+    def _count_time(self, now: _Interval, last: _Interval | None, count: int) -> _Interval:
+        """A prompt is counted when its prefill ends, so only the next line shows that there was none."""
+        if last is None or not (now.output_per_s and last.output_per_s):
+            return now
+        if last.only_decoded and not now.prompt_per_s:
+            time_s = last.running * count / last.output_per_s
+            self.meter.add_time("token", time_s, last.output_per_s * self._interval_s, last.running)
+        if min(last.running, now.running) < _STEADY_BATCH:
+            return now._replace(only_decoded=0 < now.running == last.running and not now.prompt_per_s)
+        running, tokens = (last.running + now.running) / 2, now.output_per_s * self._interval_s
+        self.meter.add_time("token with prefill", running * count / now.output_per_s, tokens, running)
+        return now
+
+
+def _tagged(version: str) -> str | None:
+    """A build from a checkout without tags calls itself 0.1.dev, which is no release."""
+    return version if re.fullmatch(r"(?!0\.0\.)\d{1,4}\.\d{1,4}\.\d[\w.+]{0,60}", version) else None
 
 
 def read_labels(scrape: Scrape, meter: Meter) -> None:
@@ -199,4 +210,4 @@ def read_labels(scrape: Scrape, meter: Meter) -> None:
 
 def ask_server(ask: Ask, model: dict[str, Any], meter: Meter) -> None:
     meter.options |= {"model": model.get("root"), "max_model_len": model.get("max_model_len")}
-    meter.version = str(ask("/version").get("version") or "") or None
+    meter.version = _tagged(str(ask("/version").get("version")))

@@ -3,7 +3,7 @@
 from specplan.core import units
 from specplan.planning.recommendation import Recommendation
 from specplan.render import recommend as words
-from specplan.render.current import lead, show_findings
+from specplan.render.current import lead, show_findings, show_measured
 from specplan.render.html import lengths
 from specplan.render.html.page import HtmlPage, Tone
 from specplan.render.html.roofline import roofline_chart
@@ -15,6 +15,7 @@ def draw(result: Recommendation) -> HtmlPage:
     if now := lead(result):
         title, subject = now, f"{title}. {subject}"
     page = HtmlPage("recommend", title, subject, _tone(result))
+    show_measured(page, result)
     show_findings(page, result)
     if not result.failure:
         page.figures(*_figures(result))
