@@ -48,7 +48,8 @@ def show_measured(page: Page, result: Recommendation, detail: Detail = FULL) -> 
     if seen is None or not (seen.explained or (detail.full and seen.time_to_first_token_s)):
         return
     unit = "round" if seen.per == "round" else "token"
-    text = f"You measure {units.seconds(seen.time_s)} a {unit}, and we predicted {units.seconds(seen.predicted_s)}."
+    theirs, ours = units.seconds(seen.time_s), units.seconds(seen.predicted_s)
+    text = f"You measure {theirs} a {unit}, and we predicted {ours}."
     if detail.full and seen.time_to_first_token_s and seen.predicted_time_to_first_token_s:
         text += (
             f" The first token takes {units.seconds(seen.time_to_first_token_s)}, and we predicted "

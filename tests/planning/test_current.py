@@ -1,0 +1,207 @@
+"""A server that already runs: how it is doing, what holds it back, and how its times correct the plan."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import specplan
+
+FIELD = Path(__file__).parents[1] / "fixtures" / "field"
+LLAMA = str(Path(__file__).parents[2] / "examples" / "llama-3.1-8b.json")
+SLOWER = {"model": FIELD / "target-32b.json", "gpu": "h100"}
+LOG, METRICS = FIELD / "vllm-got-slower.log", FIELD / "vllm-got-slower-metrics.txt"
+GOOD = [0.8, 0.6, 0.45]
+SHAPE = {"model": LLAMA, "gpu": "h100", "engine": "vllm", "prompt_tokens": 1000, "output_tokens": 500}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    """For a vLLM server whose log shows these figures, and no time."""
+
+    def plan(rates=GOOD, running=4, waiting=0, usage=5, lines=(), arguments=None, drafter=None, **settings):
+        drafting = {"method": "eagle3", "num_speculative_tokens": len(rates)} | (drafter or {})
+        started = {"model": LLAMA, "speculative_config": drafting if rates else None} | (arguments or {})
+        log = [
+            f"INFO 01-01 09:00:00 non-default args: {started}",
+            *lines,
+            f"INFO Avg generation throughput: 900.0 tokens/s, Running: {running} reqs, Waiting: {waiting} reqs, "
+            f"GPU KV cache usage: {usage}%, Prefix cache hit rate: 10.0%",
+        ]
+        if rates:
+            log.append(
+                f"INFO SpecDecoding metrics: Mean acceptance length: {1 + sum(rates):.2f}, Accepted: "
+                f"{round(5000 * sum(rates))} tokens, Drafted: {5000 * len(rates)} tokens, "
+                f"Per-position acceptance rate: {', '.join(map(str, rates))}"
+            )
+        (tmp_path / "server.log").write_text("\n".join(log))
+        return specplan.recommend(deployment=tmp_path / "server.log", gpu="h100", **settings)
+
+    return plan
+
+
+def keys(result):
+    return [one.key for one in result.findings]
+
+
+def speedups(result):
+    return {one.draft_length: one.speedup for one in result.candidates}
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [{"deployment": [METRICS, LOG]}, {"acceptance_from": LOG}, {"acceptance_from": LOG, "traffic": METRICS}],
+)
+def test_a_server_that_got_slower(sources):
+    result = specplan.recommend(**SLOWER, **sources)
+    now, scenario = result.current, result.scenario
+    assert (now.method, now.draft, now.draft_length) == ("eagle3", "/models/house-head", 5)
+    assert (scenario.batch, scenario.tp, scenario.kv_dtype) == (99, 2, "fp8")
+    assert result.memory.kv_tokens == approx(790_528, rel=0.01)
+    assert now.speedup == speedups(result)[5] < 0.95
+    assert result.draft_length <= 1
+    assert keys(result)[:2] == ["past-break-even", "drafts-too-long"]
+
+
+def test_the_page_leads_with_it_and_fits_a_screen(cli):
+    sources = ["--deployment", str(LOG), "--deployment", str(METRICS)]
+    page = cli("recommend", "--model", str(SLOWER["model"]), "--gpu", "h100", *sources).out
+    assert page.startswith("Your 5 tokens give 0.")
+    assert "or turn it off above" in page
+    assert "You measure 43.5 ms a token" in page
+    assert len(page.splitlines()) <= 30
+
+
+def test_a_healthy_server_has_no_findings_and_a_plain_one_no_current(plan):
+    healthy = plan(rates=[0.75, 0.5, 0.3])
+    assert (healthy.current.speedup > 1.3, healthy.findings) == (True, [])
+    plain = plan(rates=[], method="eagle3")
+    assert (plain.current, plain.findings, plain.scenario.batch) == (None, [], 4)
+
+
+def test_another_drafter_does_not_inherit_the_acceptance(plan):
+    own, other = plan(), plan(method="ngram")
+    assert (other.method, other.acceptance.origin) == ("ngram", "assumed")
+    assert (other.current.method, other.current.speedup) == ("eagle3", approx(own.current.speedup))
+
+
+GRAPHS = (
+    "WARNING CUDAGraphMode.FULL_AND_PIECEWISE is not supported with spec-decode for attention backend "
+    "FlashInferBackend (support: UNIFORM_SINGLE_TOKEN_DECODE); setting cudagraph_mode=PIECEWISE"
+)
+
+
+@pytest.mark.parametrize(
+    ("key", "evidence", "server"),
+    [
+        ("low-acceptance", "1.40 tokens a round", {"rates": [0.3, 0.08, 0.02]}),
+        ("setup-fault", "", {"rates": [0.02, 0.0, 0.0]}),
+        ("setup-fault", "", {"rates": [0.25, *[0.0] * 6]}),
+        ("drafts-too-short", "would give", {"rates": [0.9]}),
+        ("lost-graphs", "FlashInfer cannot", {"lines": [GRAPHS]}),
+        ("lost-graphs", "--enforce-eager", {"arguments": {"enforce_eager": True}}),
+        (
+            "cache-hits-fell",
+            "10% from the 90%",
+            {"cached_share": 0.9, "prompt_tokens": 8000, "output_tokens": 99},
+        ),
+        (
+            "drafter-memory",
+            "99% full and 6 wait",
+            {"running": 12, "waiting": 6, "usage": 99, "context": 32_000},
+        ),
+    ],
+)
+def test_each_cause_comes_first_where_it_is_the_cause(plan, key, evidence, server):
+    first = plan(**server).findings[0]
+    assert (first.key, evidence in first.text) == (key, True)
+
+
+def test_requests_that_wait_with_room_to_spare_are_not_the_drafters_doing(plan):
+    assert "drafter-memory" not in keys(plan(waiting=50, usage=20))
+
+
+def test_a_context_past_the_drafters_explains_its_acceptance(plan, tmp_path):
+    head = json.loads(Path(LLAMA).read_text()) | {"architectures": ["LlamaForCausalLMEagle3"]}
+    head |= {"num_hidden_layers": 1, "max_position_embeddings": 2048, "rope_scaling": None}
+    (tmp_path / "head.json").write_text(json.dumps(head))
+    server = {"rates": [0.25, 0.05, 0.01], "drafter": {"model": str(tmp_path / "head.json")}}
+    past, within = keys(plan(context=16_000, **server)), keys(plan(context=1500, **server))
+    assert (past[0], "low-acceptance" in past) == ("past-trained-context", False)
+    assert (within[0], "past-trained-context" in within) == ("low-acceptance", False)
+
+
+def test_requests_that_share_a_prefix_fit_as_they_were_seen_to(plan):
+    """200 requests of 30,000 tokens would need ten times the logged cache."""
+    lines = ["INFO GPU KV cache size: 400,000 tokens"]
+    result = plan(running=200, usage=50, lines=lines, prompt_tokens=30_000, output_tokens=200)
+    assert result.memory.fits
+
+
+def test_a_changed_layout_keeps_none_of_the_logged_capacity(plan):
+    lines = ["INFO GPU KV cache size: 300,000 tokens"]
+    assert plan(lines=lines).memory.kv_tokens == approx(300_000, rel=0.02)
+    assert plan(lines=lines, tp=2).memory.kv_tokens > 800_000
+
+
+def test_the_capacity_of_a_plain_server_shrinks_by_the_planned_drafter(plan):
+    memory = plan(rates=[], lines=["INFO GPU KV cache size: 400,000 tokens"], method="eagle3").memory
+    assert memory.kv_tokens < memory.baseline_kv_tokens == approx(400_000, rel=0.01)
+
+
+def timed(ratio, **settings):
+    """A plan for a server that drafts 3, before and after it is told of a time `ratio` times its own."""
+    settings = (
+        SHAPE | {"method": "eagle3", "accept_rates": GOOD, "accept_length_at": 3, "batch": 32} | settings
+    )
+    before = specplan.recommend(**settings, draft_length=3)
+    time_ms = 1000 * ratio * before.end_to_end.time_per_token_s
+    return before, specplan.recommend(**settings, draft_length=3, measured_time_per_token_ms=time_ms)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 0.9, 1, 1.15, 3])
+def test_a_measured_time_is_met_and_only_a_large_gap_is_doubted(ratio):
+    before, after = timed(ratio)
+    assert after.end_to_end.time_per_token_s == approx(ratio * before.end_to_end.time_per_token_s, rel=1e-3)
+    assert after.measured.predicted_s == approx(before.end_to_end.time_per_token_s)
+    assert (
+        after.speedup == approx(before.speedup)
+        if ratio == 1
+        else (after.speedup < before.speedup) == (ratio > 1)
+    )
+    widths = [one.speedup_range[1] / one.speedup_range[0] for one in (before, after)]
+    doubted = any("cannot explain" in text for text in after.warnings)
+    assert doubted == (widths[1] > 1.15 * widths[0]) == (ratio in (0.5, 3))
+
+
+def test_a_slow_plain_server_has_slower_times_and_the_same_speedup():
+    settings = SHAPE | {"method": "eagle3", "batch": 32}
+    before = specplan.recommend(**settings)
+    time_s = 1.2 * before.end_to_end.baseline_time_per_token_s
+    after = specplan.recommend(**settings, measured_time_per_token_ms=1000 * time_s)
+    assert (after.end_to_end.baseline_time_per_token_s, after.speedup) == approx((time_s, before.speedup))
+
+
+@pytest.mark.parametrize("batch", [1, 60, 200])
+def test_a_time_gives_the_load_where_nothing_else_does(batch):
+    time_s = specplan.recommend(**SHAPE, method="eagle3", batch=batch).end_to_end.baseline_time_per_token_s
+    found = specplan.recommend(**SHAPE, method="eagle3", measured_time_per_token_ms=1000 * time_s)
+    assert found.scenario.batch == approx(batch, rel=0.05)
+
+
+def test_a_time_stays_with_the_load_at_which_it_was_measured():
+    own, other = (
+        specplan.recommend(**SLOWER, deployment=[LOG, METRICS], **more) for more in ({}, {"batch": 4})
+    )
+    assert other.measured == own.measured
+    assert other.current.speedup > 1
+
+
+def test_the_other_commands_follow_the_same_corrected_server():
+    settings = SLOWER | {"deployment": [LOG, METRICS]}
+    plan, (entry,) = specplan.recommend(**settings), specplan.compare(**settings, method="eagle3").entries
+    assert (entry.draft_length, entry.speedup) == (plan.draft_length, approx(plan.speedup))
+    fleet = specplan.capacity(**settings, requests_per_s=20, max_time_per_token_ms=60).best
+    again = specplan.recommend(**settings, batch=fleet.batch, draft_length=fleet.draft_length)
+    assert fleet.time_per_token_s == approx(again.end_to_end.time_per_token_s, rel=0.02)
