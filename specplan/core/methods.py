@@ -32,7 +32,8 @@ class Method(StrEnum):
     def _missing_(cls, value: object) -> "Method | None":
         """The method for which `value` is an engine's name, in any case and with any separators."""
         bare = re.sub(r"[-_. ]", "", str(value).lower())
-        return next((method for method in cls if re.fullmatch(method.traits.other_names, bare)), None)
+        names = {method: f"{method.replace('-', '')}|{method.traits.other_names}" for method in cls}
+        return next((method for method in cls if re.fullmatch(names[method], bare)), None)
 
     @property
     def traits(self) -> "Traits":

@@ -138,7 +138,7 @@ class _Server:
         gain = float(prediction.speedup[best]) / self.speedup
         if best > index and gain >= _WORTH_SAYING:
             yield (
-                log(gain),
+                -inf,  # a gain forgone, and no cause of a loss
                 "drafts-too-short",
                 f"The drafts are too short: {prediction.lengths[best]} tokens would give "
                 f"{units.times(prediction.speedup[best])}. Draft that many.",

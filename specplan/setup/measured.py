@@ -7,7 +7,7 @@ docs/dev/cost-model.md has the formulas.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from math import exp, hypot, log
+from math import exp, hypot, inf, log
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from specplan.cost.budget import GIB
 from specplan.cost.device import Array
 from specplan.cost.layout import Layout
 from specplan.engines.build import build
+from specplan.engines.layouts import smallest_layout
 from specplan.engines.readers.served import served_traffic
 from specplan.engines.spec import ServerSpec, Timed
 from specplan.engines.table import get_engine
@@ -39,6 +40,8 @@ _PLAUSIBLE_CORRECTION = 0.15
 _USUAL_GAP = 0.2
 """Assumed: the log ratio by which one server in ten misses its predicted time, speculation aside."""
 _MOST_DOUBT = 0.5
+_TP_SIZES = (1, 2, 4, 8)
+_NEAR_CAPACITY = log(1.4)
 _SPARE_ROOM = 1.05
 _FITTING_STEPS = 2
 _FLAGS = ("tp", "ep", "attention_dp", "kv_dtype", "memory_fraction", "gpu_layers", "cpu_moe_layers")
@@ -47,6 +50,42 @@ _LOAD = ("context", "prompt_tokens", "output_tokens", "cached_share", "workload"
 
 
 def as_measured(
+    inputs: Inputs, spec: ServerSpec, load: Load, notes: Notes, deploy: Deploy
+) -> tuple[ServerSpec, Layout, Load]:
+    spec = _with_logged_tp(inputs, spec, notes)
+    layout = smallest_layout(spec, int(load.batch) * load.streams, spec.context, notes)
+    spec, load = _corrected(inputs, spec, layout, load, notes, deploy)
+    return spec, layout, load
+
+
+def _with_logged_tp(inputs: Inputs, spec: ServerSpec, notes: Notes) -> ServerSpec:
+    """Metrics do not say how many GPUs a server has, but few layouts come near its KV capacity."""
+    activity = inputs.activity
+    if (
+        spec.tp
+        or not (activity and activity.kv_tokens and caches_every_token(spec.target))
+        or _changes(inputs)
+    ):
+        return spec
+
+    def miss(tp: int) -> float:
+        try:
+            sized = replace(spec, tp=tp)
+            memory = build(sized, smallest_layout(sized, 1, spec.context, Notes()), Notes()).memory
+        except SpecplanError:
+            return inf
+        tokens = spec.context * float(memory.sequences(spec.context)) / memory.placement.layout.attention_dp
+        return abs(log(tokens / (activity.kv_tokens or 1))) if tokens else inf
+
+    if miss(tp := min(_TP_SIZES, key=miss)) > _NEAR_CAPACITY:
+        return spec
+    notes.assume(
+        "tp", f"Tensor parallelism: {tp}, which best explains the KV capacity in {activity.source} (--tp)."
+    )
+    return replace(spec, tp=tp)
+
+
+def _corrected(
     inputs: Inputs, spec: ServerSpec, layout: Layout, load: Load, notes: Notes, deploy: Deploy
 ) -> tuple[ServerSpec, Load]:
     """The load changes only where nothing but the time gives it."""

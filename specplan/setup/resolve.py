@@ -114,18 +114,19 @@ def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
     if inputs.scenario.requests_per_s:
         raise SpecplanError("Only capacity takes requests_per_s: give --batch.")
     spec, load = specify(inputs, notes, needs_method=needs_method)
-    layout = smallest_layout(spec, int(load.batch) * load.streams, spec.context, notes)
     if inputs.is_measured:
         from specplan.setup.measured import as_measured
 
-        spec, load = as_measured(inputs, spec, layout, load, notes, deploy)
+        spec, layout, load = as_measured(inputs, spec, load, notes, deploy)
+    else:
+        layout = smallest_layout(spec, int(load.batch) * load.streams, spec.context, notes)
     return _setup(inputs, spec, layout, load, notes)
 
 
 def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
     """One request on every layout that the engine starts: with the drafter, and for plain decoding.
 
-    A measured time corrects them all. A logged KV capacity holds for one layout, so only where `tp` is set.
+    A measured time corrects them all. A logged KV capacity holds for one layout, which it then fixes.
     """
     notes = inputs.notes.copy()
     if _lacks_drafter(inputs):
@@ -136,7 +137,7 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
     if inputs.is_measured:
         one = deploy(inputs.changed(requests_per_s=None, kv_tokens=None), needs_method=True)
         notes.extend(note for note in one.notes if note.key == "measured")
-        spec = one.spec if spec.tp else replace(spec, timed=one.spec.timed)
+        spec = one.spec if one.spec.tp else replace(spec, timed=one.spec.timed)
 
     def started(spec: ServerSpec) -> list[Setup]:
         setups, refusals = [], []

@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from pytest import approx
 
 import specplan
 from specplan import SpecplanError
@@ -62,8 +61,8 @@ def test_a_vllm_log_gives_the_load_that_wrote_it(read, version, prompt_per_s, ev
         for line in [*[REPLY] * 2 * every_s, interval(index, 8, 400, prompt_per_s, 75, every_s=every_s)]
     ]
     seen = read(vllm_start(version), *lines).observed
-    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == approx((8, 0.75, 0.02))
-    assert (seen.shape.prompt.mean, seen.shape.output.mean) == approx((1000, 200), rel=0.02)
+    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == pytest.approx((8, 0.75, 0.02))
+    assert (seen.shape.prompt.mean, seen.shape.output.mean) == pytest.approx((1000, 200), rel=0.02)
 
 
 def test_a_burst_gives_its_batch_and_no_time(read):
@@ -74,7 +73,7 @@ def test_a_burst_gives_its_batch_and_no_time(read):
 def test_an_interval_in_which_a_long_prefill_began_is_not_timed(read):
     rates = [(30, 900), (50, 0), (50, 0), (5, 0), (20, 9000), (50, 0), (50, 0)]
     seen = read(*(interval(index, 1, *pair) for index, pair in enumerate(rates))).observed
-    assert seen.timing.time_s == approx(1 / 50)
+    assert seen.timing.time_s == pytest.approx(1 / 50)
 
 
 def test_engines_are_counted_apart(read):
@@ -90,10 +89,10 @@ def test_the_last_start_holds_and_its_lost_hits_are_seen(read):
         vllm_start(speculative_config=drafter),
         *(interval(index, 20, 500, 900, hits=5) for index in range(4)),
     )
-    assert "tp" not in values(reading)
+    assert values(reading)["tp"] == 1
     assert reading.speculation[1:4] == (Method.MTP, None, 2)
     assert reading.observed.running.requests == 20
-    assert reading.observed.hits[1:] == approx((0.05, 0.9, True))
+    assert reading.observed.hits[1:] == pytest.approx((0.05, 0.9, True))
 
 
 def test_a_real_vllm_log_and_its_metrics():
@@ -102,15 +101,17 @@ def test_a_real_vllm_log_and_its_metrics():
     assert values(log).items() >= expected.items()
     assert log.speculation.schedule == ((1, 1, 4), (2, 4, 2), (5, 8, 0))
     seen = read_source(str(FIXTURES / "vllm-cpu" / "schedule-metrics.txt"), stored=False).observed
-    assert (seen.kv_tokens, seen.shape.requests, seen.running.requests) == approx((11648, 6, 37 / 18))
-    assert (seen.timing.time_s, seen.time_to_first_token_s) == approx((139.754 / 116, 51.698 / 6), rel=1e-4)
+    assert (seen.kv_tokens, seen.shape.requests, seen.running.requests) == pytest.approx((11648, 6, 37 / 18))
+    assert (seen.timing.time_s, seen.time_to_first_token_s) == pytest.approx(
+        (139.754 / 116, 51.698 / 6), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
-        "ServerArgs(model_path='m', api_key='hunter2hunter2', tp_size=2, kv_cache_dtype='fp8_e4m3', pp_size=1, "
-        "attention_backend='fa3', chunked_prefill_size=4096, speculative_algorithm='EAGLE', "
+        "ServerArgs(model_path='m', api_key='hunter2hunter2', tp_size=2, kv_cache_dtype='fp8_e4m3', "
+        "pp_size=1, attention_backend='fa3', chunked_prefill_size=4096, speculative_algorithm='EAGLE', "
         "speculative_draft_model_path='m', speculative_num_steps=3, speculative_num_draft_tokens=4)",
         "{'model_path': 'm', 'tp_size': 2, 'kv_cache_dtype': 'fp8_e4m3', 'enable_lora': None, "
         "'chunked_prefill_size': 4096, 'speculative_algorithm': 'NEXTN', 'speculative_num_steps': 3}",
@@ -122,8 +123,9 @@ def test_an_sglang_log_gives_the_load_that_wrote_it(read, arguments):
         "[09:00:00 TP0] Prefill batch, #new-seq: 1, #new-token: 4096, #cached-token: 1000, #running-req: 7",
         "[09:00:00 TP0] Prefill batch. #new-seq: 1, #new-token: 1904, #cached-token: 0, #running-req: 7",
         "[09:00:00 TP0] Prefill batch, #new-seq: 1, #new-token: 1, #cached-token: 0, #running-req: 7",
-        "[09:00:01 TP0] Decode batch [7], #running-req: 8, #full token: 59200, full token usage: 0.20, accept "
-        "len: 2.50, accept rate: 0.50, cuda graph: False, gen throughput (token/s): 640.00, #queue-req: 2",
+        "[09:00:01 TP0] Decode batch [7], #running-req: 8, #full token: 59200, full token usage: 0.20, "
+        "accept len: 2.50, accept rate: 0.50, cuda graph: False, gen throughput (token/s): 640.00, "
+        "#queue-req: 2",
     ]
     reading = read(
         f"[09:00:00] server_args={arguments}", "[09:00:00] max_total_num_tokens=296000", *cycle * 20
@@ -131,9 +133,11 @@ def test_an_sglang_log_gives_the_load_that_wrote_it(read, arguments):
     seen = reading.observed
     assert (values(reading)["tp"], values(reading)["kv_dtype"], reading.unsettled) == (2, "fp8", [])
     assert reading.speculation[1:4] == (Method.MTP, None, 3)
-    assert (seen.kv_tokens, *seen.running[1:]) == approx((296_000, 8, 2, 1, 0.2, 7400))
-    assert (seen.shape.prompt.mean, seen.shape.output.mean, seen.hits.share) == approx((7000, 800, 1 / 7))
-    assert (seen.timing.time_s, [one.key for one in seen.fallbacks]) == (approx(0.0125), ["graphs"])
+    assert (seen.kv_tokens, *seen.running[1:]) == pytest.approx((296_000, 8, 2, 1, 0.2, 7400))
+    assert (seen.shape.prompt.mean, seen.shape.output.mean, seen.hits.share) == pytest.approx(
+        (7000, 800, 1 / 7)
+    )
+    assert (seen.timing.time_s, [one.key for one in seen.fallbacks]) == (pytest.approx(0.0125), ["graphs"])
     assert "hunter2" not in repr(reading)
 
 
@@ -171,13 +175,14 @@ def test_a_llama_cpp_log_gives_the_load_that_wrote_it(read, older):
     assert reading.speculation[1:3] == (Method.DRAFT_MODEL, "/m/small.gguf")
     seen = reading.observed
     assert (seen.shape.requests, seen.shape.prompt.mean, seen.shape.output.mean) == (6, 400, 101)
-    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == approx((2, 0.75, 0.02))
+    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == pytest.approx((2, 0.75, 0.02))
 
 
 def test_a_tensorrt_llm_log_gives_its_settings_and_its_rounds(read):
     step = (
-        "[01/16/2026-06:20:17] [TRT-LLM] [RANK {0}] [I] iter = 9, global_rank = {0}, rank = {0}, host_step_time = "
-        "{1}ms, num_scheduled_requests: 12, states = {{'num_ctx_requests': {2}, 'num_generation_tokens': 48}}"
+        "[01/16/2026-06:20:17] [TRT-LLM] [RANK {0}] [I] iter = 9, global_rank = {0}, rank = {0}, "
+        "host_step_time = {1}ms, num_scheduled_requests: 12, states = {{'num_ctx_requests': {2}, "
+        "'num_generation_tokens': 48}}"
     )
     reading = read(
         "[TensorRT-LLM] TensorRT LLM version: 1.2.0rc4",
@@ -191,7 +196,7 @@ def test_a_tensorrt_llm_log_gives_its_settings_and_its_rounds(read):
     expected = {"model": "org/m", "tp": 4, "kv_dtype": "fp8", "memory_fraction": 0.8, "max_requests": 64}
     assert values(reading).items() >= expected.items()
     assert (reading.speculation[1:4], reading.observed.kv_tokens) == ((Method.MTP, None, 3), 500_000)
-    assert reading.observed.timing[1:] == (approx(0.025), "round", 12)
+    assert reading.observed.timing[1:] == (pytest.approx(0.025), "round", 12)
 
 
 METRICS = {
@@ -239,14 +244,14 @@ def metrics(engine):
 def test_each_engine_names_the_same_figures_in_its_own_way(read, engine):
     seen = read(metrics(engine)).observed
     assert seen.engine == engine
-    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == approx((6, 0.4, 0.03))
+    assert (seen.running.requests, seen.hits.share, seen.timing.time_s) == pytest.approx((6, 0.4, 0.03))
 
 
 def test_a_server_log_is_traffic_too():
     """Its metrics say 3,000 tokens in and 500 out."""
     traffic = read_traffic(str(FIXTURES / "field" / "vllm-got-slower.log"))
-    assert (traffic.prompt_tokens.mean, traffic.output_tokens.mean) == approx((3000, 500), rel=0.05)
-    assert (traffic.cached_share, traffic.requests_per_s) == approx((0.5, 4.4), rel=0.05)
+    assert (traffic.prompt_tokens.mean, traffic.output_tokens.mean) == pytest.approx((3000, 500), rel=0.05)
+    assert (traffic.cached_share, traffic.requests_per_s) == pytest.approx((0.5, 4.4), rel=0.05)
 
 
 @pytest.mark.parametrize(

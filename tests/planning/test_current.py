@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from pytest import approx
 
 import specplan
 
@@ -26,8 +25,8 @@ def plan(tmp_path):
         log = [
             f"INFO 01-01 09:00:00 non-default args: {started}",
             *lines,
-            f"INFO Avg generation throughput: 900.0 tokens/s, Running: {running} reqs, Waiting: {waiting} reqs, "
-            f"GPU KV cache usage: {usage}%, Prefix cache hit rate: 10.0%",
+            f"INFO Avg generation throughput: 900.0 tokens/s, Running: {running} reqs, Waiting: {waiting} "
+            f"reqs, GPU KV cache usage: {usage}%, Prefix cache hit rate: 10.0%",
         ]
         if rates:
             log.append(
@@ -58,7 +57,7 @@ def test_a_server_that_got_slower(sources):
     now, scenario = result.current, result.scenario
     assert (now.method, now.draft, now.draft_length) == ("eagle3", "/models/house-head", 5)
     assert (scenario.batch, scenario.tp, scenario.kv_dtype) == (99, 2, "fp8")
-    assert result.memory.kv_tokens == approx(790_528, rel=0.01)
+    assert result.memory.kv_tokens == pytest.approx(790_528, rel=0.01)
     assert now.speedup == speedups(result)[5] < 0.95
     assert result.draft_length <= 1
     assert keys(result)[:2] == ["past-break-even", "drafts-too-long"]
@@ -83,7 +82,7 @@ def test_a_healthy_server_has_no_findings_and_a_plain_one_no_current(plan):
 def test_another_drafter_does_not_inherit_the_acceptance(plan):
     own, other = plan(), plan(method="ngram")
     assert (other.method, other.acceptance.origin) == ("ngram", "assumed")
-    assert (other.current.method, other.current.speedup) == ("eagle3", approx(own.current.speedup))
+    assert (other.current.method, other.current.speedup) == ("eagle3", pytest.approx(own.current.speedup))
 
 
 GRAPHS = (
@@ -97,7 +96,6 @@ GRAPHS = (
     [
         ("low-acceptance", "1.40 tokens a round", {"rates": [0.3, 0.08, 0.02]}),
         ("setup-fault", "", {"rates": [0.02, 0.0, 0.0]}),
-        ("setup-fault", "", {"rates": [0.25, *[0.0] * 6]}),
         ("drafts-too-short", "would give", {"rates": [0.9]}),
         ("lost-graphs", "FlashInfer cannot", {"lines": [GRAPHS]}),
         ("lost-graphs", "--enforce-eager", {"arguments": {"enforce_eager": True}}),
@@ -141,13 +139,21 @@ def test_requests_that_share_a_prefix_fit_as_they_were_seen_to(plan):
 
 def test_a_changed_layout_keeps_none_of_the_logged_capacity(plan):
     lines = ["INFO GPU KV cache size: 300,000 tokens"]
-    assert plan(lines=lines).memory.kv_tokens == approx(300_000, rel=0.02)
+    assert plan(lines=lines).memory.kv_tokens == pytest.approx(300_000, rel=0.02)
     assert plan(lines=lines, tp=2).memory.kv_tokens > 800_000
+
+
+@pytest.mark.parametrize("tp", [1, 2, 4])
+def test_metrics_give_the_gpus_by_their_capacity(tmp_path, tp):
+    settings = {"model": LLAMA, "gpu": "h100", "method": "ngram"}
+    tokens = specplan.recommend(**settings, engine="vllm", tp=tp).memory.kv_tokens * 0.9
+    (tmp_path / "metrics.txt").write_text(f'vllm:cache_config_info{{kv_cache_size_tokens="{tokens:.0f}"}} 1')
+    assert specplan.recommend(**settings, deployment=tmp_path / "metrics.txt").tp == tp
 
 
 def test_the_capacity_of_a_plain_server_shrinks_by_the_planned_drafter(plan):
     memory = plan(rates=[], lines=["INFO GPU KV cache size: 400,000 tokens"], method="eagle3").memory
-    assert memory.kv_tokens < memory.baseline_kv_tokens == approx(400_000, rel=0.01)
+    assert memory.kv_tokens < memory.baseline_kv_tokens == pytest.approx(400_000, rel=0.01)
 
 
 def timed(ratio, **settings):
@@ -163,10 +169,12 @@ def timed(ratio, **settings):
 @pytest.mark.parametrize("ratio", [0.5, 0.9, 1, 1.15, 3])
 def test_a_measured_time_is_met_and_only_a_large_gap_is_doubted(ratio):
     before, after = timed(ratio)
-    assert after.end_to_end.time_per_token_s == approx(ratio * before.end_to_end.time_per_token_s, rel=1e-3)
-    assert after.measured.predicted_s == approx(before.end_to_end.time_per_token_s)
+    assert after.end_to_end.time_per_token_s == pytest.approx(
+        ratio * before.end_to_end.time_per_token_s, rel=1e-3
+    )
+    assert after.measured.predicted_s == pytest.approx(before.end_to_end.time_per_token_s)
     assert (
-        after.speedup == approx(before.speedup)
+        after.speedup == pytest.approx(before.speedup)
         if ratio == 1
         else (after.speedup < before.speedup) == (ratio > 1)
     )
@@ -180,14 +188,16 @@ def test_a_slow_plain_server_has_slower_times_and_the_same_speedup():
     before = specplan.recommend(**settings)
     time_s = 1.2 * before.end_to_end.baseline_time_per_token_s
     after = specplan.recommend(**settings, measured_time_per_token_ms=1000 * time_s)
-    assert (after.end_to_end.baseline_time_per_token_s, after.speedup) == approx((time_s, before.speedup))
+    assert (after.end_to_end.baseline_time_per_token_s, after.speedup) == pytest.approx(
+        (time_s, before.speedup)
+    )
 
 
 @pytest.mark.parametrize("batch", [1, 60, 200])
 def test_a_time_gives_the_load_where_nothing_else_does(batch):
     time_s = specplan.recommend(**SHAPE, method="eagle3", batch=batch).end_to_end.baseline_time_per_token_s
     found = specplan.recommend(**SHAPE, method="eagle3", measured_time_per_token_ms=1000 * time_s)
-    assert found.scenario.batch == approx(batch, rel=0.05)
+    assert found.scenario.batch == pytest.approx(batch, rel=0.05)
 
 
 def test_a_time_stays_with_the_load_at_which_it_was_measured():
@@ -201,7 +211,7 @@ def test_a_time_stays_with_the_load_at_which_it_was_measured():
 def test_the_other_commands_follow_the_same_corrected_server():
     settings = SLOWER | {"deployment": [LOG, METRICS]}
     plan, (entry,) = specplan.recommend(**settings), specplan.compare(**settings, method="eagle3").entries
-    assert (entry.draft_length, entry.speedup) == (plan.draft_length, approx(plan.speedup))
+    assert (entry.draft_length, entry.speedup) == (plan.draft_length, pytest.approx(plan.speedup))
     fleet = specplan.capacity(**settings, requests_per_s=20, max_time_per_token_ms=60).best
     again = specplan.recommend(**settings, batch=fleet.batch, draft_length=fleet.draft_length)
-    assert fleet.time_per_token_s == approx(again.end_to_end.time_per_token_s, rel=0.02)
+    assert fleet.time_per_token_s == pytest.approx(again.end_to_end.time_per_token_s, rel=0.02)

@@ -7,7 +7,7 @@ NUMBER_LIST = rf"{NUMBER}(?:,\s*{NUMBER})*"
 USUAL_INTERVAL_S = 10.0
 LONGEST_INTERVAL_S = 60
 """Both between a log's lines of throughput."""
-_FIGURE = re.compile(NUMBER)
+_FIGURE = re.compile(rf" *({NUMBER})")
 
 
 def numbers_after(label: str, line: str, pattern: str = NUMBER) -> list[float]:
@@ -35,13 +35,9 @@ def logged_rounds(drafted: float, accepted: float, accept_length: float, positio
 
 
 def figures(line: str) -> dict[str, float]:
-    """Each `label: number` of a line that separates them with commas."""
-    pairs = (part.rpartition(": ") for part in line.split(","))
-    return {
-        re.split(r"[:\]] |\. ", label)[-1].strip(): float(match[0])
-        for label, _, rest in pairs
-        if (match := _FIGURE.match(rest.lstrip()))
-    }
+    """Each `label: number` in text that separates them with commas."""
+    pairs = (part.partition(":") for part in line.split(","))
+    return {label.strip(): float(match[1]) for label, _, rest in pairs if (match := _FIGURE.match(rest))}
 
 
 def clock_s(line: str) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from specplan.core.activity import Activity, Fallback
 from specplan.engines.readers.formats import Ask
-from specplan.engines.readers.logs import figures
+from specplan.engines.readers.logs import figures, number_after
 from specplan.engines.readers.meter import Mean, Meter, Watcher
 from specplan.engines.readers.printed import printed_settings
 
@@ -36,14 +36,14 @@ class SglangWatcher(Watcher):
             ranks = dict(re.findall(r"\b(DP|TP|PP)(\d{1,4})\b", line[: batch.start()]))
             if ranks.get("PP", "0") == "0" and ("DP" in ranks or ranks.get("TP", "0") == "0"):
                 read = self._read_decode if batch[1] == "Decode" else self._read_prefill
-                read(ranks.get("DP", ""), figures(line), line)
+                read(ranks.get("DP", ""), figures(line[line.find("#", batch.end()) :]), line)
         elif match := _ARGUMENTS.search(line):
             self.start()
             _set_options(self.meter, printed_settings(line[match.end() :]))
         elif match := re.search(KV_CAPACITY, line):
             self.meter.kv_tokens = int(match[1]) or None
         elif "Retract requests" in line:
-            self.meter.preemptions += figures(line).get("#retracted_reqs", 1)
+            self.meter.preemptions += number_after("#retracted_reqs:", line) or 1
         else:
             return False
         return True

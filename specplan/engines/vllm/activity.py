@@ -64,7 +64,9 @@ class VllmWatcher(Watcher):
         if "Avg generation throughput:" in line:
             return self._read_interval(line)
         if match := _ARGUMENTS.search(line):
-            return self._read_arguments(printed_settings(line[match.end() :]))
+            return self._read_arguments(
+                printed_settings(line[match.end() :]), whole=line.rstrip()[-1] in "})"
+            )
         if match := _CONFIG.search(line):
             self._read_config(match[1], printed_settings(line[match.end() :]))
         elif match := _BANNER.search(line):
@@ -80,13 +82,13 @@ class VllmWatcher(Watcher):
             return self._read_fallback(line)
         return True
 
-    def _read_arguments(self, options: dict[str, Any]) -> bool:
+    def _read_arguments(self, options: dict[str, Any], *, whole: bool) -> bool:
         if not {"model", "model_tag"} & options.keys() or "dataset_name" in options:  # a benchmark's
             return False
         if self.meter.has_served or self.meter.all_options:
             self.start()
         options["model"] = options.pop("model_tag", None) or options.get("model")
-        self._add_options(options)
+        self._add_options({"tensor_parallel_size": 1} | options if whole else options, whole=whole)
         return True
 
     def _read_config(self, version: str, config: dict[str, Any]) -> None:
@@ -106,12 +108,13 @@ class VllmWatcher(Watcher):
                 "num_speculative_tokens": drafting.get("num_spec_tokens"),
             }
             options["speculative_config"] = (given if isinstance(given, dict) else {}) | resolved
-        self._add_options(options)
+        self._add_options(options, whole="speculative_config" in config)
 
-    def _add_options(self, options: dict[str, Any]) -> None:
+    def _add_options(self, options: dict[str, Any], *, whole: bool) -> None:
+        """A terminal or a paste may have cut the line short."""
         meter = self.meter
         meter.options |= options
-        meter.all_options = True
+        meter.all_options |= whole
         meter.speculates = any(value for key, value in meter.options.items() if key.startswith("spec"))
 
     def _read_fallback(self, line: str) -> bool:
@@ -133,7 +136,7 @@ class VllmWatcher(Watcher):
         return bool(match)
 
     def _read_interval(self, line: str) -> bool:
-        found = figures(line)
+        found = figures(line[line.index("Avg ") :])
         running, output_per_s = found.get("Running"), found.get("Avg generation throughput")
         if running is None or output_per_s is None:
             return False
@@ -204,6 +207,7 @@ def read_labels(scrape: Scrape, meter: Meter) -> None:
     cache = scrape.labels("cache_config_info")
     meter.options |= {
         "kv_cache_dtype": cache.get("cache_dtype"),
+        "gpu_memory_utilization": cache.get("gpu_memory_utilization"),
         "enable_prefix_caching": False if cache.get("enable_prefix_caching") == "False" else None,
     }
 
