@@ -173,7 +173,7 @@ def _as_it_runs(inputs: Inputs, layout: Layout, changes: dict[str, object]) -> I
     settings = {
         "kv_tokens": None,
         "measured_time_per_token_ms": None,
-        "tp": layout.tp if layout.tp > 1 else None,
+        "tp": layout.tp if layout.layer_split == 1 else None,
     }
     now, activity = with_running_drafter(inputs).changed(**settings | changes), inputs.activity
     if activity and activity.shape:
@@ -268,7 +268,7 @@ def _with_capacity(
 def _with_room(now: Setup, activity: Activity, notes: Notes) -> Setup:
     """Requests that were seen to run do fit. We count a shared prefix in each, and it is stored once."""
     running, memory = activity.running, now.server.memory
-    if not (running and now.inputs.traffic):
+    if not (running and activity.shape):
         return now
     drafted = running_length(now, speculation_now(now.inputs))
     room = float(memory.sequences(now.context, drafted, now.batch))

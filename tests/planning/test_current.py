@@ -132,9 +132,13 @@ def test_a_context_past_the_drafters_explains_its_acceptance(plan, tmp_path):
 
 def test_requests_that_share_a_prefix_fit_as_they_were_seen_to(plan):
     """200 requests of 30,000 tokens would need ten times the logged cache."""
-    lines = ["INFO GPU KV cache size: 400,000 tokens"]
-    result = plan(running=200, usage=50, lines=lines, prompt_tokens=30_000, output_tokens=200)
-    assert result.memory.fits
+    counts = {"prompt_tokens": 3e7, "generation_tokens": 2e5, "request_success": 1000}
+    lines = [
+        "INFO GPU KV cache size: 400,000 tokens",
+        *(f"vllm:{key}_total {n}" for key, n in counts.items()),
+    ]
+    assert plan(running=200, usage=50, lines=lines).memory.fits
+    assert not plan(running=200, usage=50, lines=lines, batch=1000).memory.fits
 
 
 def test_a_changed_layout_keeps_none_of_the_logged_capacity(plan):
