@@ -81,6 +81,24 @@ def test_engines_are_counted_apart(read):
     assert read(*lines).observed.running[1:4] == (15, 0, 2)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "[pod/llm-7d9/vllm] {}".format,
+        "vllm-1  | {}  ".format,
+        "Jan 01 09:00:00 host vllm[812]: \x1b[36m{}\x1b[0m".format,
+        lambda line: json.dumps({"log": f"{line}\n", "stream": "stdout"}),
+        lambda line: line.partition("] ")[2],
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_collected(read, wrap):
+    lines = (FIXTURES / "field" / "vllm-got-slower.log").read_text().splitlines()
+    plain, wrapped = read(*lines), read(*map(wrap, lines))
+    assert values(wrapped).items() >= {"tp": 2, "kv_dtype": "fp8", "engine_version": "0.35.0"}.items()
+    assert (wrapped.speculation, wrapped.observed.running) == (plain.speculation, plain.observed.running)
+    assert wrapped.observed.timing == plain.observed.timing
+
+
 def test_the_last_start_holds_and_its_lost_hits_are_seen(read):
     drafter = {"method": "mtp", "num_speculative_tokens": 2}
     reading = read(

@@ -18,6 +18,12 @@ _PRINTED = re.compile(
     r"|(?!\s*(#|-? ?[\w./\"-]+[:=] ?[\"']?\d{4}-|echo\b)).{0,80}?(\d\d:\d\d:\d\d|\b(INFO|WARNING)\b[ :]{2})"
     r"|([\d.]+ [IWED] )?((srv|slot) +\w+|llama_\w+|load_tensors|print_info|ggml_\w+) *: "  # llama.cpp
 )
+_PASTED = re.compile(
+    r"Avg generation throughput: \d|Mean acceptance length: \d|#running-req: \d|eval time = +\d"
+    r"|non-default args: |LLM engine \(v|server_args=[S{]|\[TRT-LLM\]"
+    r"|\"__name__\": ?\"(vllm|sglang|llamacpp|trtllm)"
+)
+"""Lines that lost their prefix, or that a cloud console or Prometheus wrapped in JSON."""
 
 
 def read_source(source: str, *, stored: bool) -> Reading:
@@ -34,7 +40,8 @@ def read_source(source: str, *, stored: bool) -> Reading:
 
 
 def _is_printed(head: list[str]) -> bool:
-    return not head[0].startswith("#!") and any(map(_PRINTED.match, head))
+    signs = (_PRINTED.match(line.strip()) or _PASTED.search(line) for line in head)
+    return not head[0].startswith("#!") and any(signs)
 
 
 def _read_doing(lines: Iterator[str], place: str) -> Reading:

@@ -20,6 +20,8 @@ _REPLY = re.compile(r"POST /[\w/]*(?:completions|responses|messages) HTTP/[\d.]+
 _GRAPHS = re.compile(
     r"(?:setting cudagraph_mode=|Overriding cudagraph_mode (?:from )?(?:\w+ )?to )(PIECEWISE|NONE)"
 )
+_WORKER = re.compile(r"^\[pod/[^\]]+\]|^[\w.-]+(?= +\| )|Engine \d+")
+"""kubectl and Compose name each container whose lines they mix."""
 _RESOLVED = (
     *("model", "kv_cache_dtype", "enforce_eager"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
@@ -140,7 +142,7 @@ class VllmWatcher(Watcher):
         running, output_per_s = found.get("Running"), found.get("Avg generation throughput")
         if running is None or output_per_s is None:
             return False
-        worker = match[1] if (match := re.search(r"Engine (\d{1,4}):", line)) else ""
+        worker = " ".join(_WORKER.findall(line))
         count = int(match[1]) or 1 if (match := re.search(r"(\d{1,3}) Engines Aggregated", line)) else 1
         self.meter.workers.update(map(str, range(1, count)))
         now = _Interval(clock_s(line), running / count, found.get("Avg prompt throughput", 0), output_per_s)
