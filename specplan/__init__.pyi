@@ -57,7 +57,7 @@ ModelLike: TypeAlias = StrPath | Mapping[str, Any] | _TransformersConfig
 GpuLike: TypeAlias = StrPath | Profile
 _EngineName: TypeAlias = Literal["vllm", "sglang", "trtllm", "llama.cpp", "transformers", "specplan"] | str
 _WorkloadName: TypeAlias = Literal["chat", "long-context", "agent", "image"] | str
-_BackendName: TypeAlias = Literal["cuda", "rocm", "vulkan", "metal", "cpu"] | str
+_BackendName: TypeAlias = Literal["cuda", "rocm", "vulkan", "sycl", "metal", "cpu"] | str
 _WeightDtypeName: TypeAlias = (
     Literal[
         "fp32",
@@ -148,7 +148,7 @@ class _Scenario(TypedDict, total=False):
     disaggregated: bool | None
     """Prefill runs on other GPUs than decoding."""
     backend: _BackendName | None
-    """llama.cpp: cuda, rocm, vulkan, metal, cpu. Default: the device's usual one."""
+    """llama.cpp: cuda, rocm, vulkan, sycl, metal, cpu. Default: the device's usual one."""
     layer_split: int | None
     """llama.cpp: cards that each hold some of the layers."""
     gpu_layers: int | None

@@ -39,6 +39,7 @@ _SETTINGS = (
 _BACKENDS = {
     "cuda": ComputeBackend.CUDA, "rocm": ComputeBackend.ROCM, "hip": ComputeBackend.ROCM,
     "vulkan": ComputeBackend.VULKAN, "metal": ComputeBackend.METAL, "mtl": ComputeBackend.METAL,
+    "sycl": ComputeBackend.SYCL,
 }  # fmt: skip
 _SWITCHES = {"true": "1", "on": "1", "false": "0", "off": "0"}
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "mib": 2**20, "gib": 2**30}

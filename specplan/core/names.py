@@ -38,6 +38,7 @@ class ComputeBackend(StrEnum):
     CUDA = "cuda"
     ROCM = "rocm"
     VULKAN = "vulkan"
+    SYCL = "sycl"
     METAL = "metal"
     CPU = "cpu"
 

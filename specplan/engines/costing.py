@@ -166,10 +166,11 @@ def note_origins(profile: Profile, serving: Serving, engine: EngineName | None, 
             f"This CPU was profiled with specplan's kernels, and {engine}'s may be several times slower on "
             "a draft's extra rows. Confirm with validate --baseline-url, then calibrate --from-validation.",
         )
-    if profile.is_radeon and get_engine(engine).has_portable_kernel and serving.origin is not Origin.MEASURED:
+    cards = "Radeons" if profile.is_radeon else "Intel's GPUs" if profile.is_arc else None
+    if cards and get_engine(engine).has_portable_kernel and serving.origin is not Origin.MEASURED:
         notes.warn(
             "radeon-kernels",
-            f"{get_engine(engine).title} is barely checked on Radeons, and its steps may be several times "
+            f"{get_engine(engine).title} is barely checked on {cards}, and its steps may be several times "
             "slower. Confirm with validate --baseline-url, then calibrate --from-validation.",
         )
     if profile.compute_capability is None and not profile.architecture and get_engine(engine).nvidia_only:

@@ -38,7 +38,7 @@ def choose_engine(
         return fitted
     elif any(curve.engine is EngineName.LLAMA_CPP for curve in profile.pass_curves or ()):
         reason = "whose timings this profile holds"
-    elif profile.architecture == APPLE or profile.is_radeon:
+    elif profile.architecture == APPLE or profile.is_radeon or profile.is_arc:
         reason = f"the usual one on the {profile.name}"
     else:
         return None

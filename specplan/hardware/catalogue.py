@@ -42,7 +42,7 @@ _SHORT_FORMS = {
 }
 _GENERIC_WORDS = re.compile(
     r"nvidia|geforce|tesla|amd|instinct|radeon(tm)?|[rg]tx|rx|apple|macbook(pro|air)?|macstudio|macmini"
-    r"|graphics|gpu|generation|blackwell|edition"
+    r"|intelr?|arc(tm)?(pro)?|graphics|gpu|generation|blackwell|edition"
 )
 _STRIX_HALO = re.compile(r"strixhalo|(ryzen)?aimax(pro)?395")
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")

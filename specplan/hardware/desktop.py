@@ -12,8 +12,8 @@ from specplan.core.names import Origin
 from specplan.hardware.profile import APPLE, Profile
 
 _GIB = 2**30
-_CONSUMER = re.compile(r"(gtx|rtx|rx)-\d{4}(?!-ada)")
-"""GeForce and Radeon RX cards, as against those for workstations."""
+_CONSUMER = re.compile(r"(gtx|rtx|rx)-\d{4}(?!-ada)|arc-[ab]\d")
+"""GeForce, Radeon RX and Arc cards, as against those for workstations."""
 _SOURCE = (
     "Figures marked datasheet were checked against published tables, and the others are recalled. Matrix "
     "rates are worked out from the cores and the clock, which on a laptop varies with the power limit."

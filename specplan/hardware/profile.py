@@ -69,10 +69,10 @@ class Profile(Result):
     nvml_name: str | None = None
     """A regular expression for the name that NVML reports."""
     compute_capability: Annotated[tuple[int, int], BeforeValidator(_capability)] | None = None
-    architecture: Annotated[str, Field(pattern=rf"^({APPLE}|gfx[0-9a-f]{{3,4}})$")] | None = None
-    """For a GPU that is not NVIDIA's: apple, or AMD's target, such as gfx1100."""
+    architecture: Annotated[str, Field(pattern=rf"^({APPLE}|gfx[0-9a-f]{{3,4}}|xe[23]?)$")] | None = None
+    """For a GPU that is not NVIDIA's: apple, AMD's target, such as gfx1100, or Intel's xe or xe2."""
     sm_count: _Count
-    """Streaming multiprocessors, compute units, Apple's GPU cores, or a CPU's threads."""
+    """Streaming multiprocessors, compute units, Apple's or Intel's GPU cores, or a CPU's threads."""
     clock_hz: Annotated[Quantity, _within(1e8, 1e11, "hertz (2.5 GHz is 2.5e+9)")] | None = None
     memory_bytes: _Bytes
     unified_memory: bool = False
@@ -114,6 +114,10 @@ class Profile(Result):
     def is_radeon(self) -> bool:
         """AMD's graphics targets start at gfx1000. Its data-centre GPUs are gfx9."""
         return (self.architecture or "").startswith("gfx1")
+
+    @property
+    def is_arc(self) -> bool:
+        return (self.architecture or "").startswith("xe")
 
     def _table(self, data: Row) -> list[Row]:
         curves = ("kernels", "measurements", "engine_fits", "pass_curves", "schema_version")

@@ -199,6 +199,8 @@ def _method(values: Mapping[str, Any], names: str, fields: Fields) -> Method | N
     if values.get("vision_config"):  # some vision models are also called Eagle
         return None
     declared = values.get("speculators_model_type")
+    if "assistant" in names and values.get("block_size") and values.get("target_layer_ids"):
+        names += " dflash"  # Muse Glimmer's. Gemma 4's assistant, an MTP head, reads only the last layer
     for method, pattern, keys in _SIGNS:
         if re.search(pattern, names) or (not declared and any(values.get(key) for key in keys)):
             parallel = as_flag(values.get("parallel_drafting")) or values.get("pard_token")

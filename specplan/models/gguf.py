@@ -112,7 +112,11 @@ def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
     if isinstance(metadata.get("general.name"), str):
         config["_name_or_path"] = metadata["general.name"]
     config |= _attention(own, config) | _recurrent(own, tensors)
-    if isinstance(config.get("num_hidden_layers"), int) and isinstance(own.get("nextn_predict_layers"), int):
+    if str(family).endswith("assistant"):  # all of its layers are MTP layers
+        config |= {"num_nextn_predict_layers": 0, "target_hidden_size": own.get("embedding_length_out")}
+    elif isinstance(config.get("num_hidden_layers"), int) and isinstance(
+        own.get("nextn_predict_layers"), int
+    ):
         config["num_hidden_layers"] -= own["nextn_predict_layers"]
     if config.get("num_experts") and "enable_moe_block" in family_of(config, config).defaults:
         config["enable_moe_block"] = True  # GGUF has no such key, so the expert count implies it

@@ -99,7 +99,9 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
 
 def read_sizes(fields: Fields, drafter: DrafterSpec | None = None) -> Architecture:
     """All that a cost depends on. An edit of a config that `read_config` has vetted needs no more."""
-    hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
+    hidden = fields.size("hidden_size")
+    # A block drafter uses the target's embedding and head, so its config may give no vocabulary.
+    vocab = fields.size("vocab_size", 0 if drafter and drafter.method.traits.block else None)
     layers = decoder_layers(fields)
     tied = fields.flag("tie_word_embeddings")
     if not fields.has("tie_word_embeddings"):
@@ -114,7 +116,7 @@ def read_sizes(fields: Fields, drafter: DrafterSpec | None = None) -> Architectu
         layers=layers,
         tied_embeddings=tied,
         encoder_layers=encoder_layers(fields, layers),
-        other_parameters=_outside_layers(fields, len(layers), tied, max_positions),
+        other_parameters=_outside_layers(fields, len(layers), vocab, tied, max_positions),
         table_parameters=_table_parameters(fields),
         uncounted_key=uncounted_key(fields),
         vision_size=_vision_size(fields.config.get("vision_config")),
@@ -225,10 +227,9 @@ def _table_rows(fields: Fields, name: str) -> int:
     return int(sum(filter(None, rows)))
 
 
-def _outside_layers(fields: Fields, layers: int, tied: bool, max_positions: int | None) -> int:
+def _outside_layers(fields: Fields, layers: int, vocab: int, tied: bool, max_positions: int | None) -> int:
     """Parameters in the final norm and lookup tables, less the saving from embeddings that are narrower."""
-    hidden, vocab = fields.size("hidden_size"), fields.size("vocab_size")
-    total = hidden
+    total = hidden = fields.size("hidden_size")
     if fields.flag("learned_positions"):
         total += (max_positions or 0) * hidden
     if width := fields.optional("hidden_size_per_layer_input"):

@@ -43,6 +43,8 @@ def _desktop_family(profile: Profile) -> str | None:
         return "Apple silicon"
     if profile.is_radeon:
         return "Radeon"
+    if profile.is_arc:
+        return "Intel Arc"
     if _GEFORCE.match(profile.name):
         return "GeForce laptop" if profile.name.endswith("laptop") else "GeForce"
     return "NVIDIA workstation and older" if find_datasheet(profile.name) else None

@@ -91,7 +91,8 @@ def test_gemma_drafts_with_its_small_assistant_which_keeps_no_cache(data):
     setup = resolve(Scenario(model=str(data / GEMMA), method="mtp", gpu="h100"))
     # 16 heads: three layers with heads of 256 and one with 512, each with a query and an output matrix.
     attention = 2 * 1024 * 16 * (3 * 256 + 512)
-    worked = 262_144 * 1024 + attention + 4 * 3 * 1024 * 8192
+    projections = 3 * 2816 * 1024  # two states in, and one out
+    worked = 262_144 * 1024 + attention + 4 * 3 * 1024 * 8192 + projections
     assert setup.drafter.parameters == pytest.approx(worked, rel=0.001)
     assert setup.drafter.hypothetical is None
     assert setup.drafter.held[0].network.main_attention.borrows_cache

@@ -24,6 +24,16 @@ from specplan.models.reader import read_config
         ({"markov_rank": 256, "block_size": 8, "sample_from_anchor": False}, Method.DSPARK, 7),
         ({"medusa_num_heads": 5}, Method.MEDUSA, 5),
         ({"architectures": ["Gemma4AssistantForCausalLM"]}, Method.MTP, None),
+        (
+            {
+                "model_type": "muse_glimmer_assistant",
+                "block_size": 16,
+                "target_layer_ids": [1],
+                "vocab_size": None,
+            },
+            Method.DFLASH,
+            15,
+        ),
     ],
 )
 def test_recognition(read, changes, method, depth):

@@ -18,7 +18,7 @@ _RELEASE = re.compile(r"stop processing: n_(?:tokens|past) = (\d{1,9}), truncate
 _BUILD = re.compile(r"\bbuild(?:_info)?(?: ?[:=])? b?(\d{4,6})[ -]\(?[0-9a-f]{7}")
 _GPU = re.compile(
     r"Device 0: ([^,(]{3,60})[,(]|using device \w+0 \(([^()]{3,60})[()]"
-    r"|- (?:CUDA|ROCm|Vulkan|MTL)0 *: ([^()]{3,60}) \("
+    r"|- (?:CUDA|ROCm|Vulkan|SYCL|MTL)0 *: ([^()]{3,60}) \("
 )
 _SETTINGS = {
     "parallel": r"\bn_slots = (\d{1,4})",

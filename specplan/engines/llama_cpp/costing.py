@@ -54,7 +54,8 @@ def costing(spec: ServerSpec, layout: Layout, notes: Notes, costs: Costs = COSTS
 
 
 def _kernel_costs(costs: Costs, backend: ComputeBackend, build: Build) -> KernelCosts:
-    kernels = costs.kernels.get(backend, CPU_COSTS)
+    unfitted = CPU_COSTS if backend is ComputeBackend.CPU else costs.kernels[ComputeBackend.VULKAN]
+    kernels = costs.kernels.get(backend, unfitted)
     if build is Build.BEFORE_9000:
         return replace(kernels, launch_cycles=kernels.launch_cycles * costs.old_launch_factor)
     return kernels
@@ -65,10 +66,8 @@ def _backend(scenario: Scenario, profile: Profile) -> ComputeBackend:
     timed = next((curve.backend for curve in profile.pass_curves or () if curve.backend), None)
     possible = {usual, ComputeBackend.CPU}
     if profile.kind == "gpu" and profile.architecture != APPLE:
-        possible |= {
-            ComputeBackend.VULKAN,
-            ComputeBackend.CUDA if profile.compute_capability else ComputeBackend.ROCM,
-        }
+        vendors = ComputeBackend.SYCL if profile.is_arc else ComputeBackend.ROCM
+        possible |= {ComputeBackend.VULKAN, ComputeBackend.CUDA if profile.compute_capability else vendors}
     if scenario.backend is None:
         return timed if timed in possible else usual
     if scenario.backend not in possible:

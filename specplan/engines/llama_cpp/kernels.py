@@ -114,7 +114,7 @@ def usual_backend(profile: Profile) -> ComputeBackend:
         return ComputeBackend.CUDA
     if profile.architecture == APPLE:
         return ComputeBackend.METAL
-    return ComputeBackend.VULKAN if profile.is_radeon else ComputeBackend.ROCM
+    return ComputeBackend.VULKAN if profile.is_radeon or profile.is_arc else ComputeBackend.ROCM
 
 
 def dispatch(backend: ComputeBackend, profile: Profile, build: Build) -> Dispatch:
@@ -124,7 +124,7 @@ def dispatch(backend: ComputeBackend, profile: Profile, build: Build) -> Dispatc
         return _rocm(profile)
     if backend is ComputeBackend.CPU:
         return Dispatch(KernelLimits(inf), KernelLimits(inf), vector_attention_tokens=inf)
-    if backend is ComputeBackend.VULKAN:
+    if backend in (ComputeBackend.VULKAN, ComputeBackend.SYCL):
         return Dispatch()
     metal = Dispatch(experts=_METAL_EXPERTS, tiles=(32,), vector_attention_tokens=_METAL_VECTOR_ATTENTION)
     if build < Build.V0_7:

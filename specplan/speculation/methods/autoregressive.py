@@ -7,7 +7,17 @@ import numpy as np
 from specplan.core import units
 from specplan.core.methods import Method
 from specplan.cost.device import Numbers
-from specplan.models.architecture import Architecture, Attention, Layer, Matrix, Moe, Precision, Role
+from specplan.models.architecture import (
+    Architecture,
+    Attention,
+    Block,
+    Layer,
+    Matrix,
+    Mlp,
+    Moe,
+    Precision,
+    Role,
+)
 from specplan.speculation.drafter import Draft, Drafter, DrafterInputs, Held, Pass
 from specplan.speculation.methods.networks import (
     dense_mlp,
@@ -61,10 +71,10 @@ def eagle(request: DrafterInputs) -> Drafter:
 
 def mtp(request: DrafterInputs) -> Drafter:
     target = request.target
-    if request.draft:
-        return _feature_head(Method.MTP, "an MTP head", request.draft)
     if (target.variant_of or target.model_type or "").startswith("gemma4"):
         return _gemma_assistant(request)
+    if request.draft:
+        return _feature_head(Method.MTP, "an MTP head", request.draft)
     # Checkpoints of under 8 bits keep their MTP layers in 16, but a GGUF file quantises them like the rest.
     precision = target.precision
     kept = tuple(pair for pair in precision.quantized if pair[1].bits >= 8 or precision.is_gguf)
@@ -82,27 +92,41 @@ def mtp(request: DrafterInputs) -> Drafter:
 
 
 def _gemma_assistant(request: DrafterInputs) -> Drafter:
-    """Gemma 4's MTP head is published apart: four narrow layers that attend to the target's own cache."""
-    target = request.target
-    hidden, intermediate = _ASSISTANT if target.hidden_size > _EDGE_HIDDEN else _EDGE_ASSISTANT
+    """Gemma 4's MTP head is published apart: a few narrow layers that attend to the target's own cache.
 
-    def layer(like: Attention) -> Layer:
-        queries = like.query_heads * like.key_dim
+    So it has no keys or values of its own, reads no prompt, and takes one token in each pass.
+    """
+    target, given = request.target, request.draft
+    hidden, intermediate = _ASSISTANT if target.hidden_size > _EDGE_HIDDEN else _EDGE_ASSISTANT
+    kinds = sorted((b for b in target.blocks if isinstance(b, Attention)), key=lambda b: b.window is None)
+    own: list[Layer] = [(kind, dense_mlp(hidden, intermediate)) for kind in (*[kinds[0]] * 3, kinds[-1])]
+    if given:
+        hidden, own = given.hidden_size, list(given.layers)
+
+    def borrowing(block: Block) -> Block:
+        if not isinstance(block, Attention):
+            return block
+        like = kinds[0] if block.window else kinds[-1]
+        queries = block.query_heads * like.key_dim
         matrices = (
             Matrix(Role.ATTENTION, hidden, queries, "outputs"),
             Matrix(Role.ATTENTION, queries, hidden, "inputs"),
         )
-        return replace(like, matrices=matrices, borrows_cache=True), dense_mlp(hidden, intermediate)
+        return replace(like, matrices=matrices, query_heads=block.query_heads, borrows_cache=True)
 
-    kinds = sorted((b for b in target.blocks if isinstance(b, Attention)), key=lambda b: b.window is None)
-    layers = (layer(kinds[0]),) * 3 + (layer(kinds[-1]),)
-    network = request.in_draft_dtype(replace(stack(target, layers), hidden_size=hidden, tied_embeddings=True))
+    # It takes in a state and an embedding of the target's width, and gives out a state for its next pass.
+    wide = target.hidden_size
+    ends = Mlp((Matrix(Role.MLP, 2 * wide, hidden, "none"), Matrix(Role.MLP, hidden, wide, "none")))
+    first, *later = (tuple(map(borrowing, layer)) for layer in own)
+    network = replace(stack(target, ((ends, *first), *later)), hidden_size=hidden, tied_embeddings=True)
+    network = replace(network, precision=given.precision) if given else request.in_draft_dtype(network)
+    note = f"Gemma 4's assistant is assumed to be four layers, {hidden:,} wide (--draft)."
     return Drafter(
         Method.MTP,
         "Gemma's assistant",
-        lambda draft: serial_passes(network, draft, draft.depth + 1),
+        lambda draft: serial_passes(network, draft, 1.0),
         held=(Held(network, (Role.HEAD,)),),
-        assumptions=(f"Gemma 4's assistant is assumed to be four layers, {hidden:,} wide (--draft).",),
+        assumptions=() if given else (note,),
     )
 
 
