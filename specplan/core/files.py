@@ -23,7 +23,7 @@ MAX_FILE_BYTES = 64 * 2**20
 """The limit for a file that is read whole. `read_lines` takes any size."""
 MAX_LINE_CHARACTERS = 32 * 2**20
 
-_HEAD_BYTES = 4096
+_HEAD_BYTES, _BLOCK_CHARACTERS = 4096, 2**16
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 """Ranked by how a text looks, a short UTF-8 file with one € or ± would be taken for another encoding."""
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"))  # /dev/stdout may lead to a file that the shell holds open
@@ -42,7 +42,7 @@ _NOT_TEXT = (
     (rb"PAR1\x15", "a Parquet file, which is read only as traffic or prompts, and not from a pipe"),
     (rb"\{\\rtf", "rich text. Save it as plain text"),
     (
-        rb"(?!\xff\xfe|\xfe\xff|\0\0\xfe\xff)(?s:.*?[\0-\6].?[\0-\6])",
+        rb"(?!\xff\xfe|\xfe\xff|\0\0\xfe\xff|\0?(?:[\t-~]\0){16})(?s:.*?[\0-\6].?[\0-\6])",
         "binary data, or UTF-16 with no byte-order mark. Check the file, or save it as UTF-8",
     ),
 )
@@ -92,13 +92,14 @@ def read_lines(path: Path) -> Iterator[str]:
     """
     with _open_text(path) as stream:
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek()), "replace")
-        while line := text.readline(MAX_LINE_CHARACTERS + 1):
-            if len(line) > MAX_LINE_CHARACTERS:
+        while block := text.read(_BLOCK_CHARACTERS):
+            rest = text.readline(MAX_LINE_CHARACTERS + 1)
+            if len(block.rpartition("\n")[2]) + len(rest) > MAX_LINE_CHARACTERS:
                 raise SpecplanError(
                     f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters. "
                     "Check that it is the right file."
                 )
-            yield line.removeprefix("\ufeff").removesuffix("\n")
+            yield from (block + rest).replace("\ufeff", "").removesuffix("\n").split("\n")
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -158,6 +159,8 @@ def _require_text(stream: io.BufferedReader, path: Path) -> None:
 
 def _encoding(data: bytes) -> str:
     """The first of `_ENCODINGS` that fits. Noise rules none out: a log is full of colour codes and bars."""
+    if b"\0" in data[:2]:  # UTF-16 with no byte-order mark
+        return json.detect_encoding(data)
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     return min((match.encoding for match in matches), key=_ENCODINGS.index)
 

@@ -60,7 +60,7 @@ def split_table(
         cells = _cells(start[at][:20_000], delimiter)
         if delimiter == " " and re.search(r"[,;\t|]", start[at]):
             return (-1,)
-        return known(cells), delimiter != " ", not start[at].startswith("#"), -at, len(cells)
+        return known(cells), any(cells), delimiter != " ", not start[at].startswith("#"), -at, len(cells)
 
     at, delimiter = max(product(range(len(start)), delimiters), key=rank)
     header = [name.strip() for name in _cells(start[at].removeprefix("# "), delimiter)]

@@ -79,6 +79,8 @@ def test_generated_logs_are_read_right_unless_their_times_have_no_unit(tmp_path)
         ("time_s,context_tokens,input_len,osl", lambda t, p: f"{t},8192,{p},50"),
         ("time_s,prompt_length,prompt_tokens,osl", lambda t, p: f"{t},{4 * p},{p},50"),
         ("time_s,input_tokens,prompt_tokens,osl,total_tokens", lambda t, p: f"{t},7,{p},50,{p + 50}"),
+        ("time_s,isl,output_token_count,reasoning_token_count,osl", lambda t, p: f"{t},{p},30,20,50"),
+        ("count,request_time,ts,isl,osl,cached", lambda t, p: f"{2 * t + 1:.0f},{p / 999},{t},{p},50,0.5"),
         ("time_s,input_tokens,total_tokens", lambda t, p: f"{t},{p},{p + 50}"),
         ("time_s,prompt_tokens,cached_tokens,osl", lambda t, p: f"{t},100,{p - 100},50"),
         ("time_s,isl,osl,cached_tokens,cache_hit", lambda t, p: f"{t},{p},50,{p - 1000},{p > 1000}"),
@@ -86,7 +88,7 @@ def test_generated_logs_are_read_right_unless_their_times_have_no_unit(tmp_path)
         ("time_s,isl,osl,note", lambda t, p: f"{t},{p},50," + {3: '"5 inch', 9: '7"'}.get(t, "ok")),
         ("# time_s isl osl", lambda t, p: f"  {t}   {p}  50"),
         ("| time_s | isl | osl |\n|---|---|---|", lambda t, p: f"| {t} | {p:,} | 50 |"),
-        ("", lambda t, p: f'INFO usage {{"time_s": {t}, "isl": {p}, "osl": 50}}'),
+        ("", lambda t, p: f'2026-03-04 10:00:{t:04.1f} INFO usage {{"isl": {p}, "osl": 50}}'),
     ],
 )
 def test_values_outrank_names_and_places(header, row, read):
@@ -129,8 +131,15 @@ def test_no_fleet_is_sized_from_unclear_times(tmp_path):
         ("input_tokens,prompt_tokens,osl", lambda t, p: f"{p},{2 * p},50", "input_tokens and prompt_tokens"),
         ("context_length,osl", lambda t, p: "32768,50", "like a limit"),
         ("isl;osl", lambda t, p: "5.000;1.000", "ones or thousands"),
-        ("isl,osl", lambda t, p: f"{p},{'n/a' if t < 2 else 50}", "4 of the 40 rows.*line 2 lacks a length"),
-        ("isl,osl,note", lambda t, p: f"{p - 500:,},50,ok", "20 of the 40 rows"),
+        (
+            "isl,osl",
+            lambda t, p: f"{p},{'n/a' if t < 2 else 50}",
+            "4 of the 40 rows.*line 2 lacks its output",
+        ),
+        ("isl,osl,note", lambda t, p: f"{p - 500:,},50,ok", "20 of the 40 rows.*line 3 has more cells"),
+        ("isl,osl,model", lambda t, p: f"{p + 123:,},50,qwen", "line 2 has more cells"),
+        ("isl,osl", lambda t, p: f"{p / 1000}k,50", "1.0k is no count"),
+        ("isl,osl", lambda t, p: f"{p},50" if t != 9 else "osl,isl", "line 20 is a second header"),
         ("ts,isl,osl", lambda t, p: f"{NOON + t if t > 5 else ''},{p},50", "line 2 lacks a time"),
         ("isl,osl", lambda t, p: f"{p},{50 * (t < 2)}", "36 of the 40 rows .* have 0 output"),
         ("ts,num_requests,isl,osl", lambda t, p: f"{NOON + t},8,{p},50", "counts several requests"),
@@ -199,12 +208,17 @@ def test_times_in_whole_minutes_give_the_rate_of_the_full_ones(read):
 @pytest.mark.parametrize(
     "value",
     [
+        {
+            "count": 2,
+            "sum": {"isl": 400, "osl": 10},
+            "rows": [{"isl": 100, "osl": 5}, {"isl": 300, "osl": 5}],
+        },
         {"isl": [100, 300], "osl": [5, 5]},
         {"isl": {"0": 100, "1": 300}, "osl": {"0": 5, "1": 5}},
         {"columns": ["isl", "osl"], "index": [0, 1], "data": [[100, 5], [300, 5]]},
     ],
 )
-def test_the_json_that_pandas_writes(value, read):
+def test_rows_within_one_object(value, read):
     assert figures(read([value])) == (2, 200, 5, None)
 
 

@@ -61,10 +61,11 @@ def read_traffic(location: str, model: str | None = None, planned: str = "") -> 
     is_log, lines = is_server_log(lines)
     if _PROMETHEUS_SAMPLE.match(first) or is_log:
         return require_traffic(read_lines(lines, place))
+    has_arrays = sum(line.startswith("[{") and line.endswith("}]") for line in start) > 1
     if not first.lstrip().startswith(("{", "[", "/*")):
         if sum(map(bool, map(_LOGGED_JSON.match, start))) <= len(start) / 2:
             return _from_text(lines, place, models)
-    elif not _LOGGED_JSON.match(first) or starts_json_document(first.rstrip(", ")):
+    elif starts_json_document(first.rstrip(", ")) or not (_LOGGED_JSON.match(first) or has_arrays):
         values = json_values(whole_text(first_line(lines)[1], place), place)
         return _from_json(
             iter([values[0] if len(values) == 1 and isinstance(values[0], list) else values]), place, models

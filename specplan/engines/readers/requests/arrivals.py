@@ -71,7 +71,8 @@ class Series:
 
     def rates(self) -> dict[str, Any]:
         """The fields of `Traffic` that follow from a time for each request."""
-        (seconds, counts), step_s = self.ticks.merged(), self.step_s
+        seconds, counts = self.ticks.merged()
+        step_s = float(min(np.diff(seconds), default=0))
         is_coarse = step_s >= 60 and self.requests >= 2 * len(seconds)  # whole minutes, or hours
         if not self.span_s > 0 or (is_coarse and (step_s > 3600 or len(seconds) < 3)):
             raise NoRateError("its times are too coarse to show the peak. Give them to the second.")

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ from specplan.core.tables import Floats, split_table
 from specplan.core.traffic import Lengths, Traffic
 from specplan.engines.readers.requests.arrivals import Arrivals, Histogram
 from specplan.engines.readers.requests.clocks import Clock, NoRateError, Readings, find_clock
-from specplan.engines.readers.requests.columns import Chunk, Mask, object_chunks, table_chunks
+from specplan.engines.readers.requests.columns import OTHER_HEADER, Chunk, Mask, object_chunks, table_chunks
 from specplan.engines.readers.requests.models import ModelFilter
-from specplan.engines.readers.requests.names import Kind, bare, count_kinds, named
+from specplan.engines.readers.requests.names import TEXTS, Kind, bare, count_kinds, named
 from specplan.engines.readers.requests.token_counts import Counts, TokenCounts
 
 _SAMPLE_SIZE = 256
@@ -118,7 +117,7 @@ class _Log:
         )
 
     def _add(self, chunk: Chunk) -> None:
-        self._names = self._names or [name[:30] for name in islice(chunk.columns, 12)]
+        self._names = self._names or list(chunk.columns)
         counts = self._tokens.read(chunk)
         least, most = np.minimum(counts.prompt, counts.output), np.maximum(counts.prompt, counts.output)
         whole = (least >= np.maximum(counts.requests, 1)) & (most <= MAX_TOKENS * counts.requests)
@@ -142,7 +141,11 @@ class _Log:
     def _leave_out(self, chunk: Chunk, counts: Counts, rows: Mask) -> None:
         outcomes = [chunk.columns[name] for name in named(Kind.OUTCOME, chunk.columns)]
         errors = [cells for name, cells in chunk.columns.items() if "error" in name.lower()]
-        for row in filter(chunk.is_row, np.flatnonzero(rows).tolist()):
+        for row in np.flatnonzero(rows).tolist():
+            if (fault := chunk.fault(row)) is None:
+                continue
+            if fault == OTHER_HEADER and self._rows["whole"]:
+                raise SpecplanError(f"{self._place}, {chunk.place(row)} {fault}. Give them the same order.")
             if any(_FAILED.match(str(cells[row])[:100].strip().lower()) for cells in outcomes) or any(
                 bare(str(cells[row])[:100]) not in ("", "none", "null", "nan", "false", "0")
                 for cells in errors
@@ -152,24 +155,28 @@ class _Log:
                 self._rows["empty"] += 1
             else:
                 self._rows["unread"] += 1
-                has_lengths = counts.prompt[row] >= 1 and counts.output[row] >= 1
-                lacks = "a time, or has an impossible length" if has_lengths else "a length"
-                self._first_unread = self._first_unread or f"{chunk.place(row)} lacks {lacks}"
+                if not self._first_unread:
+                    self._first_unread = f"{chunk.place(row)} {fault or _lack(chunk, counts, row)}"
 
     def _check(self, columns: dict[str, str]) -> None:
         place, rows = self._place, self._rows
         for kind in (Kind.PROMPT, Kind.OUTPUT):
-            if kind not in columns and self._names:
+            if (
+                kind not in columns
+                and self._names
+                and all(bare(name) in TEXTS for name in named(kind, self._names))
+            ):
+                found = ", ".join(name[:30] for name in self._names[:12])
                 raise SpecplanError(
-                    f"{place} has no {kind} lengths (it has: {', '.join(self._names)}). Give a request "
+                    f"{place} has no {kind} lengths (it has: {found}). Give a request "
                     "log with whole numbers under prompt_tokens and output_tokens, a benchmark's result, "
                     "or an engine's /metrics."
                 )
         meant = rows["whole"] + rows["empty"] + rows["unread"]
-        if rows["unread"] > max(_MOST_UNREAD * meant, 1):
+        if rows["unread"] > max(_MOST_UNREAD * meant, min(rows["whole"], 1)):
             raise SpecplanError(
                 f"{rows['unread']:,} of the {meant:,} rows of {place} cannot be read: {self._first_unread}. "
-                "Check their delimiters, quotes and field names, or remove them."
+                "Correct or remove them."
             )
         if not self._requests.count:
             raise SpecplanError(f"{place} has no request with both a prompt and an output. Check the file.")
@@ -215,6 +222,18 @@ class _Log:
             return series.rates()
         except NoRateError as error:
             return {"rate_problem": f"{self._place} gives no request rate: {error}"}
+
+
+def _lack(chunk: Chunk, counts: Counts, row: int) -> str:
+    """Of a cell, only a figure is ever quoted."""
+    for kind, lengths in ((Kind.PROMPT, counts.prompt), (Kind.OUTPUT, counts.output)):
+        if not 1 <= lengths[row] <= MAX_TOKENS:
+            cell = str(chunk.first_of(named(kind, chunk.columns))[row])
+            figure = (
+                f" ({cell} is no count of tokens)" if re.fullmatch(r"[-\d][\d., ]{0,20}\w{0,6}", cell) else ""
+            )
+            return f"lacks its {kind} length{figure}"
+    return "lacks a time in the form of the others"
 
 
 def _is_sum(counts: Counts) -> Mask:

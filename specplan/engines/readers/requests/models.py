@@ -32,17 +32,15 @@ class ModelFilter:
         if self._asked == "all" or (BURSTGPT in chunk.columns and not self._asked):
             return rows
         cells = chunk.first_of(named(Kind.MODEL, chunk.columns))
-        places: dict[str, int] = {}
-        index = np.array(
-            [places.setdefault(cell, len(places)) if isinstance(cell, str) else -1 for cell in cells]
+        names = np.array(
+            cells if set(map(type, cells)) <= {str, type(None)} else list(map(str, cells)), object
         )
         mine = np.zeros(len(rows), bool)
-        for name, place in list(places.items())[:_MOST_MODELS]:
-            if name.strip() and (theirs := rows & (index == place)).any():
-                if _key(name) == self._key:
-                    mine |= theirs
-                elif len(self._requests) < _MOST_MODELS or name[:80] in self._requests:
-                    self._requests[name[:80]] += round(requests[theirs].sum())
+        for name in filter(None, dict.fromkeys(names[rows])):
+            if _key(name) == self._key:
+                mine |= rows & (names == name)
+            elif len(self._requests) < _MOST_MODELS or name[:80] in self._requests:
+                self._requests[name[:80]] += round(requests[rows & (names == name)].sum())
         self.is_found |= bool(mine.any())
         return mine if self.is_found else rows
 

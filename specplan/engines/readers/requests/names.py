@@ -22,7 +22,12 @@ class Kind(StrEnum):
     OUTCOME = "outcome"
 
 
-def _lengths(sides: str, short: str, others: str, weak: str) -> tuple[str, ...]:
+FIGURES = set(Kind) - {Kind.MODEL, Kind.GATEWAY_HIT, Kind.OUTCOME}
+TEXTS = ("prompt", "input", "output", "completion", "reasoning", "thinking")
+"""A column with such a name usually holds the text, and not its length."""
+
+
+def _lengths(sides: str, short: str, others: str, fair: str, weak: str) -> tuple[str, ...]:
     """A name that says tokens is better than one that says length, which may be in characters."""
     count = r"(llm|usage|genai(usage)?)?(number|num|n|count)?(of)?"
     return (
@@ -30,7 +35,7 @@ def _lengths(sides: str, short: str, others: str, weak: str) -> tuple[str, ...]:
         rf"|{count}tok(en)?s?(count)?({sides}|{short})|{short}tok(en)?s?|{others}",
         rf"(usage(details)?|tokens?(usage|counts?)?)({sides})|({sides})usage",
         rf"(total|sum)(of)?({sides})tokens|({sides})tokenssum|nativetokens({sides})",
-        rf"{count}(?!request|response|reply)({sides})(seq(uence)?)?len(gth)?s?|{short[0]}sl",
+        rf"{count}(?!request|response|reply)({sides})(seq(uence)?)?len(gth)?s?|{fair}",
         rf"{count}({sides})(seq(uence)?)?len(gth)?|{weak}",
     )
 
@@ -56,7 +61,8 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
         *_lengths(
             _IN,
             "in",
-            r"(num)?contexttokens|promptevalcount|promptn|tokensevaluated|uncachedinputtokens",
+            r"promptevalcount|promptn|tokensevaluated|uncachedinputtokens",
+            r"isl|(num)?contexttokens",
             r"promptsize|prompt|input",
         ),
         r"(num)?contextlen(gth)?",
@@ -65,6 +71,7 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
         "output|completion|generated|generation|gen|response|reply|decode|candidates",
         "out",
         r"evalcount|predictedn|tokenspredicted",
+        r"osl",
         r"tokensize|completion|output",
     ),
     Kind.TOTAL: (r"totaltokens?(count)?|tokens?(count)?total|usage(details)?total|totalusage",),
@@ -75,10 +82,11 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     Kind.TIME: (
         rf"(request|req)?(arriv(al|ed)|start(ed|ing)?|sent|send|received|submit(ted)?){_STAMP}",
         rf"(request(ed)?|req|event|log)?(timestamp|ts|datetime){_STAMP}"
-        rf"|(request(ed)?|req|event|log)(time|at){_STAMP}|(unix|epoch){_STAMP}",
+        rf"|(requested|event|log)(time|at){_STAMP}|(unix|epoch){_STAMP}",
         rf"(created?|creation|logged){_STAMP}",
-        rf"(rel(ative)?)?(time|t|offset){_STAMP}|(milli)?seconds",
-        r"(bucket|window|period|interval)(start)?(time)?|minute|hour|day|date(utc)?",
+        rf"(rel(ative)?|request|req|elapsed)?(time|t|offset){_STAMP}|elapsed{_STAMP}|(milli)?seconds"
+        r"|(uhr)?zeit(stempel|punkt)?|heure|hora",
+        r"(bucket|window|period|interval)(start)?(time)?|minute|hour|day|date(utc)?|datum|fecha",
     ),
     Kind.END: (rf"(request)?(end(ed|ing)?|finish(ed)?|completed){_STAMP}",),
     Kind.MODEL: (r"(served|provided|request)?model(name|id|version)?", r"modelgroup"),
@@ -86,7 +94,7 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     Kind.OUTCOME: (r"(http)?status(code)?|type|object|level|success|ok",),
 }
 _NO_COUNT = re.compile(
-    r"cost|price|pricing|limit|quota|budget|max|estimat|cumulative|remaining|totaltokenusage"
+    r"cost|billed|price|pricing|limit|quota|budget|max|estimat|cumulative|remaining|totaltokenusage"
 )
 """Under such a field, `input_tokens` is not what a request used."""
 

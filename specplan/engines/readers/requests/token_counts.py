@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from specplan.core.errors import SpecplanError
 from specplan.core.tables import EITHER_MARK, Floats, decimal_mark, numbers, other_mark
 from specplan.engines.readers.requests.columns import Chunk
-from specplan.engines.readers.requests.names import Kind, bare, named
+from specplan.engines.readers.requests.names import TEXTS, Kind, bare, named
 
 _KINDS = (Kind.TOTAL, Kind.PROMPT, Kind.OUTPUT, Kind.CACHED, Kind.CACHE_WRITE, Kind.REASONING, Kind.REQUESTS)
 _WHOLES = {Kind.CACHED: Kind.PROMPT, Kind.CACHE_WRITE: Kind.PROMPT, Kind.REASONING: Kind.OUTPUT}
@@ -24,7 +23,6 @@ _APART = (
     (r"candidatestokencount$", r""),  # Gemini
     (r"usagedetails(input|output)$", r"usagedetails"),  # Langfuse
 )
-_TEXTS = ("prompt", "input", "output", "completion", "reasoning", "thinking")
 _LIMIT_RANKS = 3.5
 """A column that is 4,096 in every row loses to any other, unless that may count characters."""
 _AGREE = 0.05
@@ -92,17 +90,18 @@ class TokenCounts:
         cells = {name: chunk.columns[name] for kind in _KINDS for name in named(kind, chunk.columns)}
         if "tokens_evaluated" in cells:
             cells.pop("tokens_cached", None)  # llama.cpp's is what its cache holds after the reply
-        if self._mark is None:
-            texts = (cell for column in cells.values() for cell in _distinct(column) if isinstance(cell, str))
-            self._mark = self._decimal_mark(set(map(str.strip, texts)), chunk.delimiter)
+        if self._mark is None and any(map(_has_marks, cells.values())):
+            texts = {cell.strip() for column in cells.values() for cell in column if isinstance(cell, str)}
+            self._mark = self._decimal_mark(texts, chunk.delimiter)
         found = {}
         for name, column in cells.items():
             values = numbers(column, self._mark or ".")
             values[~np.isfinite(values) | (values < 0)] = np.nan
             given = np.isfinite(values).sum()
             # A column named `prompt` usually holds the text, of which some may be a number.
-            is_text = bare(name) in _TEXTS and given < 0.9 * sum(map(bool, column))
-            if given and not is_text and not isinstance(column[0], bool):
+            is_text = bare(name) in TEXTS and given < 0.9 * sum(map(bool, column))
+            is_index = name == "count" and given > 2 and (np.diff(values) == 1).mean() > 0.9
+            if given and not (is_text or is_index or isinstance(column[0], bool)):
                 found[name] = values
         return found
 
@@ -122,6 +121,8 @@ class TokenCounts:
 
     def _best(self, kind: Kind, values: Found) -> Found:
         """A row is read from the best column that it fills: a log may mix the fields of several APIs."""
+        if kind in _WHOLES:  # such as a share that was cached, or the seconds of reasoning
+            self._beaten.update(name for name in named(kind, values) if (values[name] % 1 > 0).any())
         ranks = {name: rank for name, rank in named(kind, values).items() if name not in self._beaten}
         doubts = {
             name: (name not in self._used[kind], *_doubts(kind, name, rank, values), name.count("."))
@@ -134,9 +135,13 @@ class TokenCounts:
             mine = values[name].copy()
             for better, theirs in found.items():
                 both = ~np.isnan(mine + theirs)
-                if np.abs(mine - theirs)[both].sum() > _AGREE * theirs[both].sum():
-                    if kind in _WHOLES.values() and doubts[name] == doubts[better]:
-                        self._check_rivals(kind, better, name, values)
+                gap = np.abs(mine - theirs)[both].sum()
+                disagree = bool(gap > _AGREE * theirs[both].sum())
+                if gap and kind in _WHOLES.values():
+                    self._settle_rivals(
+                        kind, better, name, values, disagree and doubts[name] == doubts[better]
+                    )
+                if disagree:
                     self._beaten.add(name)
                 mine[both] = np.nan
             if name not in self._beaten and not np.isnan(mine).all():
@@ -144,18 +149,18 @@ class TokenCounts:
                 found[name] = mine
         return found
 
-    def _check_rivals(self, kind: Kind, one: str, other: str, values: Found) -> None:
+    def _settle_rivals(self, kind: Kind, one: str, other: str, values: Found, is_tie: bool) -> None:
         """Two lengths may differ by just the cached or reasoning tokens, which the shorter leaves out."""
-        parts = [name for part, whole in _WHOLES.items() if whole == kind for name in named(part, values)]
-        gap = np.abs(values[one] - values[other])
-        if parts and not (np.abs(gap - np.nansum([values[name] for name in parts], axis=0)) > 0).any():
+        parts = [names for part, whole in _WHOLES.items() if whole == kind and (names := named(part, values))]
+        gap = np.nansum([np.fmax.reduce([values[name] for name in names]) for names in parts], axis=0)
+        if parts and not (np.abs(np.abs(values[one] - values[other]) - gap) > 0).any():
             shorter = min(one, other, key=lambda name: np.nansum(values[name]))
-            self._apart |= {(shorter, name) for name in parts}
-            return
-        raise SpecplanError(
-            f"{self._place} has two columns that could be the {kind} length, {one} and {other}, and they "
-            "disagree. Remove or rename the one that is not."
-        )
+            self._apart.update(product([shorter], chain(*parts)))
+        elif is_tie:
+            raise SpecplanError(
+                f"{self._place} has two columns that could be the {kind} length, {one} and {other}, and they "
+                "disagree. Remove or rename the one that is not."
+            )
 
     def _check_column(self, kind: Kind, name: str, column: Floats) -> None:
         if len(fractions := column[column % 1 > 0]):
@@ -197,11 +202,12 @@ class TokenCounts:
         return np.where(added, mine, 0)
 
 
-def _distinct(cells: list[Any]) -> Iterable[Any]:
+def _has_marks(cells: list[Any]) -> bool:
     try:
-        return set(cells)
-    except TypeError:  # a list among them
-        return cells
+        text = "".join(cells)
+    except TypeError:
+        text = "".join(map(str, cells)) if str in set(map(type, cells)) else ""
+    return "." in text or "," in text
 
 
 def _doubts(kind: Kind, name: str, rank: int, values: Found) -> tuple[float, ...]:
