@@ -57,8 +57,8 @@ def read_traffic(location: str, model: str | None = None, planned: str = "") -> 
         return read_objects(parsed_lines(stored), location, models)
     source, place = open_source(location)
     start = list(islice(source, TITLE_LINES))
-    first, lines = first_line(start)[0], chain(start, source)
-    is_log, lines = is_server_log(lines)
+    first = first_line(start)[0]
+    is_log, lines = is_server_log(chain(start, source))
     if _PROMETHEUS_SAMPLE.match(first) or is_log:
         return require_traffic(read_lines(lines, place))
     has_arrays = sum(line.startswith("[{") and line.endswith("}]") for line in start) > 1

@@ -13,8 +13,9 @@ from specplan.core.settings import MAX_TOKENS
 from specplan.core.tables import Floats, split_table
 from specplan.core.traffic import Lengths, Traffic
 from specplan.engines.readers.requests.arrivals import Arrivals, Histogram
-from specplan.engines.readers.requests.clocks import Clock, NoRateError, Readings, find_clock
+from specplan.engines.readers.requests.clocks import Clock, NoRateError, find_clock
 from specplan.engines.readers.requests.columns import OTHER_HEADER, Chunk, Mask, object_chunks, table_chunks
+from specplan.engines.readers.requests.dates import Readings
 from specplan.engines.readers.requests.models import ModelFilter
 from specplan.engines.readers.requests.names import TEXTS, Kind, bare, count_kinds, named
 from specplan.engines.readers.requests.token_counts import Counts, TokenCounts

@@ -136,12 +136,16 @@ class TokenCounts:
             for better, theirs in found.items():
                 both = ~np.isnan(mine + theirs)
                 gap = np.abs(mine - theirs)[both].sum()
-                disagree = bool(gap > _AGREE * theirs[both].sum())
-                if gap and kind in _WHOLES.values():
-                    self._settle_rivals(
-                        kind, better, name, values, disagree and doubts[name] == doubts[better]
-                    )
-                if disagree:
+                if (
+                    gap
+                    and not self._differ_by_parts(kind, better, name, values)
+                    and gap > _AGREE * theirs[both].sum()
+                ):
+                    if kind in _WHOLES.values() and doubts[name] == doubts[better]:
+                        raise SpecplanError(
+                            f"{self._place} has two columns that could be the {kind} length, {better} and "
+                            f"{name}, and they disagree. Remove or rename the one that is not."
+                        )
                     self._beaten.add(name)
                 mine[both] = np.nan
             if name not in self._beaten and not np.isnan(mine).all():
@@ -149,18 +153,15 @@ class TokenCounts:
                 found[name] = mine
         return found
 
-    def _settle_rivals(self, kind: Kind, one: str, other: str, values: Found, is_tie: bool) -> None:
+    def _differ_by_parts(self, kind: Kind, one: str, other: str, values: Found) -> bool:
         """Two lengths may differ by just the cached or reasoning tokens, which the shorter leaves out."""
         parts = [names for part, whole in _WHOLES.items() if whole == kind and (names := named(part, values))]
         gap = np.nansum([np.fmax.reduce([values[name] for name in names]) for names in parts], axis=0)
-        if parts and not (np.abs(np.abs(values[one] - values[other]) - gap) > 0).any():
-            shorter = min(one, other, key=lambda name: np.nansum(values[name]))
-            self._apart.update(product([shorter], chain(*parts)))
-        elif is_tie:
-            raise SpecplanError(
-                f"{self._place} has two columns that could be the {kind} length, {one} and {other}, and they "
-                "disagree. Remove or rename the one that is not."
-            )
+        if not parts or (np.abs(np.abs(values[one] - values[other]) - gap) > 0).any():
+            return False
+        shorter = one if np.nansum(values[one] - values[other]) < 0 else other
+        self._apart.update(product([shorter], chain(*parts)))
+        return True
 
     def _check_column(self, kind: Kind, name: str, column: Floats) -> None:
         if len(fractions := column[column % 1 > 0]):
@@ -196,6 +197,7 @@ class TokenCounts:
             if larger.sum() > 0.02 * rows.sum():
                 self._apart.add((whole, part))
             apart = rows if (whole, part) in self._apart else rows & ~within & by_name
+            apart |= rows & (spare == mine) & (rows & in_total).any()  # as many cached as reasoned
             if (apart | (rows & in_total)).any():
                 self._added.add((whole, part))
             added |= apart
