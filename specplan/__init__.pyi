@@ -258,6 +258,8 @@ def capacity(
     context: int | str | None = ...,
     max_time_per_token_ms: float | None = ...,
     max_time_to_first_token_ms: float | None = ...,
+    percentile: float | None = ...,
+    headroom: float | None = ...,
     gpu_price: float | Iterable[float] | None = ...,
     **scenario: Unpack[_Scenario],
 ) -> Capacity:
@@ -277,8 +279,10 @@ def capacity(
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         requests_per_s: The request rate to serve. Default: the peak of --traffic, if any.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
-        max_time_per_token_ms: A goal for the mean time between a request's tokens.
-        max_time_to_first_token_ms: A goal for the mean time to a request's first token.
+        max_time_per_token_ms: A goal for the time between a request's tokens.
+        max_time_to_first_token_ms: A goal for the time to a request's first token.
+        percentile: The percentile of the requests that the goals are for, as 99. Default: the mean.
+        headroom: Share of a replica's greatest rate that is kept spare.
         gpu_price: Dollars an hour for one GPU. Give one price, or one for each --gpu.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
@@ -382,7 +386,6 @@ def design(
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
     batch: int | Iterable[int] | None = ...,
-    requests_per_s: float | None = ...,
     context: int | str | Iterable[int | str] | None = ...,
     kv_tokens: int | str | None = ...,
     vary: _VaryName | Iterable[_VaryName] | str | None = ...,
@@ -405,7 +408,6 @@ def design(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
-        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         vary: Search only these axes: kv_heads, query_heads, head_dim, hidden_size, intermediate_size, layers, sliding_layers, mtp_layers, experts, top_k, shared_experts, linear_layers, latent_rank. Default: all.
@@ -481,7 +483,6 @@ def schedule(
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
     batch: int | None = ...,
-    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     max_batch: int | None = ...,
@@ -501,7 +502,6 @@ def schedule(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Requests in flight on one server.
-        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         max_batch: The largest batch to plan for.
@@ -518,7 +518,6 @@ def validate(
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
     batch: int | Iterable[int] | str | None = ...,
-    requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
     prompts: StrPath | None = ...,
@@ -565,7 +564,6 @@ def validate(
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         batch: Batch sizes to run, as 1,8.
-        requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.

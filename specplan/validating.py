@@ -6,13 +6,14 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.keywords import takes
+from specplan.core.settings import ARRIVAL_KEYS
 from specplan.render.save import save_result
 from specplan.validation.report import Validation
 from specplan.validation.settings import ValidationSettings
 from specplan.validation.validate import run_validation
 
 
-@takes(ValidationSettings, optional=("model",))
+@takes(ValidationSettings, without=ARRIVAL_KEYS, optional=("model",))
 def validate(*, output: str | Path | None = None, **settings: Any) -> Validation:
     """Predict a speedup, measure it with our runner or on a serving engine, and compare the two.
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
 
-from specplan.core.settings import MAX_BATCH, Count, Location, Scenario, Settings, Share
+from specplan.core.settings import ARRIVAL_KEYS, MAX_BATCH, Count, Location, Scenario, Settings, Share
 from specplan.designs.buildable import GEMM_TILE
 
 
@@ -82,7 +82,9 @@ _Overrides: Any = create_model(
     "_Overrides",
     __base__=Settings,
     **{  # type: ignore[call-overload]
-        name: (field.annotation, field) for name, field in Scenario.model_fields.items()
+        name: (field.annotation, field)
+        for name, field in Scenario.model_fields.items()
+        if name not in ARRIVAL_KEYS
     }
     | {
         "model": (

@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Count the GPUs that a load needs, with speculation and without.
 
-    It searches parallelism, replicas, batch and draft length. With no request rate, it gives only the
+    It searches parallelism, replicas and draft length. With no request rate, it gives only the
     trade-off between speed for each user and throughput for each GPU. Repeat --gpu to compare cards.
 
     \b

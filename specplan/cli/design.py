@@ -7,12 +7,13 @@ import typer
 
 from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
 from specplan.cli.output import check_output, deliver
+from specplan.core.settings import ARRIVAL_KEYS
 from specplan.designs.design import design
 from specplan.designs.settings import LISTED, DesignSettings
 from specplan.render.design import print_design
 
 
-@with_settings(DesignSettings, repeatable=(*LISTED, "vary", "fix"))
+@with_settings(DesignSettings, without=ARRIVAL_KEYS, repeatable=(*LISTED, "vary", "fix"))
 def command(
     *,
     show_all: Annotated[

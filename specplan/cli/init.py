@@ -11,12 +11,12 @@ from specplan.checks.design_file import DEFAULT_FILE
 from specplan.checks.schema import json_schema
 from specplan.checks.starter import USUAL_MODEL, write_starter
 from specplan.cli.options import with_settings
-from specplan.core.settings import Scenario
+from specplan.core.settings import ARRIVAL_KEYS, Scenario
 from specplan.designs.settings import LISTED
 from specplan.render.terminal import Page
 
 
-@with_settings(Scenario, repeatable=LISTED)
+@with_settings(Scenario, without=ARRIVAL_KEYS, repeatable=LISTED)
 def command(
     file: Annotated[Path, typer.Argument(help="The design file to write.")] = Path(DEFAULT_FILE),
     *,

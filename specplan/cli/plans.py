@@ -43,6 +43,6 @@ def _print_for_engine(plan: Plan) -> None:
         )
     else:
         raise SpecplanError(
-            "There are no settings to export, because this setup does not fit, misses its goal or would "
-            "not start. The warnings above say what to change."
+            "There are no settings to export, because this setup does not fit, is overloaded, misses its "
+            "goal or would not start. The warnings above say what to change."
         )

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from specplan.cli.options import FORMAT, Output, PlanFormat, with_settings
 from specplan.cli.output import check_output
 from specplan.cli.plans import emit
+from specplan.core.settings import ARRIVAL_KEYS
 from specplan.planning.schedule import ScheduleSettings, schedule
 from specplan.render.schedule import print_schedule
 
 
-@with_settings(ScheduleSettings)
+@with_settings(ScheduleSettings, without=ARRIVAL_KEYS)
 def command(
     *,
     output_format: Annotated[PlanFormat, FORMAT] = PlanFormat.TERMINAL,

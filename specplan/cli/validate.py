@@ -11,6 +11,7 @@ import typer
 from specplan.cli.options import FORMAT, Output, PageFormat, with_settings
 from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
+from specplan.core.settings import ARRIVAL_KEYS
 from specplan.validation.report import Verdict
 from specplan.validation.settings import ValidationSettings
 
@@ -36,7 +37,7 @@ def _interrupted_by_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-@with_settings(ValidationSettings, repeatable=("audio", "batch"))
+@with_settings(ValidationSettings, without=ARRIVAL_KEYS, repeatable=("audio", "batch"))
 def command(
     more_audio: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     *,

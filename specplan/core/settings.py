@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import StrEnum
 from itertools import pairwise
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, WrapValidator, field_serializer, model_validator
 
@@ -36,6 +36,9 @@ MAX_GPUS = 1024
 
 ACCEPTANCE_KEYS = ("alpha", "accept_length", "accept_rates", "accepted_share", "acceptance_from")
 """The settings that each give the acceptance. A scenario may have only one of them."""
+
+ARRIVAL_KEYS = ("requests_per_s",)
+"""The settings that a command which works at fixed batch sizes leaves out."""
 
 _WEIGHT_TYPES = f"{', '.join(PLAIN_DTYPES)}, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL"
 
@@ -366,6 +369,17 @@ class Scenario(Settings):
     draft_experts: Count | None = Field(
         None, ge=1, description="expert-skip: experts per token while drafting. Default: a quarter of them."
     )
+
+    takes_arrivals: ClassVar[bool] = True
+    """False for a command that works at fixed batch sizes."""
+
+    @model_validator(mode="after")
+    def _one_load(self) -> Self:
+        if self.requests_per_s and not self.takes_arrivals:
+            raise ValueError("only recommend, compare and capacity take requests_per_s: give batch")
+        if self.requests_per_s and self.batch != 1:
+            raise ValueError("batch and requests_per_s each set the load: give only one")
+        return self
 
     @property
     def acceptance_keys(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The figures that describe how an engine serves a model. docs/dev/cost-model.md gives their sources."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from pydantic import NonNegativeFloat
 
@@ -36,6 +37,15 @@ class Overheads(Record):
     """Added to each draft pass of a tree: choosing children, building masks."""
 
 
+class FrontEnd(NamedTuple):
+    """Time outside the engine's steps, which delays a request's first token and no other request."""
+
+    request_s: float = 0.0
+    """HTTP, and the hops between the server's processes."""
+    token_s: float = 0.0
+    """The template and the tokenizer, for each token of the prompt."""
+
+
 @dataclass(frozen=True, slots=True)
 class Serving:
     overheads: Overheads
@@ -61,3 +71,8 @@ class Serving:
     """A sequence with a short draft, or none, is padded to the longest draft in the batch."""
     mixes_prefill: bool = True
     """A step that carries a chunk of a prompt also decodes."""
+    front_end: FrontEnd = FrontEnd()  # noqa: RUF009 (a tuple cannot change)
+    schedules_ahead: bool = False
+    """The next step's requests are chosen before this step ends, in speculation only if it `overlaps`."""
+    lost_hits: Literal["last block", "all"] | None = None
+    """What it computes again of each prefix-cache hit, with a drafter that reads hidden states."""

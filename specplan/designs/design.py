@@ -10,6 +10,7 @@ from specplan.core.keywords import takes
 from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
+from specplan.core.settings import ARRIVAL_KEYS
 from specplan.designs.buildable import unusual_sizes
 from specplan.designs.emit import check_folder, write_configs
 from specplan.designs.experts import CHOICES, FOLLOWERS
@@ -39,7 +40,7 @@ _MOST_ADVICE = 3
 _LEAST_ADVISED_GAIN = 1.01
 
 
-@takes(DesignSettings, listed=LISTED)
+@takes(DesignSettings, without=ARRIVAL_KEYS, listed=LISTED)
 def design(**settings: Any) -> Design:
     """Score the variants of `model` that have about the same number of parameters.
 

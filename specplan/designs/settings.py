@@ -71,6 +71,8 @@ Axes = Annotated[list[Annotated[Axis, one_of(Axis)]], BeforeValidator(_axis_name
 
 
 class DesignSettings(Scenario):
+    takes_arrivals = False
+
     vary: Axes = Field([], description=f"Search only these axes: {', '.join(Axis)}. Default: all.")
     fix: Axes = Field([], description="Keep these axes as they are.")
     parameter_tolerance: Share = Field(

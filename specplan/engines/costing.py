@@ -33,6 +33,10 @@ _MEASURED_ERRORS = (0.6, 0.23)
 """Assumed, slower and faster: what was timed at one load says only so much of another."""
 _VERIFY_ATTENTION_ERROR = 0.2
 """Of verify attention against plain attention, on kernels that the fit did not see."""
+_TIME_ERRORS = {False: 0.22, True: 0.34}
+"""Of a time per token, on NVIDIA and on AMD: four in five runs of reports/accuracy.md are within it."""
+_MEASURED_TIME_ERROR = 0.1
+"""Assumed, for a server that was timed at another load."""
 
 
 def usual_costing(spec: ServerSpec, _layout: Layout, notes: Notes) -> Costing:
@@ -74,9 +78,11 @@ def errors_of(spec: ServerSpec, placement: Placement) -> Errors:
         0 if timed else _DATASHEET_ERROR, _ASSUMED_OVERHEADS_ERROR if origin is Origin.ASSUMED else 0
     )
     if origin is Origin.MEASURED:
-        return Errors(*_MEASURED_ERRORS, 0.0, unfitted, _VERIFY_ATTENTION_ERROR)
+        return Errors(*_MEASURED_ERRORS, 0.0, unfitted, _VERIFY_ATTENTION_ERROR, time=_MEASURED_TIME_ERROR)
     step = float(fitted.WIDTHS.whole(*classes_of(spec, placement.layout)))
-    return Errors(added, added, step, unfitted, _VERIFY_ATTENTION_ERROR, _HOST_ERROR)
+    # AMD's error is already that of cards with no timed kernels.
+    time = math.hypot(_TIME_ERRORS[profile.is_amd], 0 if timed or profile.is_amd else _DATASHEET_ERROR)
+    return Errors(added, added, step, unfitted, _VERIFY_ATTENTION_ERROR, _HOST_ERROR, time)
 
 
 def classes_of(spec: ServerSpec, layout: Layout) -> tuple[bool, bool, bool]:

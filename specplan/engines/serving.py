@@ -2,8 +2,11 @@
 
 from specplan.core.names import Origin
 from specplan.cost.graphs import GraphMode, Graphs
-from specplan.cost.serving import Overheads, Serving
+from specplan.cost.serving import FrontEnd, Overheads, Serving
 from specplan.engines.fitted import LAUNCH_SHARE, ROUTING_NOVELTY, SERVER_OVERHEADS
+
+FRONT_END = FrontEnd(request_s=4e-3, token_s=2e-6)
+"""See reports/arrivals.md: the first is fitted to vLLM's runs, and the second is assumed."""
 
 
 def fitted_serving(prefill: GraphMode = GraphMode.FULL) -> Serving:
@@ -16,6 +19,8 @@ def fitted_serving(prefill: GraphMode = GraphMode.FULL) -> Serving:
         graph_step=8,
         graphs=Graphs(prefill=prefill),
         always_verifies=True,
+        front_end=FRONT_END,
+        schedules_ahead=True,
     )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from specplan.core import units
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Origin
@@ -22,6 +24,9 @@ from specplan.planning.recommendation import (
 )
 from specplan.setup.resolve import deploy
 from specplan.setup.setup import Setup
+from specplan.speculation.arrivals import USUAL_HEADROOM
+from specplan.speculation.load import COLD_SHARE
+from specplan.speculation.prediction import Prediction
 from specplan.speculation.round import at
 
 
@@ -30,6 +35,70 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_backend(setup, length, notes)
     _note_depth(setup, length, notes)
     _note_graphs(setup, length, notes)
+    _note_hits(setup, notes)
+
+
+def note_arrivals(setup: Setup, prediction: Prediction, length: int, notes: Notes) -> None:
+    if prediction.arrivals is None:
+        return
+    index = prediction.lengths.index(length) if prediction.acceptance else 0
+    note_spread(setup, notes)
+    planned, plain = (at(prediction.served.utilization, one) for one in (index, 0))
+    if planned >= 1:
+        notes.warn(
+            "overloaded",
+            "The queue would grow without end. Lower --requests-per-s or raise --tp, or let `specplan "
+            "capacity` count the replicas that this rate needs.",
+        )
+    elif (fullest := planned if plain >= 1 else max(planned, plain)) > 1 - USUAL_HEADROOM:
+        who = "The server" if fullest == planned else "Plain decoding"
+        notes.warn(
+            "nearly-full",
+            f"{who} is at {fullest:.0%} of the rate that it can carry. There a small error in a step's time "
+            "changes its latencies several times over.",
+        )
+
+
+def note_spread(setup: Setup, notes: Notes) -> None:
+    """Percentiles follow the lengths more than the load."""
+    load = setup.load
+    if not (load.prompt_spread or load.output_spread):
+        notes.assume(
+            "spread",
+            "Requests are all of one length. If yours vary, the p99 to the first token can be three times "
+            "as long: give a request log as --traffic.",
+        )
+    if load.cached_share and not load.prefilled:
+        notes.assume(
+            "cold-requests",
+            f"For percentiles, {COLD_SHARE:.0%} of the tokens that miss the prefix cache are taken to be in "
+            "requests that hit nothing.",
+        )
+
+
+def _note_hits(setup: Setup, notes: Notes) -> None:
+    requests, lost = setup.load.requests(np.asarray(setup.context, float)), setup.server.lost_hit_tokens
+    if requests is None or not setup.drafter or requests.prefix_tokens < 1:
+        return
+    release = f"{get_engine(setup.engine).title} {setup.scenario.engine_version}"
+    if lost == np.inf:
+        notes.warn(
+            "lost-hits",
+            f"In {release}, speculating with this drafter takes a recurrent model's prefix-cache hits to 0, "
+            "so the plan prefills every prompt whole. The current release keeps them.",
+        )
+    elif lost:
+        (notes.warn if lost > _WORTH_A_WARNING * requests.prompt_tokens else notes.assume)(
+            "lost-hits",
+            f"In {release}, speculating computes the last {lost:,.0f} tokens of each prefix-cache hit again, "
+            "which the plan counts. The current release does not.",
+        )
+    if setup.load.cached_share and lost < np.inf:
+        notes.assume(
+            "hits-stay",
+            "The prefix cache is taken to hit as often with speculation. If it only just holds your "
+            "conversations, the drafter's memory evicts some: compare the hit rates.",
+        )
 
 
 def note_slower_requests(chosen: Candidate, notes: Notes) -> None:
@@ -70,6 +139,7 @@ _LEADING = (
     "engine",
 )
 _WORTH_A_BACKEND = 1.05
+_WORTH_A_WARNING = 0.25
 
 
 def note_tile(setup: Setup, tile: Tile, notes: Notes) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from specplan.core import units
@@ -16,12 +17,12 @@ from specplan.core.rows import Row
 from specplan.core.settings import Count, Scenario, as_list
 from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
-from specplan.engines.plan import DraftRange, EngineSettings
+from specplan.engines.plan import EngineSettings
 from specplan.hardware.local import find_gpu
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_target
 from specplan.planning import caveats, explain, training
-from specplan.planning.engine_settings import engine_settings
+from specplan.planning.engine_settings import settings_at
 from specplan.planning.influence import influence
 from specplan.planning.recommendation import (
     Interval,
@@ -37,6 +38,7 @@ from specplan.setup.resolve import deploy, each_drafter
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import taken_lengths
 from specplan.speculation.prediction import Prediction
+from specplan.speculation.round import at
 
 LISTED = ("draft", "method", "gpu")
 _USUAL_LENGTH = 3  # where acceptance is unknown or the plan is 0, the length whose break-even is shown
@@ -68,7 +70,12 @@ class Entry(Record):
     chat_speedup: float | None = None
     """All as in `recommend`."""
     tokens_per_s_per_user: float | None
-    baseline_tokens_per_s_per_user: float
+    baseline_tokens_per_s_per_user: float | None
+    """Each is None for a server that cannot carry the arrivals. So are the speedups, if either cannot."""
+    max_requests_per_s: float | None = None
+    baseline_max_requests_per_s: float | None = None
+    """Under arrivals, the greatest rate that each carries."""
+    overloaded: bool = False
     break_even_accept_length: float
     break_even_at: int
     """The draft length that the break-even is for: the plan's, unless that is 0."""
@@ -81,7 +88,7 @@ class Entry(Record):
 
     @property
     def runs(self) -> bool:
-        return self.fits and self.matches
+        return self.fits and self.matches and not self.overloaded
 
 
 class Comparison(Result):
@@ -95,6 +102,8 @@ class Comparison(Result):
     engine: EngineName | None = None
     tp: int
     batch: int
+    requests_per_s: float | None = None
+    """In place of `batch`."""
     context: int
     with_prefill: bool
     """The load has a shape, so that speeds are of whole requests."""
@@ -175,35 +184,41 @@ def compare(**settings: Any) -> Comparison:
     if any(entry.method is Method.MTP for entry in entries):
         notes = notes.without("eagle-or-mtp")
     # Ranked by the time of a whole request, so that one GPU's entries follow their speedups.
-    on_gpu = {entry.gpu: setup for entry, setup in zip(entries, resolved, strict=True)}
-    plain_s = {gpu: float(setup.predict([]).served.request_s[0]) for gpu, setup in on_gpu.items()}
+    request_s = [
+        at(prediction.served.request_s, prediction.lengths.index(entry.draft_length))
+        for entry, prediction in zip(entries, predictions, strict=True)
+    ]
     ranked = sorted(
         entries,
         key=lambda one: (
             not one.matches,
             not one.fits,
-            one.speedup is None,
+            one.accept_length is None,
+            one.overloaded,
             one.hypothetical,
-            -(one.speedup or 0) / plain_s[one.gpu],
+            -(one.max_requests_per_s or 0) * one.overloaded,
+            request_s[entries.index(one)] if one.accept_length else 0,
         ),
     )
     best, length = ranked[0], ranked[0].draft_length
     first, prediction = resolved[entries.index(best)], predictions[entries.index(best)]
     caveats.note_plan(first, length, notes)
+    if best.fits:
+        caveats.note_arrivals(first, prediction, length, notes)
     # What is assumed of another entry cannot move this one.
     others = {note for setup in resolved for note in setup.notes} - set(first.notes)
     moves = influence(first, prediction, length, on_speed=False)
     leading = caveats.leading_first(Notes(note for note in notes if note not in others), moves)
     leading.extend(notes.without("drafter-choice"))
-    ranges = [DraftRange(first.batch, first.batch, length)]
     return Comparison(
         entries=ranked,
-        engine_settings=engine_settings(first, ranges, is_schedule=False) if best.runs else None,
+        engine_settings=settings_at(first, prediction, length) if best.runs else None,
         working=explain.working(first, prediction, length) if best.runs else None,
         model=target.name,
         engine=first.engine,
         tp=tp,
         batch=resolved[0].batch,
+        requests_per_s=shared.requests_per_s,
         context=resolved[0].context,
         with_prefill=resolved[0].load.has_shape,
         assumptions=leading.assumptions,
@@ -280,7 +295,10 @@ def _entry(
     if not memory.baseline_kv_tokens or memory.host_bytes:
         plain = setup.without_drafter()
         caveats.note_memory(plain, explain.memory(plain, plain.predict([]), 0), notes)
-    saved_gpu_s = 1 / prediction.tokens_per_s_per_gpu[0] - 1 / prediction.tokens_per_s_per_gpu[index]
+    # At a given rate both serve the same tokens, so a drafter saves only in the rate that it could carry.
+    per_gpu, carried = prediction.tokens_per_s_per_gpu, prediction.carried
+    per_gpu = per_gpu / np.minimum(prediction.served.utilization, 1) if prediction.arrivals else per_gpu
+    saved_gpu_s = 1 / per_gpu[0] - 1 / per_gpu[index]
     return Entry(
         method=setup.drafter.method,
         draft=setup.spec.draft.name if setup.spec.draft else None,
@@ -293,8 +311,11 @@ def _entry(
         decode_speedup=plan.decode_speedup,
         decode_speedup_range=plan.decode_speedup_range,
         chat_speedup=explain.chat_speedup(setup, length),
-        tokens_per_s_per_user=plan.speedup and 1 / token_s[index],
-        baseline_tokens_per_s_per_user=1 / token_s[0],
+        tokens_per_s_per_user=1 / token_s[index] if plan.accept_length and carried[index] else None,
+        baseline_tokens_per_s_per_user=1 / token_s[0] if carried[0] else None,
+        max_requests_per_s=explain.most_requests_per_s(prediction, length),
+        baseline_max_requests_per_s=explain.most_requests_per_s(prediction, 0),
+        overloaded=not carried[index if plan.accept_length else 0],
         break_even_accept_length=even.break_even_accept_length,
         break_even_at=even_at,
         fits=memory.fits,

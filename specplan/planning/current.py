@@ -78,6 +78,9 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
             "break_even_batch": explain.break_even_batch(setup, length) if length else None,
         }
     )
+    if chosen.speedup is None:  # a server is overloaded, so the findings are weighed at a fixed batch
+        setup = setup.with_load(requests_per_s=None)
+        prediction = setup.search(also=[length or 0])
     server = _Server(setup, prediction, index, current, now)
     found = sorted(server.findings(), key=lambda one: -one[0])
     if setup is planned:

@@ -18,9 +18,21 @@ from specplan.models.architecture import Architecture, Recurrent, Role
 from specplan.models.sources import hub_gguf, hub_reference
 from specplan.setup.setup import Setup
 from specplan.speculation.lengths import verified_tokens
+from specplan.speculation.prediction import Prediction
 
 _SURE_ROOM = 1.25  # the engine's workspace is only an estimate, so we ask for this margin
 _SPEECH_TYPES = re.compile("whisper|speech|moonshine|asr")
+
+
+def settings_at(setup: Setup, prediction: Prediction, length: int) -> EngineSettings | None:
+    """For one load. Under arrivals, the command lets in as many requests as the prediction did."""
+    if prediction.arrivals is None:
+        return engine_settings(setup, [DraftRange(setup.batch, setup.batch, length)], is_schedule=False)
+    index = prediction.lengths.index(length)
+    most = int(prediction.arrivals.places[index])
+    plan = engine_plan(setup.with_load(batch=most), [DraftRange(most, most, length)], is_schedule=False)
+    carried = prediction.carried[index if prediction.acceptance else 0]
+    return export(setup.engine, plan) if plan and setup.engine and carried else None
 
 
 def engine_settings(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,10 @@ def candidates(prediction: Prediction, lengths: Iterable[int]) -> list[Candidate
     if known:
         values["speedup_range"] = np.transpose(prediction.speedup_range).tolist()
         values["decode_speedup_range"] = np.transpose(prediction.decode_speedup_range).tolist()
+    if prediction.arrivals:  # a speedup needs both servers to keep up
+        both = prediction.carried & prediction.carried[0]
+        for key in [key for key in values if "speedup" in key]:
+            values[key] = [value if kept else None for value, kept in zip(values[key], both, strict=True)]
     rows = dict(zip(prediction.lengths, zip(*values.values(), strict=True), strict=True))
     return [
         Candidate(draft_length=length, **dict(zip(values, rows[length], strict=True))) for length in lengths
@@ -94,6 +98,20 @@ def break_even_batch(setup: Setup, length: int) -> int | None:
         return int(batches[first_loss])
     between = np.array(sorted({*np.linspace(batches[first_loss - 1] + 1, batches[first_loss], 96).round()}))
     return int(between[losses(between).argmax()])
+
+
+def settled(setup: Setup, prediction: Prediction, length: int) -> Setup:
+    """Under arrivals, the setup with the batch that a request finds at `length`, for what is sized by it."""
+    if prediction.arrivals is None:
+        return setup
+    index = prediction.lengths.index(length) if prediction.acceptance else 0
+    return setup.with_load(batch=round(at(prediction.served.running, index)))
+
+
+def most_requests_per_s(prediction: Prediction, length: int) -> float | None:
+    if prediction.arrivals is None or (length and prediction.acceptance is None):
+        return None
+    return at(prediction.arrivals.most_per_s, prediction.lengths.index(length))
 
 
 def memory(setup: Setup, prediction: Prediction, length: int) -> Memory:
@@ -146,25 +164,33 @@ def end_to_end(setup: Setup, prediction: Prediction, chosen: Candidate) -> EndTo
     index = prediction.lengths.index(chosen.draft_length)
 
     def planned(values: Numbers) -> float | None:
-        return None if chosen.speedup is None else at(values, index)
+        return at(values, index) if prediction.acceptance and prediction.carried[index] else None
 
+    def plain(values: Numbers) -> float | None:
+        return at(values, 0) if prediction.carried[0] else None
+
+    first_p99_s, token_p99_s = served.times_at(99)
+    figures: dict[str, Any] = {
+        "request_s": served.request_s,
+        "time_per_token_s": served.time_per_token_s,
+        "time_to_first_token_s": served.time_to_first_token_s,
+        "time_per_token_p99_s": token_p99_s,
+        "time_to_first_token_p99_s": first_p99_s,
+        "tokens_per_s_per_gpu": prediction.tokens_per_s_per_gpu,
+    } | ({"concurrency": served.concurrent} if prediction.arrivals else {})
+    both: dict[str, Any] = {key: planned(values) for key, values in figures.items()}
+    both |= {f"baseline_{key}": plain(values) for key, values in figures.items()}
     held_s = served.request_s * served.running / served.cached  # without the wait for the cache
-    decode_s = served.requests.decoded_tokens * prediction.round_s[0]
     return EndToEnd(
-        prompt_tokens=round(at(served.requests.prompt_tokens, 0)),
+        prompt_tokens=min(setup.load.prompt_tokens or setup.context, setup.context),
         output_tokens=round(served.requests.output_tokens),
-        prefill_s=max(held_s[0] - decode_s, 0),
-        baseline_request_s=served.request_s[0],
-        request_s=planned(served.request_s),
+        prefill_s=plain(np.maximum(held_s - served.requests.decoded_tokens * prediction.round_s, 0)),
         speedup=chosen.speedup,
         speedup_range=chosen.speedup_range,
-        time_per_token_s=planned(served.time_per_token_s),
-        baseline_time_per_token_s=served.time_per_token_s[0],
-        time_to_first_token_s=planned(served.time_to_first_token_s),
-        baseline_time_to_first_token_s=served.time_to_first_token_s[0],
-        tokens_per_s_per_gpu=planned(prediction.tokens_per_s_per_gpu),
-        baseline_tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu[0],
         prefill_gpus=at(served.prefill_gpus, index) if setup.layout.disaggregated else None,
+        max_requests_per_s=most_requests_per_s(prediction, chosen.draft_length),
+        baseline_max_requests_per_s=most_requests_per_s(prediction, 0),
+        **both,
     )
 
 
@@ -187,6 +213,8 @@ def speedup_reason(setup: Setup, prediction: Prediction, length: int) -> str:
     if setup.expectation is None:
         return "No acceptance is published for this method, so only its cost is known."
     best = int(prediction.best())
+    if prediction.arrivals:
+        return _reason_under_arrivals(prediction, length, best)
     if length != prediction.lengths[best]:
         better = f"{prediction.lengths[best]} ({units.times(prediction.speedup[best])})"
         return f"This length was given. A search would choose {better}."
@@ -215,6 +243,18 @@ def speedup_reason(setup: Setup, prediction: Prediction, length: int) -> str:
         f"{start} gives {gain:.1%} more tokens a round for {cost:.1%} more time{tie}. "
         f"The largest part of the extra time is {_steepest_part(prediction, best)}."
     )
+
+
+def _reason_under_arrivals(prediction: Prediction, length: int, best: int) -> str:
+    if length != prediction.lengths[best]:
+        return f"This length was given. A search would choose {prediction.lengths[best]}."
+    if not prediction.carried[best]:
+        return "No length keeps up with the arrivals, and this one carries the most."
+    if not length:
+        return (
+            "At this rate no draft ends requests sooner: the load already uses the arithmetic that it needs."
+        )
+    return "It is the shortest length that ties for the fastest requests, each length at its own concurrency."
 
 
 def _steepest_part(prediction: Prediction, index: int) -> str:

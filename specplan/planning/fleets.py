@@ -1,32 +1,38 @@
-"""The search behind `capacity`: every layout, batch and draft length of one replica on one card."""
+"""The search behind `capacity`: the fewest replicas of each layout and draft length on one card."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from specplan.core.notes import Notes
 from specplan.core.records import Record
 from specplan.cost.device import Array
 from specplan.setup.setup import Setup
-from specplan.speculation.prediction import TIE
+from specplan.speculation.arrivals import Arrivals
+from specplan.speculation.prediction import Mask, Prediction
+from specplan.speculation.round import at
+from specplan.speculation.steady_state import PREFILL_BUSY_SHARE, Served
 
-_LARGEST_BATCH = 16_384
-_BATCH_STEP = 1.03
+HOURS_A_MONTH = 730
+_EMPTIEST = 0.05
+"""No goal is met by replicas that have a request for less than this share of the time."""
+_FULLEST = 0.99
+_COUNTS_AT_ONCE = 6
+_FRONTIER_LOADS = 24
 _FRONTIER_STEP = 1.12
 """Neighbouring points of the frontier differ by about this factor, in one speed or the other."""
 
 
-_Mask = NDArray[np.bool_]
-
-
 class Fleet(Record):
-    """Equal replicas of one server, and what they achieve."""
+    """Equal replicas of one server, among which requests are spread at random, and what they achieve."""
 
     gpu: str
     gpus: int
     """All of them, with those that only prefill."""
+    gpus_range: tuple[int, int | None] | None = None
+    """80%, from our error on this card and the acceptance's. It ends in None if a goal may be missed."""
     prefill_gpus: int
     replicas: int
     tp: int
@@ -35,134 +41,239 @@ class Fleet(Record):
     ep: int
     attention_dp: int
     batch: int
-    """Concurrent requests on one replica."""
+    """The mean number of requests in flight on one replica, rounded up, and at most those that may run."""
     draft_length: int
     time_per_token_s: float
     time_to_first_token_s: float
     tokens_per_s_per_gpu: float
-    """Output tokens. At a given request rate, GPUs that rounding up leaves partly idle count in full."""
+    """Output tokens. The headroom, and GPUs that rounding up leaves partly idle, count in full."""
     cost_per_million_tokens: float | None
     """Dollars for a million output tokens, their prompts included. None with no price."""
+    # A result that an earlier release stored lacks these.
+    cost_per_month: float | None = None
+    requests_per_s: float | None = None
+    """For one replica."""
+    utilization: float | None = None
+    """That rate over the greatest that the replica carries."""
+    time_per_token_p99_s: float | None = None
+    time_to_first_token_p99_s: float | None = None
+    time_per_token_percentile_s: float | None = None
+    """At the `percentile` that was given."""
+    time_to_first_token_percentile_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class OperatingPoints:
-    """Every way to run one replica on a card: a layout, a batch that fits, and a draft length."""
+class Goals(NamedTuple):
+    token_s: float
+    first_token_s: float
+    """Each is infinite where there is no such goal."""
+    percentile: float | None
+    headroom: float
 
-    setups: Sequence[Setup]
-    price: float | None
-    layout: Array
-    """An index into `setups`."""
-    batch: Array
-    length: Array
-    token_s: Array
-    first_token_s: Array
-    tokens_per_s: Array
-    decode_gpus: Array
-    prefill_gpus: Array
+    @property
+    def fullest(self) -> float:
+        return min(1 - self.headroom, _FULLEST)
 
-    def gpus_for(self, demand: float) -> tuple[Array, Array, Array]:
-        """The replicas, prefill GPUs and all GPUs that give `demand` tokens a second."""
-        load = demand / self.tokens_per_s
-        replicas = np.ceil(load)
-        prefill = np.ceil(load * self.prefill_gpus / self.decode_gpus) * self.decode_gpus
-        return replicas, prefill, replicas * self.decode_gpus + prefill
+    def overshoot(self, served: Served) -> Array:
+        """The time over the goal that it is furthest from meeting. At most 1 where all are met."""
+        first_token_s, token_s = served.times_at(self.percentile)
+        return np.maximum(token_s / self.token_s, first_token_s / self.first_token_s)
 
-    def fleet(self, index: int, demand: float | None) -> Fleet:
-        """With no `demand`, one replica at full load, and its share of the prefill GPUs."""
-        setup = self.setups[int(self.layout[index])]
-        layout = setup.layout
-        if demand is None:
-            replicas, prefill = 1.0, np.ceil(self.prefill_gpus[index])
-            per_gpu = self.tokens_per_s[index] / (layout.gpus + self.prefill_gpus[index])
-        else:
-            replicas, prefill, gpus = (values[index] for values in self.gpus_for(demand))
-            per_gpu = demand / gpus
+    def eased(self, factor: float) -> "Goals":
+        return self._replace(token_s=factor * self.token_s, first_token_s=factor * self.first_token_s)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One layout, with its drafter or without. Its arrays follow the draft lengths."""
+
+    setup: Setup
+
+    @cached_property
+    def _alone(self) -> Prediction:
+        return self.predict(1e-9)
+
+    @property
+    def arrivals(self) -> Arrivals:
+        assert self._alone.arrivals
+        return self._alone.arrivals
+
+    @property
+    def runs(self) -> Mask:
+        return self._alone.runs
+
+    def predict(self, requests_per_s: float) -> Prediction:
+        setup = self.setup.with_load(requests_per_s=requests_per_s)
+        return setup.predict(setup.lengths() if setup.drafter else [])
+
+    def prefill_gpus(self, rate: float, goals: Goals) -> Array:
+        """Whole servers of the same layout, which keep the headroom too."""
+        each, gpus = self._alone.served.prefill_gpus / 1e-9, self.setup.layout.gpus
+        return np.asarray(np.ceil(rate * each * max(PREFILL_BUSY_SHARE / goals.fullest, 1) / gpus) * gpus)
+
+    def most_replicas(self, rate: float) -> Array:
+        return np.ceil(rate * self.arrivals.alone_s / _EMPTIEST)
+
+    def fewest_gpus(self, rate: float, goals: Goals, most_gpus: float) -> Array:
+        """Infinite at a length that misses the goals on `most_gpus`."""
+        gpus, prefill = self.setup.layout.gpus, self.prefill_gpus(rate, goals)
+        low = np.ceil(rate / (goals.fullest * self.arrivals.most_per_s))
+        high = np.minimum(np.maximum(self.most_replicas(rate), low), np.floor((most_gpus - prefill) / gpus))
+        found = np.full(low.shape, np.inf)
+        # Times fall as replicas are added, so a few counts at a time narrow down the first that is enough.
+        while (open_ := self.runs & (low <= high)).any():
+            counts = np.ceil(np.geomspace(low, np.maximum(high, low), _COUNTS_AT_ONCE).round(6))
+            met = goals.overshoot(self.arrivals.serve(rate / counts)) <= 1
+            found = np.minimum(found, np.where(met & open_, counts, np.inf).min(axis=0))
+            high = np.minimum(high, found.min() + (prefill[found.argmin()] - prefill) // gpus)
+            low, high = np.where(met, low - 1, counts).max(axis=0) + 1, np.minimum(high, found - 1)
+        return np.asarray(found * gpus + prefill)
+
+    def fleet(self, served: Served, index: int, rate: float, goals: Goals) -> Fleet:
+        """One replica at `rate`, with its share of the prefill GPUs."""
+        layout, prefill = self.setup.layout, at(served.prefill_gpus, index)
+        first_token_p99_s, token_p99_s = served.times_at(99)
+        first_token_s, token_s = served.times_at(goals.percentile)
         return Fleet(
-            gpu=setup.profile.name,
-            gpus=int(replicas * self.decode_gpus[index] + prefill),
-            prefill_gpus=int(prefill),
-            replicas=int(replicas),
+            gpu=self.setup.profile.name,
+            gpus=layout.gpus + int(np.ceil(prefill)),
+            prefill_gpus=int(np.ceil(prefill)),
+            replicas=1,
             tp=layout.tp,
             layer_split=layout.layer_split,
             ep=layout.ep,
             attention_dp=layout.attention_dp,
-            batch=int(self.batch[index]),
-            draft_length=int(self.length[index]),
-            time_per_token_s=self.token_s[index],
-            time_to_first_token_s=self.first_token_s[index],
-            tokens_per_s_per_gpu=per_gpu,
-            cost_per_million_tokens=self.price and 1e6 * self.price / (3600 * per_gpu),
+            batch=int(np.ceil(at(np.minimum(served.concurrent, self.arrivals.places), index))),
+            draft_length=self._alone.lengths[index % len(self._alone.lengths)],
+            time_per_token_s=at(served.time_per_token_s, index),
+            time_to_first_token_s=at(served.time_to_first_token_s, index),
+            tokens_per_s_per_gpu=at(served.tokens_per_s, index) / (layout.gpus + prefill),
+            cost_per_million_tokens=None,
+            requests_per_s=rate,
+            utilization=at(served.utilization, index),
+            time_per_token_p99_s=at(token_p99_s, index),
+            time_to_first_token_p99_s=at(first_token_p99_s, index),
+            time_per_token_percentile_s=goals.percentile and at(token_s, index),
+            time_to_first_token_percentile_s=goals.percentile and at(first_token_s, index),
         )
 
-    def cheapest(self, allowed: _Mask, demand: float | None) -> Fleet | None:
-        """The fewest GPUs among the `allowed` points, and of those the fastest whole request."""
-        indices = np.flatnonzero(allowed)
-        if not indices.size:
-            return None
-        output = self.setups[0].load.output_tokens or 1
-        # As in `recommend`, a longer draft must gain something to be chosen.
-        request_s = self.first_token_s + output * self.token_s * (1 + TIE / 2 * self.length)
-        gpus = self.gpus_for(demand)[2] if demand else self.decode_gpus
-        return self.fleet(indices[np.lexsort((request_s[indices], gpus[indices]))[0]], demand)
 
-    def frontier(self, allowed: _Mask) -> list[Fleet]:
-        """From the fastest for each user to the most tokens for each GPU."""
-        per_gpu = self.tokens_per_s / (self.decode_gpus + self.prefill_gpus)
-        order = np.flatnonzero(allowed)[np.argsort(self.token_s[allowed], kind="stable")]
-        if not order.size:
+def _priced(fleet: Fleet, price: float | None) -> Fleet:
+    if price is None:
+        return fleet
+    per_million = 1e6 * price / (3600 * fleet.tokens_per_s_per_gpu)
+    costs = {"cost_per_million_tokens": per_million, "cost_per_month": fleet.gpus * price * HOURS_A_MONTH}
+    return fleet.model_copy(update=costs)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The layouts of one card that hold a request. Each is costed only when it could be the answer."""
+
+    replicas: Sequence[Replica]
+    price: float | None = None
+
+    @staticmethod
+    def of(setups: Sequence[Setup], price: float | None = None) -> "Search":
+        held = [one for one in setups if one.server.memory.sequences(one.context) >= one.load.streams]
+        return Search([Replica(one) for one in sorted(held, key=lambda one: one.layout.gpus)], price)
+
+    def count(self, rate: float, goals: Goals, *, slower: float = 1, most: float = np.inf) -> int | None:
+        """The fewest GPUs, if they are at most `most`. Every time may be taken as `slower` times as long."""
+        found = None
+        for one in self.replicas:
+            if one.setup.layout.gpus <= most:
+                gpus = one.fewest_gpus(slower * rate, goals.eased(1 / slower), most).min()
+                if np.isfinite(gpus):
+                    found, most = int(gpus), gpus - 1
+        return found
+
+    def accepting_less(self) -> "Search":
+        """At the low end of the acceptance's range."""
+        known = self.replicas[0].setup.expectation if self.replicas else None
+        if not (known and known.spread):
+            return self
+        low = replace(known, curve=known.spread[0])
+        return replace(self, replicas=[Replica(replace(one.setup, expectation=low)) for one in self.replicas])
+
+    def cheapest(self, rate: float, goals: Goals) -> Fleet | None:
+        """The fewest GPUs, and of those the fastest whole request at the length that `recommend` prefers."""
+        if (gpus := self.count(rate, goals)) is None:
+            return None
+        fleets = [self._on(one, gpus, rate, goals) for one in self.replicas if one.setup.layout.gpus <= gpus]
+        tokens = max((self.replicas[0].setup.load.output_tokens or 1) - 1, 1)
+        return min(
+            filter(None, fleets), key=lambda one: one.time_to_first_token_s + tokens * one.time_per_token_s
+        )
+
+    def _on(self, one: Replica, gpus: int, rate: float, goals: Goals) -> Fleet | None:
+        enough, prefill = one.fewest_gpus(rate, goals, gpus) == gpus, one.prefill_gpus(rate, goals)
+        if not enough.any():
+            return None
+        prefill_gpus = int(prefill[enough].min())
+        replicas = (gpus - prefill_gpus) // one.setup.layout.gpus
+        prediction = one.predict(rate / replicas)
+        index = int(prediction.best(enough & (prefill == prefill_gpus)))
+        fleet = one.fleet(prediction.served, index, rate / replicas, goals)
+        per_gpu = replicas * at(prediction.served.tokens_per_s, index) / gpus
+        whole = {
+            "gpus": gpus,
+            "prefill_gpus": prefill_gpus,
+            "replicas": replicas,
+            "tokens_per_s_per_gpu": per_gpu,
+        }
+        return _priced(fleet.model_copy(update=whole), self.price)
+
+    def least_overshoot(self, rate: float | None, goals: Goals) -> tuple[float, Fleet | None]:
+        """On the emptiest replicas that are planned, and the one that comes that near."""
+        least, fleet = np.inf, None
+        for one in self.replicas:
+            rates = rate / one.most_replicas(rate) if rate else _EMPTIEST / one.arrivals.alone_s
+            served = one.arrivals.serve(rates)
+            misses = np.where(one.runs, goals.overshoot(served), np.inf)
+            if misses[index := int(misses.argmin())] < least:
+                least, fleet = (
+                    misses[index],
+                    _priced(one.fleet(served, index, rates[index], goals), self.price),
+                )
+        return float(least), fleet
+
+    def frontier(self, goals: Goals) -> list[Fleet]:
+        """Single replicas, from the fastest for each user to the most tokens for each GPU."""
+        loaded, columns = [], []
+        for place, one in enumerate(self.replicas):
+            fullest = goals.fullest * one.arrivals.most_per_s
+            # They crowd towards both ends, where one speed or the other changes fastest.
+            shares = np.linspace(0, 1, _FRONTIER_LOADS // 2 + 1)[1:, None]
+            emptiest = np.minimum(0.5 / one.arrivals.alone_s, fullest * shares[0])
+            rates = np.vstack([np.geomspace(emptiest, fullest / 2, len(shares)), fullest * (1 + shares) / 2])
+            served = one.arrivals.serve(rates)
+            per_gpu = served.tokens_per_s / (one.setup.layout.gpus + served.prefill_gpus)
+            indices = np.arange(rates.size).reshape(rates.shape)
+            wanted = one.runs & (np.greater(indices[0], 0) == bool(one.setup.drafter))
+            values = np.stack([place + 0 * rates, indices, rates, served.time_per_token_s, per_gpu])
+            loaded.append(served)
+            columns.append(values[..., wanted].reshape(len(values), -1))
+        if not any(column.size for column in columns):
             return []
-        record = np.maximum.accumulate(per_gpu[order])
-        front = order[np.append(True, record[1:] > record[:-1])]
+        points = np.hstack(columns)
+        points = points[:, np.argsort(points[3], kind="stable")]
+        record = np.maximum.accumulate(points[4])
+        front = points[:, np.append(True, record[1:] > record[:-1])]
         # Both speeds change monotonically along the front, so their product measures the distance on it.
-        steps = np.floor(np.log(per_gpu[front] * self.token_s[front]) / np.log(_FRONTIER_STEP**2))
-        shown = front[np.append(steps[1:] > steps[:-1], True)]
-        return [self.fleet(index, None) for index in dict.fromkeys([front[0], *shown])]
+        steps = np.floor(np.log(front[3] * front[4]) / np.log(_FRONTIER_STEP**2))
+        shown = np.append(steps[1:] > steps[:-1], True) | (np.arange(len(steps)) == 0)
+        return [
+            _priced(self.replicas[int(place)].fleet(loaded[int(place)], int(index), rate, goals), self.price)
+            for place, index, rate in front[:3, shown].T
+        ]
 
     def setup_of(self, fleet: Fleet) -> Setup:
-        """One of its replicas."""
-        wanted = fleet.tp, fleet.ep, fleet.attention_dp, fleet.draft_length > 0
-        return next(
-            one.with_load(batch=fleet.batch)
-            for one in self.setups
-            if (one.layout.tp, one.layout.ep, one.layout.attention_dp, one.drafter is not None) == wanted
+        """One of its replicas, at its share of the rate."""
+        setup = next(
+            one.setup
+            for one in self.replicas
+            if all(
+                getattr(one.setup.layout, key) == getattr(fleet, key) for key in ("tp", "ep", "attention_dp")
+            )
         )
-
-
-def operating_points(setups: Sequence[Setup], price: float | None, notes: Notes) -> OperatingPoints | None:
-    """None, with a warning, where no layout holds one request."""
-    steps = np.arange(np.log(_LARGEST_BATCH) / np.log(_BATCH_STEP))
-    all_batches = np.unique(np.round(_BATCH_STEP**steps))
-    columns = []
-    for index, setup in enumerate(setups):
-        room = setup.server.memory.sequences(setup.context) // setup.load.streams
-        # Requests in prefill elsewhere take no room.
-        most = min(_LARGEST_BATCH if setup.layout.disaggregated and room else room, _LARGEST_BATCH)
-        if not most:
-            continue
-        batches = np.append(all_batches[all_batches < most], most)
-        prediction = setup.predict(setup.lengths() if setup.drafter else [], batches)
-        served = prediction.served
-        values = np.broadcast_arrays(
-            index,
-            served.concurrent,
-            prediction.lengths,
-            served.time_per_token_s,
-            served.time_to_first_token_s,
-            served.tokens_per_s,
-            setup.layout.gpus,
-            served.prefill_gpus,
-        )
-        # Plain decoding has setups of its own.
-        wanted = prediction.runs & (np.greater(prediction.lengths, 0) == bool(setup.drafter))
-        columns.append(np.stack(values)[:, wanted])
-    if not any(column.size for column in columns):
-        largest = max(setups, key=lambda one: one.layout.gpus)
-        notes.warn(
-            "weights-too-large",
-            f"{largest.target.name} and one request of {largest.context:,} tokens do not fit on "
-            f"{largest.layout.gpus} × {largest.profile.name}. Quantise it (--weight-dtype), raise "
-            "--tp or choose a larger GPU.",
-        )
-        return None
-    return OperatingPoints(setups, price, *np.hstack(columns))
+        return setup.with_load(requests_per_s=fleet.requests_per_s)

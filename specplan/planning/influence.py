@@ -78,4 +78,5 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
         "memory-fraction": log(max(filled, _NEARLY_FULL) / _NEARLY_FULL),
         "request-rate": _SPARE_GPUS,
         "headroom": _SPARE_GPUS,
+        "no-hits": -log(decoding + (1 - decoding) / _LONGER_PROMPT),
     }

@@ -7,11 +7,10 @@ from specplan.core.inline_config import InlineConfig
 from specplan.core.keywords import takes
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.engines.plan import DraftRange
 from specplan.engines.table import get_engine
 from specplan.planning import caveats, explain
 from specplan.planning.ceiling import ceiling, hardware_reason, ridge_for, tile_for
-from specplan.planning.engine_settings import engine_settings
+from specplan.planning.engine_settings import settings_at
 from specplan.planning.influence import influence
 from specplan.planning.recommendation import MethodGain, Recommendation
 from specplan.planning.roofline import roofline
@@ -41,12 +40,15 @@ def recommend(**settings: Any) -> Recommendation:
 
 
 def recommend_for(setup: Setup) -> Recommendation:
-    scenario, drafter, ridge = setup.scenario, setup.drafter, ridge_for(setup)
+    scenario, drafter = setup.scenario, setup.drafter
+    if setup.load.requests_per_s and not drafter:
+        setup = explain.settled(setup, setup.predict([]), 0)
     if drafter:
         length, prediction = setup.choose(also=taken_lengths(setup.server, _LONGEST_TILE_SHOWN + 1))
     else:
         length, prediction = _longest_suited(setup)
-    index = prediction.lengths.index(length)
+    setup = explain.settled(setup, prediction, length)
+    index, ridge = prediction.lengths.index(length), ridge_for(setup)
     tile, memory = (
         tile_for(setup, round(prediction.verified[index])),
         explain.memory(setup, prediction, length),
@@ -65,6 +67,7 @@ def recommend_for(setup: Setup) -> Recommendation:
     caveats.note_tile(setup, tile, notes)
     if memory.fits:
         caveats.note_slower_requests(chosen, notes)
+        caveats.note_arrivals(setup, prediction, length, notes)
     moves = influence(setup, prediction, length, on_speed=not drafter)
 
     current, findings, measured = None, [], None
@@ -74,7 +77,6 @@ def recommend_for(setup: Setup) -> Recommendation:
         (current, findings, notes), measured = running.assess(setup, notes), running.measured(setup)
 
     drafting = length or next(iter(prediction.lengths[1:]), 0)
-    ranges = [DraftRange(setup.batch, setup.batch, length)]
     return Recommendation(
         draft_length=length,
         basis="speedup" if drafter else "hardware",
@@ -96,7 +98,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         breakdown=explain.breakdown(prediction, length),
         baseline_breakdown=explain.breakdown(prediction, 0),
         break_even_batch=explain.break_even_batch(setup, drafting)
-        if setup.expectation and drafting
+        if setup.expectation and drafting and not prediction.arrivals
         else None,
         memory=memory,
         method=drafter.method if drafter else None,
@@ -111,7 +113,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         current=current,
         findings=findings,
         measured=measured,
-        engine_settings=engine_settings(setup, ranges, is_schedule=False) if memory.fits else None,
+        engine_settings=settings_at(setup, prediction, length) if memory.fits else None,
         bench_command=_bench_command(setup),
         model=setup.target.name,
         gpu=setup.profile.name,
@@ -187,6 +189,7 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
             tp=drafting.layout.tp,
             gpus=drafting.layout.gpus,
             fits=prediction.fits_with_drafter[index],
+            max_requests_per_s=explain.most_requests_per_s(prediction, length),
         )
         gains.append(gain)
     return sorted(gains, key=lambda gain: (not gain.fits, -(gain.speedup or 0))) if listed else gains

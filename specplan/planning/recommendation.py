@@ -137,16 +137,21 @@ class MethodGain(Record):
     gpus: int | None = None
     """Those that this method is planned on, which may be more than the model needs alone."""
     fits: bool | None = None
+    max_requests_per_s: float | None = None
 
 
 class EndToEnd(Record):
-    """One request among `batch` concurrent ones, whose prompts are prefilled between its tokens."""
+    """One request among others, whose prompts are prefilled between its tokens.
+
+    A server that cannot carry the arrivals has no times.
+    """
 
     prompt_tokens: int
+    """With those that hit the prefix cache."""
     output_tokens: int
-    prefill_s: float
+    prefill_s: float | None
     """What prefill adds to a request without speculation: its own prompt's, and the others'."""
-    baseline_request_s: float
+    baseline_request_s: float | None
     request_s: float | None
     speedup: float | None
     """Of the whole request, its waits included."""
@@ -155,13 +160,25 @@ class EndToEnd(Record):
     time_per_token_s: float | None = None
     baseline_time_per_token_s: float | None = None
     time_to_first_token_s: float | None = None
-    """With the wait for room in the KV cache."""
+    """As the client sees it: the front end, the steps that it misses, any queue, and the prefill."""
     baseline_time_to_first_token_s: float | None = None
+    time_per_token_p99_s: float | None = None
+    """Of the requests, each taken at its own mean."""
+    baseline_time_per_token_p99_s: float | None = None
+    time_to_first_token_p99_s: float | None = None
+    baseline_time_to_first_token_p99_s: float | None = None
     tokens_per_s_per_gpu: float | None = None
     """Output tokens. GPUs that only prefill are counted."""
     baseline_tokens_per_s_per_gpu: float | None = None
     prefill_gpus: float | None = None
     """The further GPUs that a disaggregated deployment needs."""
+    # These are for a load that is given as `requests_per_s`.
+    concurrency: float | None = None
+    """The mean number of requests in flight."""
+    baseline_concurrency: float | None = None
+    max_requests_per_s: float | None = None
+    """The greatest rate that the server carries."""
+    baseline_max_requests_per_s: float | None = None
 
 
 class Current(Record):
@@ -315,7 +332,24 @@ class Recommendation(Result):
 
     @property
     def failure(self) -> str | None:
-        return self.obstacle or (None if self.memory.fits else "This setup does not fit in memory.")
+        if self.obstacle or not self.memory.fits:
+            return self.obstacle or "This setup does not fit in memory."
+        return "This server cannot carry the request rate." if self.overloaded else None
+
+    @property
+    def overloaded(self) -> bool:
+        request, rate = self.end_to_end, self.scenario.requests_per_s
+        most = request and (request.max_requests_per_s or request.baseline_max_requests_per_s)
+        return bool(rate and most and rate >= most)
+
+    @property
+    def at_fixed_batch(self) -> Scenario:
+        """The scenario with its arrivals replaced by the requests that they keep in flight."""
+        request = self.end_to_end
+        if not (request and self.scenario.requests_per_s):
+            return self.scenario
+        batch = max(round(request.concurrency or request.baseline_concurrency or 1), 1)
+        return self.scenario.model_copy(update={"requests_per_s": None, "batch": batch})
 
     def _table(self, data: Row) -> list[Row]:
         return [one if one["fits"] else without_speeds(one) for one in data["methods"]] or data["candidates"]

@@ -12,7 +12,7 @@ from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
-from specplan.core.settings import Count, Scenario
+from specplan.core.settings import ARRIVAL_KEYS, Count, Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.engines.table import get_engine
@@ -34,6 +34,8 @@ _NEVER = 1e-9
 
 
 class ScheduleSettings(Scenario):
+    takes_arrivals = False
+
     max_batch: Count = Field(256, ge=1, le=4096, description="The largest batch to plan for.")
     max_time_per_token_ms: float | None = Field(
         None, gt=0, description="A latency goal. Adds the largest batch that meets it."
@@ -177,7 +179,7 @@ class _Sweep:
         )
 
 
-@takes(ScheduleSettings)
+@takes(ScheduleSettings, without=ARRIVAL_KEYS)
 def schedule(**settings: Any) -> Schedule:
     """The best draft length for each range of batch sizes.
 

@@ -4,7 +4,7 @@ from specplan.core import units
 from specplan.planning.compare import Comparison, Entry
 from specplan.render.detail import Detail, ending, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_engine_settings
-from specplan.render.phrases import drafter_name, gain_text, host_text, lead_text, scope
+from specplan.render.phrases import drafter_name, gain_text, host_text, lead_text, load_text, rate_text, scope
 from specplan.render.terminal import Page, gpus, rounded
 from specplan.render.working import show_working
 
@@ -16,7 +16,8 @@ def print_comparison(result: Comparison, explain: bool = True) -> None:
     if any(one.decode_speedup and not one.speedup for one in result.entries):
         result = _for_decoding_alone(result)
     best, engine = result.entries[0], f", {result.engine}" if result.engine else ""
-    subject = f"{result.model}{host_text(result.working)}{engine}, batch {result.batch}"
+    load = load_text(result.batch, result.requests_per_s)
+    subject = f"{result.model}{host_text(result.working)}{engine}, {load}"
 
     def show(page: Page, detail: Detail) -> None:
         page.text(_headline(result), "bold")
@@ -26,7 +27,7 @@ def print_comparison(result: Comparison, explain: bool = True) -> None:
         show_warnings(page, result.warnings, detail)
         if result.engine_settings:
             show_engine_settings(page, result.engine_settings, detail)
-        elif best.runs and best.speedup and best.draft_length and not result.engine:
+        elif best.runs and best.accept_length and best.draft_length and not result.engine:
             page.heading(ADD_ENGINE)
         if detail.full:
             for gpu in dict.fromkeys(entry.gpu for entry in result.entries):
@@ -56,13 +57,19 @@ def _headline(result: Comparison) -> str:
         return "None of these can work: see the warnings below"
     if not best.fits:
         return "Nothing here fits in memory"
+    name = f"{best.draft or best.method}{' (hypothetical)' * best.hypothetical} on {_cards(result, best)}"
+    if best.overloaded:
+        most = rate_text(best.max_requests_per_s or best.baseline_max_requests_per_s or 0)
+        how = name if best.draft_length else f"plain decoding on {_cards(result, best)}"
+        return f"None of these can carry the rate. The most is {most}, with {how}"
+    if best.speedup is None and best.tokens_per_s_per_user:
+        return f"Fastest: {name} at length {best.draft_length}. Plain decoding cannot carry the rate"
     if best.speedup is None:
         return f"Acceptance is unknown: here is what each needs to break even{alone}"
     if best.draft_length == 0:
         return f"Fastest: plain decoding on {_cards(result, best)}{alone}"
     return (
-        f"Fastest: {best.draft or best.method}{' (hypothetical)' if best.hypothetical else ''} on "
-        f"{_cards(result, best)} at length {best.draft_length}, "
+        f"Fastest: {name} at length {best.draft_length}, "
         f"{gain_text(best.speedup, best.speedup_range, result.with_prefill, best.chat_speedup)}"
         f"{'. Plain decoding is faster' if best.speedup < 1 else ''}"
     )
@@ -92,7 +99,7 @@ def _show_entries(page: Page, result: Comparison, entries: list[Entry], detail: 
     plain = {
         one.gpu: f"{rounded(one.baseline_tokens_per_s_per_user)} on {_cards(result, one)}"
         for one in entries
-        if one.runs
+        if one.runs and one.baseline_tokens_per_s_per_user
     }
     several = len({one.gpu for one in entries}) > 1
     after = ", after the first token and" if result.with_prefill else ""
@@ -101,14 +108,26 @@ def _show_entries(page: Page, result: Comparison, entries: list[Entry], detail: 
         if plain
         else f"On {' or '.join(dict.fromkeys(_cards(result, one) for one in entries))}"
     )
-    _show_table(page, [one for one in entries if one.runs and one.speedup], several, detail)
+    _show_table(page, [one for one in entries if one.runs and one.tokens_per_s_per_user], several, detail)
 
     def name(one: Entry) -> str:
         return drafter_name(one.draft or one.method, _NAME_COLUMNS) + (f" on {one.gpu}" if several else "")
 
     others = {
         "With no published acceptance, the tokens a round that break even": [
-            f"{name(one)} {_needs(one)}" for one in entries if one.runs and not one.speedup
+            f"{name(one)} {_needs(one)}" for one in entries if one.runs and not one.accept_length
+        ],
+        "Cannot carry the rate, with the most that each can": [
+            *dict.fromkeys(
+                f"plain decoding{f' on {one.gpu}' * several} {rate_text(most)}"
+                for one in entries
+                if (most := one.baseline_max_requests_per_s) and not one.baseline_tokens_per_s_per_user
+            ),
+            *(
+                f"{name(one)} {rate_text(most)}"
+                for one in entries
+                if one.overloaded and one.draft_length and one.fits and (most := one.max_requests_per_s)
+            ),
         ],
         "No room for the weights and this batch's KV cache": [
             name(one) for one in entries if one.matches and not one.fits
@@ -130,7 +149,9 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
     if not entries:
         return
     rates = [one.tokens_per_s_per_user or 0 for one in entries]
-    bars = rates if several else [one.speedup or 0 for one in entries]
+    bars = (
+        rates if several or not all(one.speedup for one in entries) else [one.speedup or 0 for one in entries]
+    )
     name_columns = _NAME_COLUMNS - 10 * (several or detail.full)
     columns = {
         "drafter": [
@@ -138,8 +159,10 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
         ],
         "GPU": [ending(one.gpu, _GPU_COLUMNS) * several for one in entries],
         "length": [str(one.draft_length) for one in entries],
-        "speedup": [units.times(one.speedup or 1) for one in entries],
-        "80% range": ["{:.1f}-{:.1f}".format(*one.speedup_range or (1, 1)) for one in entries],
+        "speedup": [units.times(one.speedup) if one.speedup else "" for one in entries],
+        "80% range": [
+            "{:.1f}-{:.1f}".format(*one.speedup_range) if one.speedup_range else "" for one in entries
+        ],
         "chat": [units.times(one.chat_speedup) if one.chat_speedup else "" for one in entries],
         "tok/s": [rounded(rate) for rate in rates],
     }
@@ -161,7 +184,7 @@ def _show_training(page: Page, result: Comparison) -> None:
             entry.gpu,
             units.count(entry.training.parameters),
             rounded(entry.training.gpu_hours),
-            _payback(entry.training.payback_tokens, entry.speedup),
+            _payback(entry.training.payback_tokens, entry.accept_length),
         )
         for entry in result.entries
         if entry.training and entry.runs
@@ -171,7 +194,7 @@ def _show_training(page: Page, result: Comparison) -> None:
         page.table(("drafter", "GPU", "params", "GPU-hours", "tokens"), rows, "<<>>>")
 
 
-def _payback(tokens: float | None, speedup: float | None) -> str:
+def _payback(tokens: float | None, accept_length: float | None) -> str:
     if tokens:
         return units.count(tokens)
-    return "never" if speedup else "?"
+    return "never" if accept_length else "?"

@@ -20,6 +20,18 @@ def gain_text(speedup: float, interval: Interval | None, whole_requests: bool, c
     return f"{units.times(speedup)} {scope(whole_requests)}{doubt}{on_chat}"
 
 
+def rate_text(requests_per_s: float) -> str:
+    return f"{rounded(requests_per_s) if requests_per_s >= 100 else f'{requests_per_s:.3g}'} requests/s"
+
+
+def load_text(batch: int, requests_per_s: float | None) -> str:
+    return rate_text(requests_per_s) if requests_per_s else f"batch {batch}"
+
+
+def prompt_text(tokens: int, cached_share: float | None) -> str:
+    return f"{tokens:,} tokens in" + (f" ({cached_share:.0%} cached)" if cached_share else "")
+
+
 def host_text(working: Working | None) -> str:
     needed = working and working.memory.host_bytes
     return f", {units.size(needed)} of the host's RAM" if needed else ""

@@ -1,5 +1,7 @@
 """A recommendation as a terminal page: the answer, its evidence, and what it rests on."""
 
+from collections.abc import Callable
+
 from specplan.core import units
 from specplan.core.names import Workload
 from specplan.planning.ceiling import limit_arithmetic
@@ -14,7 +16,10 @@ from specplan.render.phrases import (
     gain_text,
     host_text,
     lead_text,
+    load_text,
     marked,
+    prompt_text,
+    rate_text,
     scope,
     span,
     traffic_field,
@@ -35,11 +40,13 @@ def print_recommendation(result: Recommendation, explain: bool = True) -> None:
         if result.speedup and not result.failure:
             page.text(_meaning(result))
         show_measured(page, result, detail)
+        if result.scenario.requests_per_s and not result.failure:
+            show_latencies(page, result)
         show_findings(page, result, detail)
         show_warnings(page, result.warnings, detail)
         show_what_to_do(page, result, detail)
         if result.basis == "speedup" and not result.failure and detail.body:
-            (_show_chart if result.speedup else show_break_even)(page, result, detail)
+            (_show_chart if result.acceptance else show_break_even)(page, result, detail)
         if detail.full:
             show_reasons(page, result)
         show_assumptions(page, result.assumptions, detail)
@@ -50,12 +57,17 @@ def print_recommendation(result: Recommendation, explain: bool = True) -> None:
 def headline(result: Recommendation) -> str:
     length, whole = result.draft_length, result.end_to_end is not None
     alone = "" if whole else f" ({scope(whole)})"
+    if result.overloaded and result.memory.fits and not result.obstacle:
+        return _overloaded(result)
     if result.basis == "hardware":
         return _ceiling(result) + alone
     if result.obstacle:
         return "This setup cannot work: see the warning below"
     if not result.memory.fits:
         return _does_not_fit(result)
+    if result.speedup is None and result.acceptance:
+        without = f"plain decoding cannot carry {rate_text(result.scenario.requests_per_s or 0)}"
+        return marked(f"Draft {counted(length, 'token')}: {without}", result.hypothetical)
     if result.speedup is None:
         return f"Acceptance is unknown for {result.method}: here is what it needs to break even{alone}"
     if length == 0:
@@ -70,13 +82,46 @@ def headline(result: Recommendation) -> str:
     return marked(f"{what}: {gain}{verdict}", result.hypothetical)
 
 
+def _overloaded(result: Recommendation) -> str:
+    request, length = result.end_to_end, result.draft_length
+    assert request
+    text = f"This server cannot carry {rate_text(result.scenario.requests_per_s or 0)}: the most is "
+    plain = f"{rate_text(request.baseline_max_requests_per_s or 0)} without speculation"
+    if not (length and request.max_requests_per_s):
+        return text + plain
+    return f"{text}{rate_text(request.max_requests_per_s)} at draft length {length}, and {plain}"
+
+
+def show_latencies(page: Page, result: Recommendation) -> None:
+    """Both servers side by side. One that cannot carry the arrivals has only the most that it can."""
+    sides = {f"draft {result.draft_length}": ""} if result.draft_length and result.acceptance else {}
+    sides["plain"] = "baseline_"
+
+    def column(key: str, text: Callable[[float], str] = units.seconds) -> list[str]:
+        values = (getattr(result.end_to_end, side + key) for side in sides.values())
+        return ["" if value is None else text(value) for value in values]
+
+    page.verbatim()
+    columns = {
+        "server": list(sides),
+        "per token": column("time_per_token_s"),
+        "p99": column("time_per_token_p99_s"),
+        "to first": column("time_to_first_token_s"),
+        " p99": column("time_to_first_token_p99_s"),
+        "in flight": column("concurrency", rounded),
+        "most req/s": column("max_requests_per_s", lambda most: rate_text(most).split()[0]),
+    }
+    show_table(page, columns)
+
+
 def _ceiling(result: Recommendation) -> str:
     length, tile = result.draft_length, result.tile
     if result.scenario.draft_length is not None:
         return f"Draft length {length}, as given, on the hardware basis"
     if tile.of == "attention" and tile.packs and tile.group_size == 1 and length == tile.draft_length:
         return f"The attention tile does not limit this model: {tile_arithmetic(tile)}"
-    ridge = f"the ridge, past which batch {result.scenario.batch} is compute-bound"
+    batch = "this load" if result.scenario.requests_per_s else f"batch {result.scenario.batch}"
+    ridge = f"the ridge, past which {batch} is compute-bound"
     limit = tile_arithmetic(tile) if length == tile.draft_length else ridge
     return f"Draft at most {counted(length, 'token')}: {limit}"
 
@@ -99,7 +144,7 @@ def subject(result: Recommendation) -> str:
     engine = f", {scenario.engine}" if scenario.engine else ""
     return (
         f"{result.model}{drafter} on {gpus(result.gpus, result.gpu)}{host_text(result.working)}{engine}, "
-        f"batch {scenario.batch}, context {scenario.context:,}"
+        f"{load_text(scenario.batch, scenario.requests_per_s)}, context {scenario.context:,}"
     )
 
 
@@ -117,9 +162,10 @@ def _meaning(result: Recommendation) -> str:
     if not result.draft_length:
         return result.reason
     text = ""
-    if request and request.request_s:
+    if request and request.request_s and request.baseline_request_s:
         text = (
-            f"A request of {request.prompt_tokens:,} tokens in and {request.output_tokens:,} out takes "
+            f"A request of {prompt_text(request.prompt_tokens, result.scenario.cached_share)} and "
+            f"{request.output_tokens:,} out takes "
             f"{units.seconds(request.request_s)}, against {units.seconds(request.baseline_request_s)}."
         )
     elif rates:
@@ -135,14 +181,17 @@ def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -
     elif result.engine_settings and not result.failure:
         show_engine_settings(page, result.engine_settings, detail)
         if detail.full:
-            show_launch_step(page, result.scenario, result.method)
-    elif result.speedup and result.draft_length and not (result.failure or result.scenario.engine):
+            show_launch_step(page, result.at_fixed_batch, result.method)
+    elif result.acceptance and result.draft_length and not (result.failure or result.scenario.engine):
         page.heading(ADD_ENGINE)
     if detail.full and result.bench_command and not result.failure:
         show_bench_step(page, result.bench_command, result.scenario.gpu or result.gpu)
 
 
 def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
+    if result.overloaded:
+        _show_most_carried(page, result)
+        return
     # A plan of version 1 has its methods' speedups only for decoding alone.
     whole = result.end_to_end is not None and all(gain.speedup for gain in result.methods)
     gains = [gain.model_copy(update={} if whole else _decoding(gain)) for gain in result.methods]
@@ -174,6 +223,17 @@ def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
         gain and gain.draft_length > result.draft_length for gain in held
     ):
         page.text("Tokens past the ceiling cost more, but can still pay if enough are accepted.", prefix="  ")
+
+
+def _show_most_carried(page: Page, result: Recommendation) -> None:
+    rows = [
+        (str(gain.method), f"{rate_text(gain.max_requests_per_s)} on {gpus(gain.gpus or 1, result.gpu)}")
+        for gain in result.methods
+        if gain.fits and gain.draft_length and gain.max_requests_per_s
+    ]
+    if rows:
+        page.heading("With --method, at typical published acceptance, the most is")
+        page.fields(rows)
 
 
 def _decoding(gain: MethodGain) -> dict[str, object]:
@@ -261,7 +321,7 @@ def show_reasons(page: Page, result: Recommendation) -> None:
         fields.append(("Tile", f"{tile_arithmetic(tile)}. {_tile_text(tile)}"))
     if result.acceptance:
         fields.append(("Acceptance", acceptance_text(result.acceptance)))
-    if result.speedup is not None:
+    if result.speedup is not None and not result.scenario.requests_per_s:
         fields.append(("Break-even", _break_even_text(result)))
     page.fields([*fields, *_request_fields(result)])
     show_working(page, result.working)
@@ -297,11 +357,15 @@ def memory_text(result: Recommendation) -> str:
 
 def _request_fields(result: Recommendation) -> list[tuple[str, str]]:
     request = result.end_to_end
-    if request is None:
-        return []
+    if request is None or request.baseline_request_s is None:
+        return traffic_field(result.traffic)
     label = "Per image" if result.scenario.workload is Workload.IMAGE else "End to end"
     fields = [(label, _request_text(request))]
-    if plain := request.baseline_tokens_per_s_per_gpu:
+    first_s = request.time_to_first_token_p99_s or request.baseline_time_to_first_token_p99_s
+    token_s = request.time_per_token_p99_s or request.baseline_time_per_token_p99_s
+    if first_s and token_s and not result.scenario.requests_per_s:
+        fields.append(("p99", f"{units.seconds(token_s)} per token, {units.seconds(first_s)} to the first"))
+    if (plain := request.baseline_tokens_per_s_per_gpu) and not result.scenario.requests_per_s:
         planned = result.draft_length and request.tokens_per_s_per_gpu
         gain = f", and {rounded(planned)} with it" if planned else ""
         more = (
@@ -313,8 +377,8 @@ def _request_fields(result: Recommendation) -> list[tuple[str, str]]:
 
 def _request_text(request: EndToEnd) -> str:
     plain = (
-        f"{units.seconds(request.baseline_request_s)} without speculation, of which "
-        f"{units.seconds(request.prefill_s)} is prefill "
+        f"{units.seconds(request.baseline_request_s or 0)} without speculation, of which "
+        f"{units.seconds(request.prefill_s or 0)} is prefill "
         f"({request.prompt_tokens:,} tokens in, {request.output_tokens:,} out)"
     )
     if request.request_s is None or request.request_s == request.baseline_request_s:

@@ -56,7 +56,7 @@ def _request_sums(request: EndToEnd, drafts: bool) -> list[tuple[str, str]]:
             "carry other requests' prompts"
         )
         sums.insert(0, ("A request", rule))
-    if drafts and request.request_s:
+    if drafts and request.request_s and request.baseline_request_s:
         times = request.baseline_request_s, request.request_s
         ratio = worked("{} s / {} s", lambda plain, planned: units.times(plain / planned), *times)
         sums.append(("Speedup", f"plain request / speculating = {ratio}"))

@@ -123,7 +123,8 @@ def _corrected(
         return spec, load
     drafting = speculation_now(inputs)
     if timing.running:
-        now = now.with_load(batch=min(max(round(timing.running * now.layout.attention_dp), 1), MAX_BATCH))
+        batch = min(max(round(timing.running * now.layout.attention_dp), 1), MAX_BATCH)
+        now = now.with_load(batch=batch, requests_per_s=None)
     elif not (
         "batch" in scenario.model_fields_set or scenario.requests_per_s or activity.running or now.batch > 1
     ):

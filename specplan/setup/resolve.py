@@ -111,8 +111,6 @@ def _lacks_drafter(inputs: Inputs) -> bool:
 
 def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
     notes = inputs.notes.copy()
-    if inputs.scenario.requests_per_s:
-        raise SpecplanError("Only capacity takes requests_per_s: give --batch.")
     spec, load = specify(inputs, notes, needs_method=needs_method)
     if inputs.is_measured:
         from specplan.setup.measured import as_measured
@@ -123,7 +121,7 @@ def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
     return _setup(inputs, spec, layout, load, notes)
 
 
-def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
+def each_layout(inputs: Inputs, *, with_plain: bool = True) -> tuple[list[DraftingSetup], list[Setup]]:
     """One request on every layout that the engine starts: with the drafter, and for plain decoding.
 
     A measured time corrects them all. A logged KV capacity holds for one layout, which it then fixes.
@@ -154,7 +152,7 @@ def each_layout(inputs: Inputs) -> tuple[list[DraftingSetup], list[Setup]]:
         return setups
 
     drafting = [setup for setup in started(spec) if isinstance(setup, DraftingSetup)]
-    return drafting, started(replace(spec, draft=None, drafter=None))
+    return drafting, started(replace(spec, draft=None, drafter=None)) if with_plain else []
 
 
 def specify(inputs: Inputs, notes: Notes, *, needs_method: bool) -> tuple[ServerSpec, Load]:

@@ -113,8 +113,10 @@ class Setup:
     def settings(self) -> Scenario:
         """For a result: the scenario with the engine, the load and any GPUs that other inputs set."""
         load, spec, layout = self.load, self.spec, self.layout
-        settled: dict[str, Any] = {"engine": self.engine, "batch": self.batch, "context": self.context}
+        settled: dict[str, Any] = {"engine": self.engine, "context": self.context}
+        settled["batch"] = 1 if load.requests_per_s else self.batch
         settled |= {"prompt_tokens": load.prompt_tokens, "output_tokens": load.output_tokens}
+        settled["cached_share"] = load.cached_share or self.scenario.cached_share
         settled |= {"workload": workload_of(self.inputs), "layer_split": layout.layer_split}
         if (spec.tp or spec.instance_gpus) and layout.layer_split == 1:
             settled["tp"] = layout.tp
@@ -141,7 +143,7 @@ class Setup:
         self, lengths: Iterable[int], batch: Numbers | None = None, context: Numbers | None = None
     ) -> Prediction:
         """`batch` and `context` default to the load's. Arrays of them give the result's first axes."""
-        load = self.load if batch is None else replace(self.load, batch=batch)
+        load = self.load if batch is None else replace(self.load, batch=batch, requests_per_s=None)
         load = load if context is None else replace(load, context=context)
         return predict(self.server, load, lengths, self.expectation)
 

@@ -10,10 +10,11 @@ from specplan.cost import memory
 from specplan.cost.budget import Footprint
 from specplan.cost.device import Numbers
 from specplan.cost.placement import Placement
-from specplan.models.architecture import Architecture
+from specplan.models.architecture import Architecture, Recurrent
 from specplan.speculation.drafter import Drafter, Held
 
 _NEARLY_EQUAL_COUNTS = 1.5
+_BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,13 @@ class MemoryUse:
         if budget.state_share is None or not np.any(states):
             return entries, states
         return entries / (1 - budget.state_share), states / budget.state_share
+
+
+def hit_block_tokens(placement: Placement, model: Architecture) -> float:
+    """Tokens in a block of a paged cache. With recurrent layers, a layer's block is as large as a state."""
+    sizes = {kind: size for kind, _, size in memory.cached_layers(placement, model, _BLOCK_TOKENS)}
+    states = (memory.state_bytes(placement, block) for block in model.blocks if isinstance(block, Recurrent))
+    return _BLOCK_TOKENS * max(float(np.ceil(max(states, default=0) / sizes.get("full", np.inf))), 1)
 
 
 def _group_padding(networks: list[list[memory.CachedLayers]]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from specplan.cost.device import Array
 from specplan.cost.passes import Part
 from specplan.speculation.acceptance import Expectation
+from specplan.speculation.arrivals import Arrivals
 from specplan.speculation.drafter import Draft
 from specplan.speculation.lengths import drafts, longest_useful
-from specplan.speculation.load import Load
+from specplan.speculation.load import Load, Requests
 from specplan.speculation.round import Round, speculative_round
 from specplan.speculation.server import Server
 from specplan.speculation.steady_state import LoadedServer, Served
@@ -20,6 +21,8 @@ from specplan.speculation.uncertainty import Doubt, acceptance_doubt, round_doub
 
 TIE = 0.01
 """Speedups this close are equal: the shorter draft wins, since it loses less if acceptance falls."""
+_REQUEST_SPREAD = 0.2
+"""Assumed: the standard deviation between requests of the drafted tokens that they accept, over the mean."""
 
 Mask = NDArray[np.bool_]
 
@@ -44,6 +47,8 @@ class Prediction:
     round_s: Array
     served: Served
     """What users and the operator see: only the requests that fit run, and their prompts take time too."""
+    arrivals: Arrivals | None = None
+    """Where the load is a rate. Plain decoding and each length then run at a concurrency of their own."""
 
     @property
     def step_s(self) -> Array:
@@ -51,23 +56,35 @@ class Prediction:
 
     @cached_property
     def fits(self) -> Mask:
-        return (self.served.cached <= self.room) & (self.server.target.uncounted_key is None)
+        return self._holds(self.room)
 
     @cached_property
     def fits_with_drafter(self) -> Mask:
         """What a plan reports: a drafter that does not fit may be why the answer is 0."""
-        return (self.served.cached <= self.room_with_drafter) & (self.server.target.uncounted_key is None)
+        return self._holds(self.room_with_drafter)
+
+    def _holds(self, room: Array) -> Mask:
+        """Arrivals wait for a place, so they need room for only one."""
+        needed = np.minimum(self.served.cached, 1) if self.arrivals else self.served.cached
+        return (needed <= room) & (self.server.target.uncounted_key is None)
 
     @cached_property
     def taken(self) -> Mask:
         """Where the server starts, and its engine takes the batch at the length."""
         server, batch = self.server, self.served.concurrent
+        if self.arrivals:  # they queue for the engine's limit too
+            batch = np.minimum(batch, 1)
         most = np.where(self.lengths, server.max_speculative_batch or np.inf, np.inf)
         return np.asarray((batch <= np.minimum(most, server.max_batch or np.inf)) & (server.obstacle is None))
 
     @property
+    def carried(self) -> Mask:
+        """Where the server keeps up with its arrivals. Elsewhere no time holds."""
+        return np.less(self.served.utilization + 0 * self.round_s, 1)
+
+    @property
     def runs(self) -> Mask:
-        return self.fits & self.taken
+        return self.fits & self.taken & self.carried
 
     @cached_property
     def decode_speedup(self) -> Array:
@@ -85,7 +102,14 @@ class Prediction:
     @cached_property
     def speedup_range(self) -> tuple[Array, Array]:
         """80% of runs fall inside it. Prefill takes as long with speculation, so it narrows the range."""
-        return self.doubt.around(self.speedup, self.served.decoding_share)
+        if self.arrivals is None:
+            return self.doubt.around(self.speedup, self.served.decoding_share)
+        # Slower rounds keep more requests in flight. A shorter queue can gain more than a round's tokens.
+        speedup, more = self.speedup, self.served.sensitivity
+        low, high = self.doubt._replace(most_tokens=np.inf * speedup).around(
+            speedup, self.served.decoding_share
+        )
+        return speedup * (low / speedup) ** more, speedup + (high - speedup) * more
 
     @cached_property
     def decode_speedup_range(self) -> tuple[Array, Array]:
@@ -108,15 +132,20 @@ class Prediction:
         rest_s: Array = served.request_s - prefill_s.min(axis=-1, keepdims=True)
         return rest_s[..., :1] / rest_s
 
-    def best(self) -> NDArray[np.intp]:
+    def best(self, allowed: Mask | bool = True) -> NDArray[np.intp]:
         """For each load, the index of the shortest length that ties with the fastest of those that run.
 
-        Where the drafter does not run even at length 0, it is the best length with requests queueing.
+        Where the drafter does not run even at length 0, it is the best length with requests queueing. Where
+        no length carries the arrivals, it is the one that carries most.
         """
         loads = (self.fits_with_drafter & self.taken)[..., :1] & self.taken[..., -1:]
         # Past the last useful length only the next one counts, so that predicting more changes no answer.
         useful = np.array([0, *self.lengths[:-1]]) < longest_useful(self.server, self.acceptance)
-        merit = self.merit * useful * (self.runs | ~loads)
+        merit = self.merit * useful * allowed * (self.runs | ~loads)
+        if self.arrivals:
+            merit = np.where(
+                self.carried.any(axis=-1, keepdims=True), merit * self.carried, self.arrivals.most_per_s
+            )
         return np.asarray((merit >= (1 - TIE) * merit.max(axis=-1, keepdims=True)).argmax(axis=-1))
 
     @property
@@ -147,6 +176,8 @@ def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expe
     lengths = sorted({0, *lengths})
     draft, accept_length = drafts(server, lengths, acceptance.curve if acceptance else None)
     concurrent, context = (np.asarray(value, float)[..., None] for value in (load.batch, load.context))
+    if load.requests_per_s is not None:
+        concurrent = np.array([server.usual_batch], float)
 
     drafted = draft.verified - 1 if server.drafter else np.zeros(len(lengths))
     room = beside = server.memory.sequences(context, drafted, concurrent) // load.streams + 0 * accept_length
@@ -160,16 +191,32 @@ def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expe
     running = np.minimum(concurrent, places)
 
     round_at = _rounds(server, draft, acceptance, load.streams, context)
-    busy_s, one = round_at(running)
-    token_s = busy_s / accept_length
-    concurrent = concurrent + np.zeros_like(token_s)
-    served = Served(None, concurrent, concurrent, running, token_s, 0 * token_s, running / token_s)
-    # Plain decoding may have to wait for the cache too: only the excess is the drafter's cost.
-    queue_s = busy_s * (running[..., :1] / running - 1)
+    loaded = arrivals = None
     if requests := load.requests(context):
-        served = LoadedServer(server, load.streams, accept_length, round_at).serve(requests, served, places)
-        if server.layout.disaggregated:  # the decoding GPUs never see the requests in prefill
-            (busy_s, one), queue_s = round_at(served.running), 0 * queue_s
+        requests, variance = (
+            _with_lost_hits(server, requests, draft),
+            partial(_accept_variance, lengths, acceptance),
+        )
+        loaded = LoadedServer(server, load.streams, accept_length, variance, round_at, requests)
+    if loaded and load.requests_per_s is not None:
+        arrivals = Arrivals(
+            loaded, np.minimum(running, np.where(lengths, server.max_speculative_batch or np.inf, np.inf))
+        )
+        served = arrivals.serve(np.asarray(load.requests_per_s, float)[..., None])
+        # Costs alone are compared at one concurrency, since a draft that gains nothing would fill any server.
+        busy_s, one = round_at(served.running if acceptance else served.running[..., :1])
+        queue_s = 0 * busy_s
+    else:
+        busy_s, one = round_at(running)
+        token_s = busy_s / accept_length
+        concurrent = concurrent + np.zeros_like(token_s)
+        served = Served(None, concurrent, concurrent, running, token_s, 0 * token_s, running / token_s)
+        # Plain decoding may have to wait for the cache too: only the excess is the drafter's cost.
+        queue_s = busy_s * (running[..., :1] / running - 1)
+        if loaded:
+            served = loaded.serve(served, places)
+            if server.layout.disaggregated:  # the decoding GPUs never see the requests in prefill
+                (busy_s, one), queue_s = round_at(served.running), 0 * queue_s
     verified = np.asarray(draft.verified)
     return Prediction(
         server,
@@ -183,7 +230,27 @@ def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expe
         queue_s,
         busy_s + queue_s,
         served,
+        arrivals,
     )
+
+
+def _with_lost_hits(server: Server, requests: Requests, draft: Draft) -> Requests:
+    """What an engine computes again, of a prefix that is cached, because it speculates."""
+    if not server.lost_hit_tokens:
+        return requests
+    lost = np.minimum(server.lost_hit_tokens, requests.prefix_tokens)
+    return requests.prefilling(requests.prompt_tokens + lost * np.greater(draft.depth, 0))
+
+
+def _accept_variance(lengths: list[int], acceptance: Expectation | None, tokens: float) -> Array:
+    """By the chance of each round, and because some requests are easier to draft. An alpha holds for all."""
+    if acceptance is None:
+        return np.zeros(len(lengths))
+    means = acceptance.curve.accept_lengths(lengths[-1])
+    squares = np.cumsum(np.diff(means, prepend=0) * (2 * np.arange(len(means)) + 1))
+    by_request = 0 if acceptance.depth is None and acceptance.spread is None else _REQUEST_SPREAD
+    variance = (squares / means - means) / tokens + (by_request * (1 - 1 / means)) ** 2
+    return np.asarray(variance[lengths])
 
 
 def _rounds(
@@ -196,7 +263,7 @@ def _rounds(
     last: list[tuple[Array, tuple[Array, Round]]] = []
 
     def round_at(requests: Array) -> tuple[Array, Round]:
-        if last and (last[0][0] == requests).all():
+        if last and np.array_equal(last[0][0], requests):
             return last[0][1]
         same_batch = requests == requests[..., :1]
         sequences = streams * (requests[..., :1] if same_batch.all() else requests)

@@ -1,5 +1,6 @@
 """One server, as its engine would run it. `engines.build.build` makes it, whole, and nothing changes it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import Drafter
-from specplan.speculation.memory import MemoryUse
+from specplan.speculation.memory import MemoryUse, hit_block_tokens
 
 
 class Errors(NamedTuple):
@@ -28,6 +29,8 @@ class Errors(NamedTuple):
     """In verify attention against plain attention."""
     host: float = 0.0
     """In the host's time for a round, which on a slow or busy CPU is longer."""
+    time: float = 0.34
+    """In the time of a step itself, which cancels in a speedup but not in a count of GPUs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,20 @@ class Server:
     @property
     def layout(self) -> Layout:
         return self.placement.layout
+
+    @property
+    def usual_batch(self) -> int:
+        """The most requests that a plan for arrivals lets run at once, if the cache holds them."""
+        usual = self.placement.budget.max_requests * self.layout.attention_dp
+        return min(usual, self.max_batch or usual)
+
+    @property
+    def lost_hit_tokens(self) -> float:
+        """Of each prefix-cache hit, the most that the engine computes again because it speculates."""
+        lost = self.placement.serving.lost_hits
+        if not (lost and self.drafter and self.drafter.method.traits.weights == "head"):
+            return 0
+        return math.inf if lost == "all" else hit_block_tokens(self.placement, self.target)
 
     @property
     def graphs(self) -> Graphs:

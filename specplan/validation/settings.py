@@ -114,6 +114,8 @@ class AcceptanceSettings(DecodingSettings, _PairSettings):
 
 
 class ValidationSettings(DecodingSettings, Scenario):
+    takes_arrivals = False
+
     batch: Batches = Field(  # type: ignore[assignment]
         1, validate_default=True, min_length=1, description="Batch sizes to run, as 1,8."
     )

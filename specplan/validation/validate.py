@@ -18,7 +18,7 @@ from specplan.validation.settings import ENGINE_ONLY_KEYS, LAUNCH_KEYS, Validati
 _SERVER_KEYS = ("baseline_url", "speculative_url", "baseline_from", "launch")
 # What a plan says of its deployment, which a run on this machine has no choice in.
 _DEPLOYMENT_KEYS = ("gpu", "engine", "tp", "ep", "memory_fraction", "kv_dtype", *ENGINE_ONLY_KEYS)
-_LOAD_KEYS = ("context", "workload", "prompt_tokens", "output_tokens")
+_LOAD_KEYS = ("context", "workload", "prompt_tokens", "output_tokens", "cached_share")
 
 
 def run_validation(settings: dict[str, Any], output: Path | None) -> Validation:
@@ -61,7 +61,7 @@ def read_plan(path: Path) -> Recommendation:
 
 def _inherited(plan: Recommendation, given: dict[str, Any], on_servers: bool) -> dict[str, Any]:
     """The plan's settings that hold for this run. A flag overrides any of them."""
-    settings = plan.scenario.model_dump(exclude_none=True) | {"method": plan.method}
+    settings: dict[str, Any] = plan.at_fixed_batch.model_dump(exclude_none=True) | {"method": plan.method}
     settings |= {key: as_stored(settings[key]) for key in ("acceptance_from", "traffic") if key in settings}
     if plan.scenario.accept_length is not None:
         settings.setdefault("accept_length_at", plan.scenario.draft_length)
@@ -92,7 +92,7 @@ def _run(settings: ValidationSettings, plan: Recommendation | None, *, default_m
     if plan is None:
         return run(local)
     # A plan with no drafter gives only a ceiling, and a plan's length does not hold at another batch size.
-    holds = plan.basis == "speedup" and settings.batches[0] == plan.scenario.batch
+    holds = plan.basis == "speedup" and settings.batches[0] == plan.at_fixed_batch.batch
     report = run(local, plan.draft_length if holds else None)
     note = (
         f"The plan was for {plan.gpu} at a context of {plan.scenario.context:,}. "

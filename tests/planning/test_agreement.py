@@ -1,6 +1,7 @@
 """Every command says what `recommend` does, over seeded real configs, engines, layouts and loads."""
 
 import json
+import math
 import random
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ _SHAPES = [
     {"prompt_tokens": 200, "output_tokens": 1000},
 ]
 _LAYOUT_KEYS = ("tp", "ep", "attention_dp", "layer_split")
+_TIMES = ("time_per_token_s", "time_to_first_token_s", "time_per_token_p99_s", "time_to_first_token_p99_s")
 
 
 def drawn(rng, models):
@@ -110,15 +112,38 @@ def test_capacity(case):
     settings = as_a_fleet(case[0])
     need = specplan.capacity(**settings, requests_per_s=3)
     for fleet in [need.best, need.baseline, *need.frontier[::7]]:
-        same = {key: getattr(fleet, key) for key in (*_LAYOUT_KEYS, "batch", "draft_length")}
+        same = {key: getattr(fleet, key) for key in (*_LAYOUT_KEYS, "requests_per_s", "draft_length")}
         alone = specplan.recommend(**settings | same | ({} if fleet.draft_length else {"method": None}))
         request, kind = alone.end_to_end, "" if fleet.draft_length else "baseline_"
-        assert alone.memory.fits
-        assert alone.obstacle is None
-        assert fleet.time_per_token_s == pytest.approx(getattr(request, f"{kind}time_per_token_s"))
-        assert fleet.time_to_first_token_s == pytest.approx(getattr(request, f"{kind}time_to_first_token_s"))
+        assert alone.failure is None
+        for key in _TIMES:
+            assert getattr(fleet, key) == pytest.approx(getattr(request, kind + key))
+        most = getattr(request, f"{kind}max_requests_per_s")
+        assert fleet.utilization == pytest.approx(fleet.requests_per_s / most)
+        assert fleet.utilization <= 0.85 + 1e-9
+        assert fleet.batch <= math.ceil(getattr(request, f"{kind}concurrency"))
+        if fleet is need.best:
+            assert fleet.requests_per_s * fleet.replicas == pytest.approx(3)
+            assert not fleet.draft_length or need.engine_settings == alone.engine_settings
         assert fleet.gpus == fleet.replicas * alone.gpus + fleet.prefill_gpus
         assert fleet.tokens_per_s_per_gpu <= 1.000001 * getattr(request, f"{kind}tokens_per_s_per_gpu")
+
+
+@pytest.mark.parametrize("load", [0.5, 1.02])
+def test_arrivals(case, load):
+    """`compare` says what `recommend` does, and Little's law holds for each server that keeps up."""
+    settings = as_a_fleet(case[0]) | {"tp": case[1].tp}
+    most = specplan.recommend(**settings, requests_per_s=1e-3).end_to_end.baseline_max_requests_per_s
+    settings["requests_per_s"] = rate = load * most
+    entry = specplan.compare(**settings).entries[0]
+    plan = specplan.recommend(**settings)
+    request = plan.end_to_end
+    assert (entry.draft_length, entry.speedup) == (plan.draft_length, plan.speedup)
+    assert (entry.overloaded, entry.max_requests_per_s) == (plan.overloaded, request.max_requests_per_s)
+    assert (request.baseline_request_s is None) == (plan.speedup is None) == (load > 1)
+    if not plan.overloaded:
+        assert request.concurrency == pytest.approx(rate * request.request_s)
+        assert request.time_to_first_token_p99_s >= 0.999 * request.time_to_first_token_s
 
 
 def test_the_baseline_does_not_depend_on_the_method(case):

@@ -1,6 +1,7 @@
 """`capacity`, checked against `recommend`, against Little's law, and by brute force."""
 
-import math
+import re
+import shlex
 from itertools import pairwise
 
 import pytest
@@ -24,7 +25,9 @@ def server(examples):
 
 
 def served(server, fleet, **changes):
-    layout = {key: getattr(fleet, key) for key in ("tp", "ep", "attention_dp", "batch", "draft_length")}
+    layout = {
+        key: getattr(fleet, key) for key in ("tp", "ep", "attention_dp", "requests_per_s", "draft_length")
+    }
     return recommend(**server | layout | changes)
 
 
@@ -47,11 +50,11 @@ def test_no_plan_on_a_grid_needs_fewer_gpus(server):
     best = capacity(**server, requests_per_s=100, max_time_per_token_ms=20).best
     counts = []
     for tp in (1, 2, 4):
-        for batch in (4, 8, 16, 24, 32, 48, 64, 96):
-            plan = recommend(**server, tp=tp, batch=batch)
-            if plan.memory.fits and plan.end_to_end.time_per_token_s <= 0.02:
-                counts.append(tp * math.ceil(100 * plan.end_to_end.request_s / batch))
-    assert 0.75 * min(counts) <= best.gpus <= min(counts)
+        for replicas in range(best.gpus // tp - 2, best.gpus // tp + 1):
+            request = recommend(**server, tp=tp, requests_per_s=100 / replicas).end_to_end
+            if 100 / replicas <= 0.85 * request.max_requests_per_s and request.time_per_token_s <= 0.02:
+                counts.append(tp * replicas)
+    assert best.gpus == min(counts)
 
 
 def test_the_command_is_the_answers_own(server):
@@ -95,6 +98,64 @@ def test_cards_are_ranked_by_cost(server):
     assert (cheapest([1, 100]), cheapest([100, 1])) == ("h200", "b200")
 
 
+def test_a_goal_for_a_percentile_is_held_at_that_percentile(server):
+    load = server | {"requests_per_s": 50, "max_time_per_token_ms": 25, "max_time_to_first_token_ms": 600}
+    mean, p90, p99 = (capacity(**load, percentile=one).best for one in (None, "p90", 99))
+    assert mean.gpus <= p90.gpus < p99.gpus
+    assert mean.time_per_token_p99_s > 0.025 >= p99.time_per_token_p99_s == p99.time_per_token_percentile_s
+    assert p99.time_to_first_token_p99_s <= 0.6
+
+
+def test_headroom_is_kept_on_every_replica(server):
+    usual, none, half = (
+        capacity(**server, requests_per_s=300, headroom=one).best for one in (None, 0, "50%")
+    )
+    assert [one.utilization for one in (usual, none, half)] == pytest.approx([0.84, 0.98, 0.49], abs=0.0101)
+    assert none.gpus < usual.gpus < half.gpus
+
+
+def test_cached_prompts_need_fewer_gpus(server):
+    load = server | {"prompt_tokens": 20_000, "output_tokens": 100, "requests_per_s": 10}
+    assert capacity(**load, cached_share=0.95).best.gpus < capacity(**load).best.gpus / 3
+
+
+def test_cards_within_each_others_range_are_tied(server):
+    load = server | {"engine": None, "gpu": ["h200", "mi300x", "l40s"], "requests_per_s": 100}
+    result = capacity(**load)
+    h200, amd, _ = (card.best for card in result.cards)
+    assert [card.tied for card in result.cards] == [True, True, False]
+    assert h200.gpus_range[0] < h200.gpus < h200.gpus_range[1]
+    assert amd.gpus_range[1] / amd.gpus_range[0] > 1.15 * h200.gpus_range[1] / h200.gpus_range[0]
+    assert not any(card.tied for card in capacity(**load, gpu_price=[1, 5, 5]).cards)
+
+
+def test_each_saving_is_what_capacity_answers_with_its_flags(server):
+    load = server | {"tp": 1, "method": "ngram", "requests_per_s": 60, "max_time_per_token_ms": 25}
+    result = capacity(**load)
+    changes = {one.change: one for one in result.savings}
+    assert {"--kv-dtype fp8", "--disaggregated", "--method eagle3"} <= changes.keys()
+    assert result.scenario.kv_dtype is None
+    for change, one in changes.items():
+        given = {key.replace("-", "_"): value or True for key, value in re.findall(r"--(\S+) ?(\w*)", change)}
+        assert one.gpus == capacity(**load | given).best.gpus < result.best.gpus
+        assert one.changes_output == ("fp8" in change)
+
+
+def test_the_page_stands_alone(cli, examples):
+    flags = ["capacity", "--model", examples / "qwen3-32b.json", "--gpu", "h200", "--gpu", "b200"]
+    flags += ["--gpu-price", 3, "--gpu-price", 5, "--workload", "agent", "--requests-per-s", 20]
+    flags += ["--max-time-per-token-ms", 40, "--percentile", 95]
+    result = cli(*flags, "--format", "json").json
+    prices = {"h200": 3, "b200": 5}
+    costs = [one["gpus"] * prices[one["gpu"]] * 730 for one in (result["best"], result["baseline"])]
+    assert costs == [result["best"]["cost_per_month"], result["baseline"]["cost_per_month"]]
+    for page in (" ".join(cli(*flags).out.split()), cli(*flags, "--format", "html").out):
+        for words in ("94% cached", "context 32,768", "p95 of at most 40 ms", "b200 at $5.00/h"):
+            assert words in page
+        assert all(f"${cost:,}" in page for cost in costs)
+    assert cli(*shlex.split(result["command"])[1:], "--format", "json").json == result
+
+
 def test_prefill_gpus_are_counted(server):
     best = capacity(**server, requests_per_s=50, disaggregated=True).best
     assert best.prefill_gpus > 0
@@ -108,6 +169,8 @@ def test_prefill_gpus_are_counted(server):
         ({"gpu": ["h200", "H200"]}, "once"),
         ({"batch": 8}, "searches"),
         ({"output_tokens": None}, "--output-tokens"),
+        ({"percentile": 0.99}, "such as 99"),
+        ({"headroom": 15}, "headroom"),
         ({"requests_per_s": 0}, "greater than 0"),
         ({"gpu": "l4", "tp": 1}, "do not fit"),
         ({"tp": 3}, "does not divide"),

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import specplan
+from specplan.engines.serving import FRONT_END
 
 LAYER_WEIGHTS = 32 * (4096 * 6144 + 4096 * 4096 + 3 * 4096 * 14336)
 READ_WEIGHTS_S = 2 * (LAYER_WEIGHTS + 4096 * 128_256) / 3.35e12
@@ -32,7 +33,8 @@ def test_serial_decoding_reads_the_weights_for_every_token_and_so_never_reaches_
 def test_a_serial_chunk_is_a_request_with_the_observation_as_its_prompt(arm):
     request = specplan.recommend(model=arm["model"], gpu="h100", context=600, output_tokens=28).end_to_end
     four = specplan.chunk(**arm, observation_tokens=600).serial.chunks[3]
-    assert four.latency_s == pytest.approx(request.baseline_request_s, rel=0.015)
+    front_end_s = FRONT_END.request_s + 600 * FRONT_END.token_s  # a policy sends no text over HTTP
+    assert four.latency_s == pytest.approx(request.baseline_request_s - front_end_s, rel=0.015)
 
 
 def test_one_token_costs_only_the_observation(arm):

@@ -149,7 +149,9 @@ def test_every_sum_is_true_as_printed_and_gives_the_answer(plans):
         rf"{number} ms \+ {number} × {number} ms = {number} s": lambda first, n, each: (
             (first + n * each) / 1e3
         ),
-        rf"ceil\({number}/s × {number} s / {number}\) = (\d+)": lambda rate, s, n: math.ceil(rate * s / n),
+        rf"ceil\({number}/s / \({number} × {number}/s\)\) = (\d+)": lambda rate, share, most: math.ceil(
+            rate / (share * most)
+        ),
     }
     for plan in plans:
         page, answers = words(printed(plan, explain=True)).replace(",", ""), []
@@ -162,7 +164,8 @@ def test_every_sum_is_true_as_printed_and_gives_the_answer(plans):
         if getattr(plan, "speedup", None) and plan.draft_length and not plan.failure:
             assert f"{plan.speedup:.2f}" in answers, page
         if getattr(plan, "best", None):
-            assert answers[-1 - bool(plan.baseline and plan.baseline != plan.best)] == str(plan.best.replicas)
+            needed = re.search(r"/s\)\) = (\d+)(?: and the goal needs (\d+))?", page)
+            assert (needed[2] or needed[1]) == str(plan.best.replicas)
     assert checked > 80
 
 

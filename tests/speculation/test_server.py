@@ -1,91 +1,30 @@
 """The loaded server's closed form, against a simulation of a scheduler that takes one step at a time."""
 
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from specplan.core.settings import Scenario
-from specplan.cost.forward import forward
-from specplan.cost.passes import PassSize, Prefill
 from specplan.setup.resolve import resolve
-from specplan.speculation.lengths import drafts
 from specplan.speculation.load import Requests
-from specplan.speculation.round import prefill_s, speculative_round
+from specplan.speculation.round import prefill_s
 from specplan.speculation.steady_state import PREFILL_BUSY_SHARE
+from tests.scheduler import simulate
 
 ALPHA = 0.7
 
 
 @pytest.fixture
 def server(examples):
-    def build(prompt=2048, output=128, **settings):
+    def build(prompt=2048, output=128, spreads=(0.0, 0.0), **settings):
         usual = {"gpu": "h100-sxm", "engine": "vllm", "method": "eagle3", "alpha": ALPHA, "tp": 1}
-        shape = {"prompt_tokens": prompt, "output_tokens": output, "context": prompt + output // 2}
-        return resolve(Scenario(model=str(examples / "llama-3.1-8b.json"), **usual | shape | settings))
+        context = prompt + int(output * (1 + spreads[1] ** 2) / 2)
+        shape = {"prompt_tokens": prompt, "output_tokens": output, "context": context}
+        setup = resolve(Scenario(model=str(examples / "llama-3.1-8b.json"), **usual | shape | settings))
+        return setup.with_load(prompt_spread=spreads[0], output_spread=spreads[1])
 
     return build
-
-
-@dataclass
-class Request:
-    sent_s: float
-    unread: int
-    output: int
-    first_token_s: float = 0.0
-    written: int = 0
-
-
-def simulate(setup, length, concurrent, room, requests=300):
-    """Mean time per token, time to first token, and tokens a second. Only the passes are specplan's."""
-    placement, scenario, random = setup.server.placement, setup.scenario, np.random.default_rng(0)
-    draft, _ = drafts(setup.server, [length], None)
-
-    @cache
-    def step_s(decoding, read):
-        total_s = placement.serving.overheads.step_s
-        size = PassSize(0, 1, 0, 0)
-        if decoding:
-            one = speculative_round(setup.server, draft, decoding, setup.context)
-            total_s, size = one.total_s - one.verify.total_s, one.size
-        if read:
-            each = min(read, scenario.prompt_tokens)
-            size = replace(size, prefill=Prefill(read / each, each, (scenario.prompt_tokens - each) / 2))
-            total_s += sum(
-                prefill_s(placement, net, 1, read, 0, 0) for net in setup.drafter.prefills if length
-            )
-        return float(np.squeeze(total_s + forward(placement, setup.target, size).total_s))
-
-    def new(now_s):
-        return Request(
-            now_s, scenario.prompt_tokens, round(scenario.output_tokens * random.uniform(0.5, 1.5))
-        )
-
-    now_s, flying, ended = 0.0, [new(0.0) for _ in range(concurrent)], []
-    while len(ended) < 2 * concurrent + requests:
-        decoding = [one for one in flying[:room] if not one.unread]
-        budget, started = placement.budget.step_tokens, []
-        for one in flying[:room]:
-            if taken := min(one.unread, budget):
-                one.unread, budget = one.unread - taken, budget - taken
-                started += [] if one.unread else [one]
-        read = placement.budget.step_tokens - budget
-        if read and not placement.serving.mixes_prefill:
-            decoding = []
-        now_s += step_s(len(decoding), read)
-        for one in started:
-            one.first_token_s, one.written = now_s, 1
-        for one in decoding:
-            one.written += min(random.geometric(1 - ALPHA), 1 + length)
-            if one.written >= one.output:
-                ended.append((now_s, one))
-                flying = [*(other for other in flying if other is not one), new(now_s)]
-
-    (start_s, _), *steady = ended[2 * concurrent :]
-    tokens = sum(one.output for _, one in steady)
-    token_s = sum(end_s - one.first_token_s for end_s, one in steady) / (tokens - len(steady))
-    return token_s, np.mean([one.first_token_s - one.sent_s for _, one in steady]), tokens / (now_s - start_s)
 
 
 @pytest.mark.parametrize("length", [0, 3])
@@ -102,13 +41,74 @@ def simulate(setup, length, concurrent, room, requests=300):
     ],
 )
 def test_the_closed_form_agrees_with_a_simulation(server, length, concurrent, settings):
-    setup = server(**settings)
+    setup = server(spreads=(0, 0.3), **settings)
     prediction = setup.predict([length], concurrent)
-    served = prediction.served
-    token_s, first_token_s, tokens_per_s = simulate(setup, length, concurrent, int(prediction.room[-1]))
-    assert served.tokens_per_s[-1] == pytest.approx(tokens_per_s, rel=0.05)
-    assert served.time_per_token_s[-1] == pytest.approx(token_s, rel=0.1)
-    assert served.time_to_first_token_s[-1] == pytest.approx(first_token_s, rel=0.3)
+    served, places = prediction.served, min(int(prediction.room[-1]), concurrent)
+    run = simulate(setup, length, places, concurrent=concurrent, requests=800)
+    assert served.tokens_per_s[-1] == pytest.approx(run.tokens_per_s, rel=0.05)
+    assert served.time_per_token_s[-1] == pytest.approx(run.mean_token_s, rel=0.1)
+    assert served.time_to_first_token_s[-1] == pytest.approx(run.first_token_s.mean(), rel=0.3)
+    first_token_s, token_s = served.times_at(99)
+    assert token_s[-1] == pytest.approx(np.percentile(run.token_s, 99), rel=0.2)
+    assert 0.7 < first_token_s[-1] / np.percentile(run.first_token_s, 99) < 1.6
+
+
+@pytest.mark.parametrize("length", [0, 3])
+@pytest.mark.parametrize("load", [0.3, 0.7, 0.9])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"prompt": 256, "output": 64}, id="short prompts"),
+        pytest.param({"spreads": (1, 0.7)}, id="varied lengths"),
+        pytest.param({"prompt": 20_000, "output": 64}, id="several chunks"),
+        pytest.param({"kv_tokens": 50_000, "spreads": (0, 0.5)}, id="full cache"),
+        pytest.param({"engine": "sglang", "spreads": (0.5, 0)}, id="prefill in steps of its own"),
+        pytest.param({"prompt": 1024, "engine_version": "0.11.0"}, id="no step scheduled ahead"),
+    ],
+)
+def test_random_arrivals_agree_with_a_simulation(server, length, load, settings):
+    """Near saturation 1% in a step's time is 10% in a request's, and the simulation is itself noisy."""
+    setup = server(**settings)
+    arrivals = setup.with_load(requests_per_s=1).predict([length]).arrivals
+    rate, near = load * arrivals.most_per_s[-1], load > 0.8
+    served = setup.with_load(requests_per_s=rate).predict([length]).served
+    run = simulate(
+        setup, length, int(arrivals.places[-1]), requests_per_s=rate, requests=12_000 if near else 2000
+    )
+    first_token_s, token_s = served.times_at(99)
+    predicted = served.time_per_token_s[-1], served.time_to_first_token_s[-1], token_s[-1], first_token_s[-1]
+    means = run.mean_token_s, run.first_token_s.mean()
+    simulated = *means, np.percentile(run.token_s, 99), np.percentile(run.first_token_s, 99)
+    factors = (1.05, 1.1, 1.2, 1.35) if load < 0.5 else (1.2, 1.45, 1.5, 2)
+    assert np.all(np.abs(np.log(np.divide(predicted, simulated))) < np.log(factors))
+
+
+def test_the_greatest_rate_is_what_a_flooded_server_ends(server):
+    setup = server(kv_tokens=50_000, spreads=(0, 0.3))
+    arrivals = setup.with_load(requests_per_s=1).predict([3]).arrivals
+    for index, length in enumerate((0, 3)):
+        run = simulate(setup, length, int(arrivals.places[index]), requests_per_s=1e4, requests=1000)
+        assert arrivals.most_per_s[index] == pytest.approx(run.tokens_per_s / 128, rel=0.05)
+
+
+def test_one_place_is_pollaczek_and_khinchines_queue(server):
+    setup = server(prompt=16, output=1000)
+    setup = replace(setup, server=replace(setup.server, max_batch=1))
+    alone_s = setup.with_load(requests_per_s=1e-9).predict([]).served.request_s[0]
+    served = setup.with_load(requests_per_s=0.6 / alone_s).predict([]).served
+    assert served.request_s[0] / alone_s == pytest.approx(1 + 0.6 / (2 * (1 - 0.6)), rel=0.01)
+
+
+def test_rare_arrivals_are_each_alone(server):
+    setup = server()
+    rare, alone = setup.with_load(requests_per_s=1e-6).predict([3]).served, setup.predict([3], 1).served
+    assert rare.time_per_token_s == pytest.approx(alone.time_per_token_s, rel=1e-3)
+    assert rare.time_to_first_token_s == pytest.approx(alone.time_to_first_token_s, rel=1e-3)
+
+
+def front_end_s(setup):
+    request_s, token_s = setup.server.placement.serving.front_end
+    return request_s + token_s * setup.load.prompt_tokens
 
 
 def test_past_a_full_cache_more_requests_only_wait_longer(server):
@@ -130,7 +130,8 @@ def test_a_cached_prefix_is_not_prefilled_again(server):
     cached = server(prompt=512, context=16_384).predict([0]).served
     whole = server(prompt=16_320).predict([0]).served
     assert cached.time_per_token_s == pytest.approx(whole.time_per_token_s)
-    assert cached.time_to_first_token_s < whole.time_to_first_token_s / 10
+    tokenising_s = front_end_s(server(prompt=16_320))  # of the prefix too
+    assert 0 < cached.time_to_first_token_s - tokenising_s < whole.time_to_first_token_s / 10
 
 
 def test_disaggregation_moves_prefill_to_gpus_that_are_counted(server):
@@ -164,7 +165,8 @@ def test_prompts_queue_for_the_prefill_gpus_as_pollaczek_and_khinchine_say(serve
     def first_token_s(batch, spread=0.0):
         # The chunk's size follows the spread too, so one request alone gives the time without a wait.
         served = setup.with_load(prompt_spread=spread).predict([], np.array([1.0, batch])).served
-        return served.time_to_first_token_s[1, 0] / served.time_to_first_token_s[0, 0]
+        crowded_s, alone_s = served.time_to_first_token_s[::-1, 0] - front_end_s(setup)
+        return crowded_s / alone_s
 
     # Of ten requests, nine bring 0.7 × 0.9 = 0.63 of the load: a wait of 0.63 / 0.37 × (1 + spread²) / 2.
     assert first_token_s(10) == pytest.approx(1 + 0.8514, abs=1e-4)
@@ -188,8 +190,12 @@ def test_prompts_of_unlike_lengths_wait_longer_for_each_other(server):
         for _ in range(500):
             rate = 19 / (40 + steps)  # of the other requests, in each step
             steps = 1 + rate * steps - rate * (1 - variation**2) / 2
-        served, alone = setup.predict([]).served, setup.predict([], 1).served
-        # A step with a whole chunk is nearly all prefill, so it takes as long as one request's alone.
-        assert served.time_to_first_token_s[0] / alone.time_to_first_token_s[0] == pytest.approx(
-            steps, rel=0.06
+        prefill_s, alone_s = (
+            setup.with_load(requests_per_s=1)
+            .predict([])
+            .arrivals.loaded.steps(np.array([running]))
+            .prefill_s[0]
+            for running in (20.0, 1.0)
         )
+        # A step with a whole chunk is nearly all prefill, so it takes as long as one request's alone.
+        assert prefill_s / alone_s == pytest.approx(steps, rel=0.06)

@@ -1,11 +1,13 @@
 """How vLLM runs a step, by release. Read from the source of 0.13, 0.14, 0.28, 0.32, 0.35 and 0.36."""
 
 from dataclasses import replace
+from typing import Literal
 
 from specplan.core.dtypes import Dtype
 from specplan.cost.graphs import GraphMode
 from specplan.engines import kernels
 from specplan.engines.spec import Running, ServerSpec
+from specplan.models.architecture import Recurrent
 
 # The first release in which we have read each.
 _OVERLAPS = (0, 14)
@@ -13,6 +15,10 @@ _XQA_ON_SM120 = (0, 28)
 _XQA_ON_HOPPER = (0, 32)
 _NEW_RUNNER = (0, 35)
 """Triton splits a verify step's context. Drafters and FlashInfer have full graphs. Lookups always draft."""
+_HASHES_AHEAD = (0, 35)
+"""A block's hash covers the token after it, which a head reads. In 0.32, a hit loses its last block."""
+_SPARSE_STATES, _STATES_AT_DROPPED_BLOCK = (0, 28), (0, 32)
+"""Between these, a hit needs a recurrent state one block before the only one that is kept."""
 
 _GRAPH_TOKENS = 512
 _BLACKWELL_GRAPH_TOKENS = 8192
@@ -44,6 +50,16 @@ def as_run(spec: ServerSpec, usual: Running) -> Running:
         serving,
         graphs=graphs if on_gpu else serving.graphs,
         overlaps=usual.since(_OVERLAPS),
+        schedules_ahead=usual.since(_OVERLAPS),
+        lost_hits=_lost_hits(spec, usual),
         always_verifies=new and on_gpu,
     )
     return usual._replace(kernel=kernel, serving=serving)
+
+
+def _lost_hits(spec: ServerSpec, usual: Running) -> Literal["last block", "all"] | None:
+    if usual.since(_HASHES_AHEAD):
+        return None
+    recurrent = any(isinstance(block, Recurrent) for block in spec.target.blocks)
+    misses = recurrent and usual.since(_SPARSE_STATES) and not usual.since(_STATES_AT_DROPPED_BLOCK)
+    return "all" if misses else "last block"

@@ -13,17 +13,20 @@ def draw(result: Capacity) -> HtmlPage:
     figures = []
     for label, fleet in (("with speculation", result.best), ("without", result.baseline)):
         if fleet and (fleet.draft_length or fleet is result.baseline):
+            span = words.count_range(fleet)
             figures += [
-                (f"GPUs {label}", f"{fleet.gpus:,}"),
-                (f"A million tokens {label}", words.dollars(fleet)),
+                (f"GPUs {label}" + (f" (range {span})" if span else ""), f"{fleet.gpus:,}"),
+                (f"A month {label}", words.monthly(fleet)),
             ]
     if figures:
         page.figures(*(figure for figure in figures if figure[1]))
-    page.charts(_frontier_chart(result))
     page.heading("The answer")
     words.show_answer(page, result)
-    words.show_reasons(page, result)
     page.notes(result.warnings, result.assumptions)
+    words.show_command(page, result)
+    page.heading("Speed for each user against throughput for each GPU")
+    page.charts(_frontier_chart(result))
+    words.show_reasons(page, result)
     return page
 
 
@@ -48,13 +51,17 @@ def _frontier_chart(result: Capacity) -> Chart:
                 markersize=3,
                 label=f"{gpu}, {kind}" if len(cards) > 1 else kind,
             )
-        if goal_ms := result.scenario.max_time_per_token_ms:
+        if (goal_ms := result.scenario.max_time_per_token_ms) and not result.scenario.percentile:
             mark_x(axes, 1e3 / goal_ms, "latency goal", ORANGE)
+        if best := result.best:
+            axes.plot(
+                1 / best.time_per_token_s, best.tokens_per_s_per_gpu, "D", color=ORANGE, label="the answer"
+            )
         axes.set(xlabel="tokens/s for each user", ylabel="output tokens/s for each GPU")
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
 
     caption = (
-        "Each point is the best layout, batch and draft length for its speed. Up and to the right is better."
+        "Each point is the best layout, load and draft length for its mean speed. Up and right is better."
     )
     return chart("The frontier", caption, plot)

@@ -21,8 +21,8 @@ _WIDEST_JOINED = 8
 def speedup_chart(result: Recommendation) -> Chart:
     def plot(axes: Axes) -> None:
         lengths = [one.draft_length for one in result.candidates]
-        lows, highs = zip(*(one.speedup_range or (1, 1) for one in result.candidates), strict=True)
-        _curve(axes, result, [one.speedup or 1 for one in result.candidates])
+        lows, highs = zip(*(one.speedup_range or (np.nan, np.nan) for one in result.candidates), strict=True)
+        _curve(axes, result, [one.speedup or np.nan for one in result.candidates])
         if len(lengths) > 1:
             axes.fill_between(lengths, lows, highs, color=BLUE, alpha=0.13, linewidth=0, label="80% range")
         else:

@@ -19,12 +19,18 @@ def draw(result: Recommendation) -> HtmlPage:
     show_findings(page, result)
     if not result.failure:
         page.figures(*_figures(result))
+        if result.scenario.requests_per_s:
+            words.show_latencies(page, result)
         # A plan of version 1 may lack the speedups of its other lengths.
-        known = all(one.speedup for one in result.candidates)
+        known = (
+            result.speedup
+            if result.scenario.requests_per_s
+            else all(one.speedup for one in result.candidates)
+        )
         by_length = lengths.speedup_chart if known else lengths.break_even_chart
         page.charts(by_length(result), roofline_chart(result.roofline))
     words.show_what_to_do(page, result)
-    if result.basis == "speedup" and not (result.failure or result.speedup):
+    if result.basis == "speedup" and not (result.failure or result.acceptance):
         words.show_break_even(page, result)
     words.show_reasons(page, result)
     if result.acceptance and len(result.candidates) > 1 and not result.failure:
@@ -37,7 +43,7 @@ def draw(result: Recommendation) -> HtmlPage:
 def _tone(result: Recommendation) -> Tone:
     if result.obstacle:
         return "bad"
-    if not result.memory.fits:
+    if result.failure:
         return "unsure"
     if result.speedup is None:
         return "neutral"

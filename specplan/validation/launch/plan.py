@@ -166,9 +166,12 @@ def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Loa
     lengths = [(round(float(np.mean(shape.prompt_tokens))), round(shape.output_tokens))]
     traffic = setup.inputs.traffic
     if traffic and traffic.sample:  # a length that the user gives still wins
-        lengths = [(settings.prompt_tokens or p, settings.output_tokens or o) for p, o in traffic.sample]
-    # Under traffic, a default context exceeds the prompt and half of the reply only because replies vary.
-    prefix = 0 if traffic and not settings.context else round(float(np.mean(shape.prefix_tokens)))
+        new = 1 - setup.load.cached_share
+        lengths = [
+            (max(round(new * (settings.prompt_tokens or p)), 1), settings.output_tokens or o)
+            for p, o in traffic.sample
+        ]
+    prefix = round(float(np.mean(shape.prefix_tokens)))
     if limit := setup.target.max_positions:  # shrink a request that the server would refuse
         room = max(round(limit / _LENGTH_MARGIN) - prefix, 2)
         lengths = [(max(p * room // max(p + o, room), 1), o * room // max(p + o, room)) for p, o in lengths]
