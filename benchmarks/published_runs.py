@@ -14,6 +14,7 @@ from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.cost.device import Device
 from specplan.cost.serving import Serving
+from specplan.engines.backends import backend_for
 from specplan.engines.build import build
 from specplan.engines.spec import Costing
 from specplan.hardware.catalogue import load_profile
@@ -119,10 +120,14 @@ def _setup(target: Architecture, row: dict[str, str], draft: Architecture | None
         settings["engine_version"] = settings.get("engine_version") or _release(row)
     scenario = Scenario(model=target.name, engine=engine, **settings)
     setup = resolve(scenario, target=target, draft=draft, profile=load_profile(row["gpu"]))
-    # Their commands are not ours, so they are taken to capture only the engine's default graphs.
-    device, serving = setup.server.placement.device, setup.server.placement.serving
-    serving = replace(serving, graphs=serving.graphs._replace(raised=False))
-    return replace(setup, server=build(setup.spec, setup.layout, Notes(), Costing(device, serving)))
+    # Their commands are not ours, so they are taken to keep the engine's default backend and graphs.
+    spec, placement = setup.spec, setup.server.placement
+    if (usual := backend_for(spec, setup.layout, placement.kv_dtype)) != placement.backend:
+        spec = replace(spec, scenario=scenario.model_copy(update={"attention_backend": usual}))
+    serving = replace(placement.serving, graphs=placement.serving.graphs._replace(raised=False))
+    return replace(
+        setup, spec=spec, server=build(spec, setup.layout, Notes(), Costing(placement.device, serving))
+    )
 
 
 def _release(row: dict[str, str]) -> str | None:

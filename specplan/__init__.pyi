@@ -124,7 +124,7 @@ class _Scenario(TypedDict, total=False):
     engine_version: str | None
     """The engine's release, such as 0.19.0. Default: the one that specplan exports to."""
     attention_backend: str | None
-    """The engine's attention backend, such as flashinfer. Default: the engine's choice."""
+    """The engine's attention backend. Default: its own choice, unless that verifies slowly."""
     output_tokens: int | str | None
     """Tokens per reply. With it, speeds include prefill."""
     prompt_tokens: int | str | None

@@ -245,7 +245,8 @@ class Scenario(Settings):
         None, description="The engine's release, such as 0.19.0. Default: the one that specplan exports to."
     )
     attention_backend: str | None = Field(
-        None, description="The engine's attention backend, such as flashinfer. Default: the engine's choice."
+        None,
+        description="The engine's attention backend. Default: its own choice, unless that verifies slowly.",
     )
     batch: Count = Field(1, ge=1, le=MAX_BATCH, description="Requests in flight on one server.")
     requests_per_s: float | None = Field(

@@ -57,6 +57,20 @@ def backend_for(spec: ServerSpec, layout: Layout, kv_dtype: Dtype) -> str | None
     return _backend_in_use(spec.engine, given, capability, latent, scenario.tree_tokens is not None, fp8)
 
 
+def faster_backend(spec: ServerSpec, usual: str | None, release: tuple[int, ...] | None) -> str | None:
+    """The backend that our command names in place of the engine's `usual` one, if any.
+
+    An older release keeps its own, since the others may lose their CUDA graphs there. So does a server that
+    the user already runs.
+    """
+    backends, scenario = get_engine(spec.engine).attention, spec.scenario
+    if not (usual and isinstance(backends, Backends) and backends.faster):
+        return None
+    return (
+        None if scenario.attention_backend or scenario.deployment or release else backends.faster(spec, usual)
+    )
+
+
 def backend_refusal(
     engine: EngineName | None,
     backend: str | None,

@@ -14,7 +14,7 @@ from specplan.cost.placement import Placement
 from specplan.cost.served import ServedDevice
 from specplan.cost.serving import Serving
 from specplan.engines import fitted
-from specplan.engines.backends import attention_kernel, backend_for
+from specplan.engines.backends import attention_kernel, backend_for, faster_backend
 from specplan.engines.spec import Costing, Running, ServerSpec
 from specplan.engines.table import get_engine
 from specplan.hardware.carry_over import resolve_fits
@@ -96,6 +96,7 @@ def choose_running(
 ) -> Running:
     profile, main, tile = spec.profile, spec.target.main_attention, spec.scenario.tile
     backend, as_run = backend_for(spec, layout, kv_dtype), get_engine(spec.engine).as_run
+    backend = faster_backend(spec, backend, release) or backend
     kernel = attention_kernel(
         spec.engine,
         backend,

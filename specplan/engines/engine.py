@@ -38,6 +38,8 @@ class Backends:
     """For latent attention (MLA). None if the engine uses the same kernels for both."""
     preferred: Callable[[ServerSpec, Layout, Dtype], str | None] | None = None
     """For a model and a KV type: the backend that replaces the generation's default, if one does."""
+    faster: Callable[[ServerSpec, str], str | None] | None = None
+    """For the engine's own choice: another that verifies this model much faster, which we then export."""
     for_trees: str | None = None
     """The backend that replaces the default for a tree of drafts, on the generations that have it."""
     chains_only: Collection[AttentionKernel | str] = ()

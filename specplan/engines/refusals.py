@@ -44,7 +44,8 @@ def first_obstacle(spec: ServerSpec, placement: Placement, notes: Notes) -> str 
 
 def _target_obstacles(spec: ServerSpec, placement: Placement, engine: Engine) -> Iterator[str]:
     if engine.nvidia_only and spec.profile.compute_capability is None:
-        yield f"{engine.title} cannot start on {spec.profile.name}: choose another --engine."
+        name = spec.profile.name
+        yield f"{engine.title} runs only on NVIDIA GPUs, and cannot start on {name}: choose another --engine."
     if spec.scenario.kv_dtype is None and (fault := _cache_fault(spec, placement, engine)):
         yield f"The model has a quantised KV cache by default. {fault}"
     if spec.profile.compute_capability and placement.budget.release is None:

@@ -9,6 +9,7 @@ from typing import Literal
 from specplan.core.dtypes import UNQUANTIZED, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
+from specplan.engines.backends import backend_for
 from specplan.engines.export import export
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
 from specplan.engines.table import get_engine
@@ -117,7 +118,9 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         checkpoint_quantized=bool(setup.inputs.target.precision.quantized),
         draft_dtype=scenario.draft_dtype,
         kv_dtype=_cache_dtype(setup),
-        attention_backend=placement.backend if scenario.attention_backend else None,
+        attention_backend=placement.backend
+        if scenario.attention_backend or _replaces_backend(setup)
+        else None,
         memory_fraction=scenario.memory_fraction,
         engine_version=scenario.engine_version,
         release=placement.budget.release,
@@ -138,6 +141,11 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         has_own_code=setup.target.has_own_code,
         source=_source(setup.target),
     )
+
+
+def _replaces_backend(setup: Setup) -> bool:
+    placement = setup.server.placement
+    return placement.backend != backend_for(setup.spec, setup.layout, placement.kv_dtype)
 
 
 def _cache_dtype(setup: Setup) -> Dtype | None:

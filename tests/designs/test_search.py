@@ -75,7 +75,9 @@ def test_the_tile_both_ways(search, examples):
     assert [fill.group_size for fill in result.tile_fills.groups] == [8, 16]
     fills = search(draft_length=6, tile=64, max_variants=1).tile_fills.groups
     assert (fills[0].group_size, fills[0].rows, fills[0].padded_rows) == (8, 56, 64)
-    assert search(engine="vllm", gpu="a100", max_variants=1).tile_fills.groups == []
+    assert not search(
+        engine="vllm", gpu="a100", attention_backend="flash_attn", max_variants=1
+    ).tile_fills.groups
 
 
 def test_vary_fix_floor_tolerance_and_tp_all_bind(search):

@@ -34,6 +34,8 @@ def llama(examples):
         (GPT_OSS, "vllm", "a100", "TRITON_ATTN"),
         (GPT_OSS, "vllm", "rtx-pro-6000-server", "FLASHINFER"),
         ("configs/Qwen--Qwen3.5-27B.json", "vllm", "mi300x", "ROCM_ATTN"),
+        ("configs/microsoft--phi-4.json", "vllm", "a100", "FLASHINFER"),  # ours
+        ("configs/facebook--opt-1.3b.json", "vllm", "a100", "FLASH_ATTN"),
         (GPT_OSS, "sglang", "a100", "triton"),
         (GPT_OSS, "sglang", "mi300x", "aiter"),
     ],

@@ -42,7 +42,7 @@ class TestHardwareBasis:
     def test_the_tile_is_the_flags_else_the_engines(self, plan):
         assert plan(tile=64, engine="sglang").draft_length == 15
         assert plan(engine="llama.cpp", weight_dtype="Q8_0").tile.rows == 8
-        unpacked = plan(engine="vllm", gpu="a100-sxm-80gb").tile
+        unpacked = plan(engine="vllm", gpu="a100-sxm-80gb", attention_backend="flash_attn").tile
         assert (unpacked.rows, unpacked.group_size, unpacked.draft_length) == (64, 1, 63)
 
     def test_replicated_kv_heads_lower_the_group_size(self, plan, config):
@@ -139,10 +139,13 @@ class TestSpeedupBasis:
 
     def test_flash_attention_2_turns_a_long_context_into_a_loss(self, plan):
         settings = {"method": "eagle3", "alpha": 0.6, "engine": "vllm", "gpu": "rtx-3090", "context": "32k"}
-        default, other = plan(**settings), plan(attention_backend="flashinfer", **settings)
-        assert default.draft_length == 0
-        assert other.speedup > 1.5
-        assert mentions(default.warnings, "--attention-backend FLASHINFER")
+        theirs, ours = plan(attention_backend="flash_attn", **settings), plan(**settings)
+        assert theirs.draft_length == 0
+        assert mentions(theirs.warnings, "--attention-backend FLASHINFER")
+        assert ours.speedup > 1.5
+        assert ours.baseline_step_s <= theirs.baseline_step_s
+        assert "--attention-backend FLASHINFER" in ours.engine_settings.command
+        assert "--attention-backend" not in plan(engine_version="0.28.0", **settings).engine_settings.command
 
     def test_pcie_makes_verifying_dearer_than_nvlink(self, plan):
         def reduce_s(gpu):

@@ -1,5 +1,6 @@
 """What `validate` decides for a GPU. Each decision is a function of a profile, so none needs a card."""
 
+import json
 import sys
 from types import SimpleNamespace
 
@@ -171,15 +172,18 @@ def test_the_default_targets_have_their_published_sizes():
     assert counts == pytest.approx([1.71e9, 8.19e9, 4.02e9], rel=0.005)
 
 
-def test_a_long_context_on_flash_attention_2_is_said_not_to_carry_over(examples):
-    def vllm(**changes):
-        expected = forecast_for(examples, draft_length=3, **changes)
+def test_a_long_context_on_flash_attention_2_is_said_not_to_carry_over(examples, tmp_path):
+    def vllm(folder, **changes):
+        expected = forecast_for(folder, draft_length=3, **changes)
         return next(one for one in expected.engines if one.engine == "vllm")
 
-    slow = vllm(gpu="a100-sxm-80gb", context="32k", tile=None)
+    # FlashInfer has no kernel for heads of 96, so vLLM stays on its default.
+    odd = json.loads((examples / "llama-3.1-8b.json").read_text()) | {"head_dim": 96}
+    (tmp_path / "llama-3.1-odd.json").write_text(json.dumps(odd))
+    slow = vllm(tmp_path, model="odd", gpu="a100-sxm-80gb", context="32k", tile=None)
     assert slow.speedup < 0.7 * slow.runner_speedup
     assert "FlashAttention-2" in engine_warning(slow)
-    assert engine_warning(vllm(context="2k")) is None
+    assert engine_warning(vllm(examples, context="2k")) is None
 
 
 def test_the_random_draft_model_is_the_one_that_the_planner_assumes(examples):

@@ -5,6 +5,9 @@ from specplan.cost.layout import Layout
 from specplan.engines import kernels
 from specplan.engines.engine import Backends, gpus
 from specplan.engines.spec import ServerSpec
+from specplan.models.architecture import Attention
+
+_FLASHINFER_HEADS = (64, 128, 256, 512)
 
 
 def _preferred(spec: ServerSpec, _layout: Layout, kv_dtype: Dtype) -> str | None:
@@ -22,8 +25,26 @@ def _preferred(spec: ServerSpec, _layout: Layout, kv_dtype: Dtype) -> str | None
     return "ROCM_ATTN" if profile.is_amd else None
 
 
+def _faster(spec: ServerSpec, usual: str) -> str | None:
+    """FlashAttention-2 verifies one query head at a time. FlashInfer packs them, and decodes no slower.
+
+    On AMD, the backend that packs makes plain decoding slower, so that choice is the user's.
+    """
+    if usual != "FLASH_ATTN" or (spec.profile.compute_capability or (0,))[0] not in (8, 12):
+        return None
+    blocks = [block for block in spec.target.blocks if isinstance(block, Attention)]
+    return "FLASHINFER" if blocks and all(map(_suits_flashinfer, blocks)) else None
+
+
+def _suits_flashinfer(block: Attention) -> bool:
+    """With no groups there is nothing to pack. That also rules out the models with ALiBi, which it lacks."""
+    plain = not (block.indexer or block.source_tokens) and block.key_dim == block.value_dim
+    return plain and block.group_size > 1 and block.key_dim in _FLASHINFER_HEADS
+
+
 BACKENDS = Backends(
     preferred=_preferred,
+    faster=_faster,
     grouped={
         "ampere": {
             "FLASH_ATTN": kernels.FA2_PAGED,
