@@ -84,7 +84,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict) -> None:
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
+    if template := json.loads((folder / "tokenizer_config.json").read_text()).get("chat_template"):
+        writer.add_chat_template(template)
 
 
 def _add_weights(

@@ -24,7 +24,7 @@ _MODULES = {
     "recommend": "planning.recommend",
     "schedule": "planning.schedule",
     "validate": "validating",
-    "AcceptanceReport": "validation.acceptance",
+    "AcceptanceReport": "validation.acceptance_report",
     "Capacity": "planning.capacity",
     "CheckReport": "checks.result",
     "Chunking": "planning.chunk",

@@ -15,12 +15,15 @@ def command(
     """Measure a drafter's acceptance on your prompts, at every draft length.
 
     Nothing is timed, so any machine that holds the models will do. Prompts with a "category" are also
-    reported by category.
+    reported by category. With --replies, a server's logged replies stand in for the target: ngram and
+    suffix then need no weights, and a draft model only its own.
 
     \b
     Examples:
       specplan acceptance --model Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B \\
           --prompts mine.jsonl --output acceptance.json
+      specplan acceptance --model Qwen/Qwen3-8B --method ngram \\
+          --replies gateway-log.jsonl --output acceptance.json
       specplan recommend --model Qwen/Qwen3-8B --draft Qwen/Qwen3-0.6B \\
           --acceptance-from acceptance.json
     """

@@ -5,9 +5,29 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from specplan.core.names import EngineName
 from specplan.core.records import Record
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class ConfidenceBin(Record):
+    """Drafts by the drafter's confidence: its first choice's share among its best ten, as in llama.cpp."""
+
+    at_least: _Fraction
+    drafted: int
+    accepted: int
+
+
+class Gate(Record):
+    """Counts where a draft ends at a confidence below `p_min`. Each list is for lengths 1, 2, ..."""
+
+    p_min: _Fraction
+    steps: list[int]
+    rounds: list[int]
+    """The steps that had a draft."""
+    drafted: list[int]
+    accepted: list[int]
 
 
 class MeasuredAcceptance(Record):
@@ -36,6 +56,12 @@ class MeasuredAcceptance(Record):
     """(draft length, accept length) of each run, where the source has runs at several lengths."""
     rank_shares: list[_Fraction] = []
     """How often the drafter's first, second, ... choice is the target's token, at the first position."""
+    confidences: list[ConfidenceBin] = []
+    """A draft model's choice at every token of some replies."""
+    gates: list[Gate] = []
+    """Unlike `confidences`, these keep the order of the tokens, in which sure ones come in runs."""
+    lookup_of: EngineName | None = None
+    """The engine whose matching rule a replayed lookup followed."""
     rounds: int | None = None
     rounds_assumed: bool = Field(default=False, exclude=True, repr=False)
     """The source counts only steps, each of which was taken for a round. `draft_length` follows from that."""

@@ -15,6 +15,11 @@ class SpecplanError(Exception):
         super().__init__(without_secrets(message))
 
 
+def summary(error: Exception) -> str:
+    """A library's error as one short sentence."""
+    return f"{' '.join(str(error).split())[:240].rstrip('.') or type(error).__name__}."
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choices, with a leading space, or "" when none is near."""
     from difflib import get_close_matches

@@ -136,6 +136,25 @@ class ServerApi:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Lookup:
+    """How a lookup drafts: it finds the end of the text earlier on, and copies what followed it there."""
+
+    match: range
+    """The lengths that it tries, longest first."""
+    latest: bool
+    """Of the occurrences of one length it takes the latest, or else the first."""
+    past_the_end: Literal["nothing", "last token", "repeat"] = "nothing"
+    """What follows a copy that reaches the end of the text."""
+    hides_last_token: bool = False
+    """The text that it searches and copies from lacks the last token."""
+    shortest_draft: int = 1
+    shared: Literal["replies", "trie"] | None = None
+    """What it keeps of other requests: their replies, which vote on a draft, or one trie of all text."""
+    prompt_tokens: int | None = None
+    """How much of the end of a prompt it sees. None for all."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Engine:
     title: str
     version: str
@@ -154,6 +173,8 @@ class Engine:
     """For an engine whose kernels, graphs or scheduling depend on the backend, the GPU or the release."""
     own_drafting: Callable[[Drafter, Architecture], Drafter] | None = None
     """A drafter for a target, as this engine runs it where that is not as the others do."""
+    lookup: Callable[[Method, int, tuple[int, ...] | None], Lookup] | None = None
+    """For a method that copies text, a draft length and a release: its rule under the exported flags."""
     remedies: Callable[[ServerSpec, Layout], list[Remedy]] | None = None
     """The changes that its users would try when a model does not fit."""
     bench_command: Callable[[Scenario, Server, int, int], str] | None = None

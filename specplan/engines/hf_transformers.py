@@ -3,7 +3,7 @@
 from specplan.core.methods import NGRAM_MATCH, Method
 from specplan.cost.serving import Overheads
 from specplan.engines import kernels
-from specplan.engines.engine import Backends, DrafterLengths, Engine, Limits
+from specplan.engines.engine import Backends, DrafterLengths, Engine, Limits, Lookup
 from specplan.engines.plan import EnginePlan, Written
 from specplan.engines.serving import local_serving
 
@@ -77,5 +77,6 @@ ENGINE = Engine(
     # Eager Python launches some fifty kernels in a layer, at about 10 µs each.
     serving=local_serving(Overheads(step_s=1e-3, round_s=1e-3, draft_pass_s=1e-3, layer_s=5e-4)),
     limits=Limits(methods=_METHODS, length_rule=_length_rule, max_speculative_batch=1, vocabulary_slack=0),
+    lookup=lambda *_: Lookup(match=range(1, NGRAM_MATCH.stop), latest=False),
     write=_write,
 )

@@ -58,7 +58,7 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
         has_nvlink=profile.nvlink_bytes_per_s is not None and profile.nvlink_gpus > 2,
         on_cpu=on_cpu,
         unified=profile.unified_memory,
-        release=_release(scenario.engine_version, spec.engine, notes),
+        release=release_of(scenario.engine_version, spec.engine, notes),
         model_type=spec.target.model_type,
         vision_size=spec.target.vision_size,
         attention_dp=layout.attention_dp,
@@ -72,7 +72,7 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
     return budget
 
 
-def _release(version: str | None, name: EngineName | None, notes: Notes) -> tuple[int, ...] | None:
+def release_of(version: str | None, name: EngineName | None, notes: Notes) -> tuple[int, ...] | None:
     engine = get_engine(name)
     if version is None or engine.costing or is_current(version):
         return None

@@ -1,11 +1,11 @@
 """Our own runner as an engine. `specplan validate` starts it, and refuses the methods that it cannot run."""
 
 from specplan.core.dtypes import Dtype
-from specplan.core.methods import Method
+from specplan.core.methods import NGRAM_MATCH, Method
 from specplan.core.version import __version__
 from specplan.cost.serving import Overheads
 from specplan.engines import kernels
-from specplan.engines.engine import Engine, Limits
+from specplan.engines.engine import Engine, Limits, Lookup
 from specplan.engines.flags import Command, Flags, above, quoted
 from specplan.engines.plan import EnginePlan, Written
 from specplan.engines.serving import local_serving
@@ -48,6 +48,7 @@ ENGINE = Engine(
     attention=kernels.RUNNER,
     serving=local_serving(Overheads(step_s=1e-4, round_s=2e-4, draft_pass_s=2e-5, layer_s=4e-5)),
     limits=Limits(methods=_METHODS, tree_methods=_METHODS, one_device=True, converts_weights=tuple(Dtype)),
+    lookup=lambda *_: Lookup(match=NGRAM_MATCH, latest=True, past_the_end="repeat"),
     write=_write,
     runs_profiled_kernels=True,
 )

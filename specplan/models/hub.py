@@ -1,4 +1,4 @@
-"""Fetch a config or a GGUF header from the Hugging Face hub. No weights and no code are fetched."""
+"""Fetch a config, a GGUF header or a model's files from the Hugging Face hub. No code is fetched."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import cache
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,11 +20,17 @@ from huggingface_hub import (
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
+    snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from huggingface_hub.utils.tqdm import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+    tqdm,
+)
 
-from specplan.core.errors import SpecplanError
+from specplan.core.errors import SpecplanError, summary
 from specplan.core.gguf_types import type_in_file_name
 from specplan.core.progress import listener
 from specplan.models.gguf import gguf_config, model_files
@@ -40,6 +47,7 @@ _LIMITS = {
     429: "the hub's rate limit was reached (HTTP 429). Wait a few minutes, run hf auth login",
     402: "the hub says that your quota is used up (HTTP 402). Check your account's plan",
 }
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "tokenizer.model")
 _DRAFTER_FILE = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3?)[-/]", re.IGNORECASE)
 
 
@@ -54,6 +62,40 @@ def download_config(repository: str, revision: str | None, names: Sequence[str])
             return _within(_TRANSFER_S, repository, lambda: _download(repository, revision, names))
     except _FAILURES as error:
         raise SpecplanError(_explain(repository, revision, error)) from None
+
+
+class _LateBar(tqdm):
+    """A progress bar that appears after two seconds, and so not for files already in the hub's cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+
+
+@cache
+def download_folder(hub_id: str, revision: str | None, weights: bool = False) -> Path:
+    """A cached folder with the repository's config and tokenizer, and its safetensors if asked."""
+    patterns = [*_SMALL_FILES, *(["*.safetensors"] if weights else [])]
+    refusal = None
+    try:
+        require_hub(hub_id, revision)
+    except SpecplanError as error:  # a copy in the cache still serves
+        refusal = error
+    try:
+        return Path(
+            snapshot_download(
+                hub_id,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", "consolidated*"],
+                tqdm_class=_LateBar,
+                local_files_only=refusal is not None,
+            )
+        )
+    except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
+        raise refusal or SpecplanError(
+            f"{hub_id} is not a local path, and could not be downloaded from the hub: {summary(error)} "
+            "Check the name and the network; for a gated model, run `hf auth login`."
+        ) from None
 
 
 def read_gguf_config(repository: str, revision: str | None, tag: str) -> dict[str, Any]:

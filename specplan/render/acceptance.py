@@ -1,7 +1,10 @@
 """The page of `specplan acceptance`."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 from specplan.render.terminal import Page
-from specplan.validation.acceptance import AcceptanceReport, CategoryAcceptance
+from specplan.validation.acceptance_report import AcceptanceReport, GroupAcceptance
 
 _BAR_WIDTH = 30
 _TASK_LENGTHS = (1, 2, 3, 5, 8, 16)
@@ -11,9 +14,11 @@ _NAME_WIDTH = 20
 def print_acceptance(report: AcceptanceReport) -> None:
     page, overall, curve = Page(), report.tasks[0], report.acceptance
     depth = min(4, len(overall.accept_lengths))
+    positions, accepted_shares = _shares(overall)
+    margin = "" if report.margin is None else f" (± {report.margin:.1%})"
     page.text(
-        f"The first drafted token is accepted {curve.per_position[0]:.0%} of the time, and drafts of {depth} "
-        f"give {overall.accept_lengths[depth - 1]:.2f} tokens a round.",
+        f"The first drafted token is accepted {positions[0]:.0%} of the time, and drafts of {depth} "
+        f"give {overall.accept_lengths[depth - 1]:.2f} tokens a round{margin}.",
         "bold",
     )
     page.text(
@@ -26,17 +31,20 @@ def print_acceptance(report: AcceptanceReport) -> None:
         (
             str(length),
             f"{accept_length:.2f}",
-            f"{sum(curve.per_position[:length]) / length:.0%}",
+            f"{accepted_shares[length - 1]:.0%}",
             f"{share:.0%}",
             "█" * round(share * _BAR_WIDTH),
         )
         for length, (accept_length, share) in enumerate(
-            zip(overall.accept_lengths, curve.per_position, strict=True), 1
+            zip(overall.accept_lengths, positions, strict=True), 1
         )
     ]
     page.table(("Length", "Accept length", "Accepted/drafted", "Position", ""), rows, ">>>><")
     if len(report.tasks) > 1:
-        _tasks(page, report.tasks[1:], len(overall.accept_lengths))
+        tasks = sorted(report.tasks[1:], key=lambda task: -task.accept_lengths[-1])
+        _groups(page, "Category", [(" ".join(str(task.category).split()), task) for task in tasks])
+    if len(report.contexts) > 1:
+        _groups(page, "Context", [(f"up to {one.context_up_to:,}", one) for one in report.contexts])
     page.notes(report.warnings)
     page.verbatim()
     page.text(
@@ -44,15 +52,28 @@ def print_acceptance(report: AcceptanceReport) -> None:
     )
 
 
-def _tasks(page: Page, tasks: list[CategoryAcceptance], depth: int) -> None:
+def _shares(group: GroupAcceptance) -> tuple[list[float], list[float]]:
+    """The share of rounds that accept each position, and accepted / drafted at each length."""
+    if not group.steps:
+        positions = group.acceptance.per_position
+        return positions, [total / length for length, total in enumerate(accumulate(positions), 1)]
+    by_length = zip(group.accept_lengths, group.steps, group.drafted, strict=True)
+    return (
+        [min(count / max(group.rounds[-1], 1), 1) for count in group.accepted_by_position],
+        [min((length - 1) * steps / max(drafted, 1), 1) for length, steps, drafted in by_length],
+    )
+
+
+def _groups(page: Page, title: str, groups: Sequence[tuple[str, GroupAcceptance]]) -> None:
+    depth = max(len(group.accept_lengths) for _, group in groups)
     lengths = [length for length in _TASK_LENGTHS if length <= depth]
-    page.heading("Accept length by category")
+    page.heading(f"Accept length by {title.lower()}")
     rows = [
         (
-            " ".join(str(task.category).split())[:_NAME_WIDTH],
-            f"{task.tokens:,}",
-            *(f"{task.accept_lengths[:length][-1]:.2f}" for length in lengths),
+            name[:_NAME_WIDTH],
+            f"{group.tokens:,}",
+            *(f"{group.accept_lengths[:length][-1]:.2f}" for length in lengths),
         )
-        for task in sorted(tasks, key=lambda task: -task.accept_lengths[-1])
+        for name, group in groups
     ]
-    page.table(("Category", "Tokens", *(f"D = {length}" for length in lengths)), rows)
+    page.table((title, "Tokens", *(f"D = {length}" for length in lengths)), rows)

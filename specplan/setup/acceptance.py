@@ -11,6 +11,7 @@ from specplan.core.methods import Method
 from specplan.core.names import Origin, Task, Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.engines.table import get_engine
 from specplan.models.architecture import Architecture, generation_of
 from specplan.speculation.acceptance import (
     Expectation,
@@ -176,6 +177,12 @@ def _from_measurement(
             "ran with as accept_length_at (--accept-length-at)."
         )
     notes.warn("acceptance-source", *measured.warnings)
+    if measured.lookup_of and scenario.engine not in (None, measured.lookup_of):
+        notes.warn(
+            "acceptance-engine",
+            f"The replies were replayed as {get_engine(measured.lookup_of).title} matches text, and each "
+            f"engine has its own rule. Run `specplan acceptance` again with --engine {scenario.engine}.",
+        )
     fade = typical.fade if typical else 1.0
     curve, depth, accept_length = _measured_curve(scenario, measured, fade, notes)
     if accept_length < _SUSPECT_ACCEPT_LENGTH and not method.traits.copies_text:

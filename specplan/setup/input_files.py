@@ -8,7 +8,7 @@ from specplan.core.settings import as_list
 from specplan.models.sources import CONFIG_FILES
 
 SCENARIO_FILE_KEYS = ("model", "draft", "gpu", "acceptance_from", "traffic")
-_FILE_KEYS = (*SCENARIO_FILE_KEYS, "deployment", "prompts", "plan", "audio", "baseline_from")
+_FILE_KEYS = (*SCENARIO_FILE_KEYS, "deployment", "prompts", "replies", "plan", "audio", "baseline_from")
 
 
 def input_files(settings: Mapping[str, Any], folder: Path = Path()) -> Iterator[Path]:

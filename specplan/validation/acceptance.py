@@ -3,58 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import require_extra
 from specplan.core.keywords import takes
-from specplan.core.methods import Method
 from specplan.core.notes import Notes
-from specplan.core.records import Record, Result
-from specplan.core.rows import Row
 from specplan.core.settings import Scenario
+from specplan.validation.acceptance_report import AcceptanceReport, CategoryAcceptance
 from specplan.validation.prompts import read_prompts, split_prompts
 from specplan.validation.settings import AcceptanceSettings
 
 _FEW_TOKENS = 500
 
 
-class CategoryAcceptance(Record):
-    category: str | None
-    """None for all the prompts together."""
-    prompts: int
-    tokens: int
-    accept_lengths: list[float]
-    """Tokens per round, the bonus included, at draft lengths 1, 2, ..."""
-    acceptance: MeasuredAcceptance
-
-
-class AcceptanceReport(Result):
-    model: str
-    draft: str | None
-    method: Method
-    sampling: str
-    acceptance: MeasuredAcceptance
-    """The acceptance over all the prompts. `--acceptance-from` reads this."""
-    tasks: list[CategoryAcceptance]
-    """All the prompts, then each category."""
-    warnings: list[str]
-
-    def _table(self, data: Row) -> list[Row]:
-        return [
-            {"category": task["category"], "draft_length": length, "accept_length": tokens}
-            for task in data["tasks"]
-            for length, tokens in enumerate(task["accept_lengths"], 1)
-        ]
-
-
 @takes(AcceptanceSettings)
 def acceptance(**settings: Any) -> AcceptanceReport:
     """Measure how often a drafter is accepted, at every draft length, without timing anything.
+
+    The target answers `prompts`. With `replies`, its logged answers are replayed, and it does not run.
 
     Example:
         report = specplan.acceptance(model="HuggingFaceTB/SmolLM2-135M-Instruct", method="ngram")
         print(report.tasks[0].accept_lengths)
     """
     parsed = AcceptanceSettings.parse(settings)
+    if parsed.replies:
+        from specplan.validation.replies.replay import replay_log
+
+        return replay_log(parsed, parsed.replies)
     require_extra("run", "Measuring acceptance")
     from specplan.profiler.profile_gpu import choose_device
     from specplan.validation.local.models import describe_sampling, load_models, read_configs, tokenize
@@ -63,7 +37,7 @@ def acceptance(**settings: Any) -> AcceptanceReport:
     prompt_notes = Notes()
     everything = read_prompts(parsed.prompts, prompt_notes)
     prompts = split_prompts(everything, parsed.max_prompts)[0]
-    configs = read_configs(Scenario.parse(parsed.model_dump(include=set(Scenario.model_fields))))
+    configs = read_configs(Scenario.parse(parsed.model_dump(include=set(Scenario.model_fields) - {"engine"})))
     tokens = tokenize(parsed.model, prompts)
     pair = load_models(configs, parsed, choose_device(parsed.device), None)
     surveyed = survey(pair, tokens, "prompts" if parsed.prompts else "built-in prompts")

@@ -8,11 +8,15 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_WRAPPERS = ("body", "request", "params", "modelinput", "row")
-_CHAT_KEYS = (
-    *("messages", "conversations", "conversation", "conversation_a", "dialog", "contents"),
-    *("prompt", "turns", "input", "question", "chosen"),
+_WRAPPERS = (
+    *("body", "request", "params", "modelinput", "row", "request_body", "requestbody"),
+    *("proxy_server_request", "input", "inputs", "inputbodyjson", "kwargs", "attributes", "payload"),
 )
+_MESSAGE_LISTS = (
+    *("messages", "conversations", "conversation", "conversation_a", "dialog", "contents"),
+    "gen_ai.input.messages",
+)
+_CHAT_KEYS = (*_MESSAGE_LISTS, "prompt", "turns", "input", "question", "chosen")
 _QUESTION_KEYS = (
     *("prompt", "turns", "question", "instruction", "query", "problem", "problem_statement"),
     *("question_content", "text_input", "user", "input", "inputs", "text", "content"),
@@ -21,12 +25,20 @@ _QUESTION_KEYS = (
 _CONTEXT_KEYS = ("context", "contexts", "document", "documents", "passage", "passages", "article", "story")
 _SYSTEM_KEYS = ("system", "system_prompt", "instructions", "systeminstruction", "system_instruction")
 _CHOICE_KEYS = ("choices", "options", "endings")
-_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning_content")
-_TOOL_CALLS = ("tool_use", "function_call")
-_TOOL_RESULTS = ("tool_result", "function_call_output")
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TOOL_CALLS = ("tool_use", "function_call", "tool_call")
+_TOOL_RESULTS = ("tool_result", "function_call_output", "tool_call_response")
+_TOOL_PARTS = {
+    "functioncall": "tool_use",
+    "tooluse": "tool_use",
+    "functionresponse": "tool_result",
+    "toolresult": "tool_result",
+}
+"""Gemini and Bedrock name a part by its only key."""
 _ROLES = {
     "user": ("human", "prompter"),
-    "assistant": ("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"),
     "tool": ("observation", "function_response"),
 }
 _NOT_PROMPT = re.compile(
@@ -37,7 +49,7 @@ _NOT_PROMPT = re.compile(
 _SHAPES_THE_REPLY = ("tool_choice", "response_format", "suffix", "chat_template_kwargs")
 _LATER_TURNS = "a user's later turns"
 _MEDIA = re.compile(r"(image|audio|video)s?(_url|_path)?")
-_GEMINI_PART = re.compile(r"(?i)(file|inline)_?data|function_?(call|response)")
+_GEMINI_PART = re.compile(r"(?i)(file|inline)_?data")
 
 
 class Row:
@@ -45,18 +57,20 @@ class Row:
 
     def __init__(self, item: str | list[Any] | dict[str, Any]) -> None:
         self.left_out: set[str] = set()
-        self._fields = _unwrapped(item if isinstance(item, dict) else {"turns": item})
+        self.answer: list[Message] = []
+        """The assistant's last turn, where a conversation ends with one. `messages` stops before it."""
+        self.fields = unwrapped_row(item)
         system = self._text(self._take(_SYSTEM_KEYS))
         tools = self._list(self._take(("tools", "functions", "function")))
         self.tools = [_tool(one) for tool in tools for one in _declarations(tool)]
         context = [self._text(self._take([key])) for key in _CONTEXT_KEYS]
-        is_reply = _role(self._fields.get("role")) == "assistant"  # as in OpenAssistant's rows
+        is_reply = _role(self.fields.get("role")) == "assistant"  # as in OpenAssistant's rows
         messages = [] if is_reply else self._chat() or self._question()
         self.messages = _with_context(messages, [text for text in context if text])
         if system and self.messages:
             self.messages.insert(0, {"role": "system", "content": system})
-        self.category = self._fields.get("category")
-        for key, value in self._fields.items():
+        self.category = self.fields.get("category")
+        for key, value in self.fields.items():
             if isinstance(value, str) and any(value.strip() in one["content"] for one in self.messages):
                 continue
             unsent = key in (*_SHAPES_THE_REPLY, *_QUESTION_KEYS) or _MEDIA.fullmatch(key)
@@ -64,10 +78,10 @@ class Row:
                 self.left_out.add(f"the field {key}")
 
     def _take(self, keys: tuple[str, ...] | list[str]) -> Any:
-        return next((self._fields.pop(key) for key in keys if self._fields.get(key)), None)
+        return next((self.fields.pop(key) for key in keys if self.fields.get(key)), None)
 
     def _list(self, value: Any) -> list[Any]:
-        value = _decoded(value)
+        value = decoded(value)
         if value and not isinstance(value, list):
             self.left_out.add("tools that are not a JSON list")
         return value if isinstance(value, list) else []
@@ -80,6 +94,8 @@ class Row:
         if not isinstance(value, dict):
             return "" if value is None else str(value)
         kind = value.get("type") or next((key for key in value if _GEMINI_PART.fullmatch(key)), None)
+        if kind == "text" and "text" not in value:  # as OpenTelemetry has it
+            return self._text(value.get("content"))
         if kind and "text" not in value:
             self.left_out.add(f"content of type {kind}")
             return ""
@@ -88,33 +104,51 @@ class Row:
     def _chat(self) -> list[Message]:
         """The turns up to the last one that asks for a reply."""
         for key in _CHAT_KEYS:
-            turns = _decoded(self._fields.get(key))
+            turns = decoded(self.fields.get(key))
             if isinstance(turns, list) and turns and isinstance(turns[0], list):  # BFCL has a list per turn
                 if turns[1:]:
                     self.left_out.add(_LATER_TURNS)
                 turns = turns[0]
             if isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns):
-                del self._fields[key]
-                messages = [message for turn in turns for message in self._messages(turn)]
-                while messages and messages[-1]["role"] == "assistant":
-                    messages.pop()
+                del self.fields[key]
+                messages = self.read_turns(turns)
+                if messages and messages[-1]["role"] == "assistant":
+                    self.answer = [messages.pop()]
                 return messages if any(message["role"] != "system" for message in messages) else []
         return []
+
+    def read_turns(self, turns: list[dict[str, Any]]) -> list[Message]:
+        """Some APIs list a reply's reasoning, its text and each call apart. They become one message."""
+        messages: list[Message] = []
+        for message in (message for turn in turns for message in self._messages(turn)):
+            if messages and message["role"] == messages[-1]["role"] == "assistant":
+                for key, value in message.items():
+                    if (before := messages[-1].get(key)) and key in ("content", "reasoning_content"):
+                        value = "\n\n".join(filter(None, (before, value)))
+                    elif key == "tool_calls" and before:
+                        value = before + value
+                    messages[-1][key] = value
+            else:
+                messages.append(message)
+        return messages
 
     def _messages(self, turn: dict[str, Any]) -> list[Message]:
         speaker = turn.get("role", turn.get("from"))
         if speaker is None and (pair := [key for key in turn if _role(key) in ("user", "assistant")]):
             return [{"role": _role(key), "content": self._text(turn[key])} for key in pair]
-        if _is_tool_use(turn):
-            return [self._tool_message(turn)]
+        if apart := self._apart(turn):
+            return [apart]
         said = next((turn[k] for k in ("content", "value", "text", "parts") if turn.get(k)), "")
-        if isinstance(said, list) and (uses := list(map(self._tool_message, filter(_is_tool_use, said)))):
-            rest = self._messages(
-                {"role": speaker, "content": [one for one in said if not _is_tool_use(one)]}
-            )
+        if isinstance(said, list) and (uses := list(filter(None, map(self._apart, said)))):
+            others = [one for one in said if not self._apart(one)]
+            rest = self._messages(turn | {"content": others, "parts": None})
             return [*rest, *uses] if uses[0]["role"] == "assistant" else [*uses, *rest]
         content = self._text(said)
         extras = {key: turn[key] for key in _MESSAGE_KEYS if turn.get(key)}
+        if not isinstance(extras.get("tool_calls", []), list):
+            extras["tool_calls"] = [extras["tool_calls"]]
+        if thought := next((turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)), ""):
+            extras["reasoning_content"] = thought
         if speaker is None and not content:
             self.left_out.add(f"turns of type {turn.get('type', 'unknown')}")
             return []
@@ -122,13 +156,31 @@ class Row:
             return []
         return [{"role": _role(speaker or "user"), "content": content, **extras}]
 
+    def _apart(self, part: Any) -> Message | None:
+        """Reasoning, a call or its result, from an API that has them as parts, in the chat API's form."""
+        if not isinstance(part, dict):
+            return None
+        for key, value in part.items():
+            if (kind := _TOOL_PARTS.get(str(key).lower().replace("_", ""))) and isinstance(value, dict):
+                part = part if "role" in part else value | {"type": kind}
+        if part.get("type") in (*_TOOL_CALLS, *_TOOL_RESULTS):
+            return self._tool_message(part)
+        if part.get("type") in _REASONING_KEYS or part.get("thought") is True or "reasoningContent" in part:
+            keys = ("thinking", "text", "content", "reasoningContent")  # not `summary`, which is a paraphrase
+            thought = next((part[key] for key in keys if part.get(key)), "")
+            thought = thought.get("reasoningText", {}).get("text") if isinstance(thought, dict) else thought
+            return {"role": "assistant", "content": "", "reasoning_content": self._text(thought)}
+        return None
+
     def _tool_message(self, use: dict[str, Any]) -> Message:
-        """A call or a result of Anthropic's API or OpenAI's Responses API, in the chat API's form."""
-        call_id = use.get("call_id") or use.get("tool_use_id") or use.get("id")
+        call_id = next((use[k] for k in ("call_id", "tool_use_id", "toolUseId", "id") if use.get(k)), None)
         if use["type"] in _TOOL_RESULTS:
-            result = self._text(use.get("content") or use.get("output"))
-            return {"role": "tool", "content": result, "tool_call_id": call_id}
-        arguments = use.get("arguments") or json.dumps(use.get("input", {}), default=str)
+            result = next((use[k] for k in ("content", "output", "response", "result") if use.get(k)), "")
+            result = json.dumps(result, ensure_ascii=False) if isinstance(result, dict) else result
+            return {"role": "tool", "content": self._text(result), "tool_call_id": call_id}
+        arguments: Any = next((use[key] for key in ("arguments", "input", "args") if use.get(key)), {})
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
         call = {
             "id": call_id,
             "type": "function",
@@ -137,7 +189,7 @@ class Row:
         return {"role": "assistant", "content": "", "tool_calls": [call]}
 
     def _question(self) -> list[Message]:
-        fields = self._fields
+        fields = self.fields
         question = ""
         for key in _QUESTION_KEYS:
             value = fields.get(key)
@@ -161,7 +213,7 @@ class Row:
             "\n".join(map(self._text, choices)) if isinstance(choices, list) else self._text(choices)
         )
         text = "\n\n".join(filter(str.strip, parts)) if question else ""
-        history = _decoded(self._take(["history"]) if question else None)
+        history = decoded(self._take(["history"]) if question else None)
         earlier = [
             {"role": role, "content": self._text(said)}
             for pair in (history if isinstance(history, list) else [])
@@ -173,13 +225,19 @@ class Row:
         return [*earlier, {"role": "user", "content": text}] if text else []
 
 
-def _unwrapped(item: dict[str, Any]) -> dict[str, Any]:
-    """The fields by their names in lower case. A batch file has the request under a key of its own."""
+def unwrapped_row(item: str | list[Any] | dict[str, Any]) -> dict[str, Any]:
+    """The fields by their names in lower case. A log has the request under a key of its own."""
+    if not isinstance(item, dict):
+        return {"turns": item}
     fields = {str(key).strip().lower(): value for key, value in item.items()}
-    if any(fields.get(key) for key in (*_CHAT_KEYS, *_QUESTION_KEYS)):
-        return fields
-    inner = next((key for key in _WRAPPERS if isinstance(fields.get(key), dict)), None)
-    return _unwrapped(fields.pop(inner)) | fields if inner else fields
+    for wrapper in _WRAPPERS:
+        if isinstance(inner := decoded(fields.get(wrapper)), dict):
+            inner = unwrapped_row(inner)
+            is_text = wrapper.startswith("input") and isinstance(fields[wrapper], str)  # may be a question
+            if any(map(inner.get, _MESSAGE_LISTS if is_text else (*_CHAT_KEYS, *_QUESTION_KEYS))):
+                del fields[wrapper]
+                return inner | {key: value for key, value in fields.items() if value or key not in inner}
+    return fields
 
 
 def _with_context(messages: list[Message], context: list[str]) -> list[Message]:
@@ -198,10 +256,6 @@ def _role(speaker: Any) -> str:
     return next((role for role, names in _ROLES.items() if name in names), name)
 
 
-def _is_tool_use(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (*_TOOL_CALLS, *_TOOL_RESULTS)
-
-
 def _declarations(tool: Any) -> list[Any]:
     """Gemini lists several functions in one tool."""
     listed = isinstance(tool, dict) and (
@@ -218,9 +272,9 @@ def _tool(tool: Any) -> Any:
     return {"type": "function", "function": {names.get(k, k): v for k, v in tool.items() if k != "type"}}
 
 
-def _decoded(value: Any) -> Any:
-    """A CSV cell, and some datasets' fields, hold a list as JSON text. pandas writes it as Python does."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+def decoded(value: Any) -> Any:
+    """Cells and some logs' fields hold lists and objects as JSON. pandas writes them as Python does."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):

@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home, read_text
 from specplan.core.notes import Notes
-from specplan.core.stored_rows import stored_rows
+from specplan.core.samples import read_sample
 from specplan.core.syntax import parse_value, unwrapped
 from specplan.core.tables import split_table
 from specplan.validation.prompt_layouts import Message, Row
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 # After any comments: a bracket alone on its line, or a whole line of JSON with a quoted key or item.
 _JSON_START = re.compile(
     r"""(?m)(?:\s++|(?:#|//).*+)*+(?:[\[{ ]++$|(?:\{|\[ *\{?) *["'].*[}\]],?\s*(?://.*)?$)"""
 )
-_LIST_KEYS = ("prompts", "data", "rows", "examples", "instances", "requests", "questions", "train", "test")
+_LIST_KEYS = (
+    *("prompts", "data", "rows", "examples", "instances", "requests", "questions", "train", "test"),
+    *("logs", "results"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,28 +65,35 @@ class Prompt:
 def read_prompts(location: str | None, notes: Notes | None = None) -> list[Prompt]:
     """The prompts in a file, or the built-in ones for None. `notes` is told of whatever was left out."""
     path = _BUILT_IN if location is None else Path(location)
-    stored, suffix = stored_rows(at_home(path)), Path(path.name.lower().removesuffix(".gz")).suffix
-    text = "" if stored else read_text(path)
-    if stored:
-        items = _listed_items(list(map(json.loads, stored)))
-    elif suffix in _TABLE_SUFFIXES:
+    notes = notes or Notes()
+    text = read_sample(path, notes)
+    items = read_items(text, path)
+    if items is None:
+        return [Prompt([{"role": "user", "content": line}]) for _, line in _lines(text)]
+    if not items:
+        raise SpecplanError(f"{path} holds no prompts. Put one on each line, as text or as JSON.")
+    return _prompts_of(items, path, notes)
+
+
+def read_items(text: str, path: Path, *, is_log: bool = False) -> list[tuple[str, Any]] | None:
+    """The rows of a file, each with its place. None for plain text. A log's broken line is a row of None."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _TABLE_SUFFIXES:
         items = _table_items(unwrapped(text), path)
     elif suffix in _YAML_SUFFIXES:
         items = _listed_items(parse_value(text, str(path)))
     elif suffix in _JSON_SUFFIXES or _JSON_START.match(unwrapped(text)):
-        items = _json_items(unwrapped(text), path)
+        items = _json_items(unwrapped(text), path, is_log)
     else:
-        return [Prompt([{"role": "user", "content": line}]) for _, line in _lines(text)]
-    if not items:
-        raise SpecplanError(f"{path} holds no prompts. Put one on each line, as text or as JSON.")
-    return _prompts_of(items, path, notes or Notes())
+        return None
+    return [(place, _whole_characters(item)) for place, item in items]
 
 
 def _prompts_of(items: list[tuple[str, Any]], path: Path, notes: Notes) -> list[Prompt]:
     prompts, skipped = [], []
     left_out: Counter[str] = Counter()
     for place, item in items:
-        row = Row(_whole_characters(item)) if isinstance(item, str | list | dict) else None
+        row = Row(item) if isinstance(item, str | list | dict) else None
         if row and row.messages:
             prompts.append(
                 Prompt(row.messages, None if row.category is None else str(row.category), row.tools)
@@ -151,14 +160,15 @@ def _table_items(text: str, path: Path) -> list[tuple[str, Any]]:
     return items
 
 
-def _json_items(text: str, path: Path) -> list[tuple[str, Any]]:
+def _json_items(text: str, path: Path, is_log: bool) -> list[tuple[str, Any]]:
     """The records of JSON Lines or of one JSON value, each with its place."""
     lines = [(number, line) for number, line in _lines(text) if not re.match(r"#|//|/\*.*\*/$", line)]
-    if lines and (len(lines) == 1 or _line_value(lines[0][1]) is None):
+    starts_cut = is_log and lines and not lines[0][1].startswith(("{", "[", "/*"))
+    if lines and (len(lines) == 1 or (_line_value(lines[0][1]) is None and not starts_cut)):
         return _listed_items(parse_value(text, str(path)))
     items = []
     for number, line in lines:
-        if (value := _line_value(line)) is None:
+        if (value := _line_value(line)) is None and not is_log:
             raise SpecplanError(
                 f'{path}, line {number} is not a JSON object. Write each line as {{"prompt": "..."}}.'
             )

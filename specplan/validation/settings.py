@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
+from specplan.core.names import EngineName
 from specplan.core.secrets import remember_secrets
 from specplan.core.settings import (
     MAX_BATCH,
@@ -111,6 +112,27 @@ class _PairSettings(Settings):
 
 class AcceptanceSettings(DecodingSettings, _PairSettings):
     max_prompts: Count = Field(100, ge=1, description="Use at most this many, spread over the categories.")
+    replies: Location | None = Field(
+        None, description="Logged conversations with their replies, to replay in place of running the target."
+    )
+    engine: Annotated[EngineName, one_of(EngineName)] = Field(
+        EngineName.VLLM, description="With replies: the engine whose lookup to follow."
+    )
+    engine_version: Annotated[str, Field(coerce_numbers_to_str=True)] | None = _as_in_scenario(
+        "engine_version"
+    )
+    served_model: str | None = Field(
+        None, description="With replies: the log's name for the target, if it has several models."
+    )
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.replies and self.prompts:
+            raise ValueError("replies holds its own prompts: give only one of replies and prompts")
+        given = sorted(self.model_fields_set & {"engine", "engine_version", "served_model"})
+        if given and not self.replies:
+            raise ValueError(f"{given[0]} is for a log of replies: add --replies, or leave it out")
+        return self
 
 
 class ValidationSettings(DecodingSettings, Scenario):

@@ -5,7 +5,7 @@ from specplan.engines.engine import Backends, Engine, ServerApi
 from specplan.engines.llama_cpp.advice import bench_command, remedies
 from specplan.engines.llama_cpp.costing import SERVING, costing
 from specplan.engines.llama_cpp.drafting import own_drafting
-from specplan.engines.llama_cpp.export import write
+from specplan.engines.llama_cpp.export import lookup, write
 from specplan.engines.llama_cpp.flags import TABLE
 from specplan.engines.llama_cpp.layout import layout
 from specplan.engines.llama_cpp.limits import LIMITS
@@ -21,6 +21,7 @@ ENGINE = Engine(
     layout=layout,
     costing=costing,
     own_drafting=own_drafting,
+    lookup=lookup,
     remedies=remedies,
     bench_command=bench_command,
     write=write,

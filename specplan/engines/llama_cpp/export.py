@@ -6,6 +6,7 @@ always given.
 
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
+from specplan.engines.engine import Lookup
 from specplan.engines.flags import Command, Flags, above, quoted, rounded_up
 from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS
 from specplan.engines.plan import DRAFTER_PLACEHOLDER, EnginePlan, Written
@@ -13,6 +14,12 @@ from specplan.engines.plan import DRAFTER_PLACEHOLDER, EnginePlan, Written
 _CONTEXT_STEP = 256  # it pads each slot's context to a multiple of this
 _NGRAM_MATCH = 3
 _VARIANTS = ("dflash2", "lilicorr")
+
+
+def lookup(_method: Method, length: int, _release: object = None) -> Lookup:
+    """ngram-simple drops any draft that is shorter than its match, which is 12 tokens by default."""
+    match = min(_NGRAM_MATCH, length)
+    return Lookup(match=range(match, match + 1), latest=True, hides_last_token=True, shortest_draft=match)
 
 
 def _is_file(name: str) -> bool:
@@ -38,8 +45,7 @@ def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
     kind = f"draft-{plan.variant}" if plan.variant in _VARIANTS else METHODS[plan.method]
     flags: Flags = {"-hfd" if _hub_gguf(plan, plan.drafter) else "-md": plan.drafter, "--spec-type": kind}
     if plan.method is Method.NGRAM:
-        # The lookup drops any draft that is shorter than its match, which is 12 tokens by default.
-        match = min(_NGRAM_MATCH, plan.draft_length)
+        match = lookup(plan.method, plan.draft_length).match[0]
         return flags | {"--spec-ngram-simple-size-n": match, "--spec-ngram-simple-size-m": plan.draft_length}
     return flags | {
         "--spec-draft-n-max": plan.draft_length,

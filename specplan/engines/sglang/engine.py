@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specplan.cost.graphs import GraphMode
-from specplan.engines.engine import Engine, ServerApi
+from specplan.engines.engine import Engine, Lookup, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.sglang.backends import BACKENDS
 from specplan.engines.sglang.export import write
@@ -18,6 +18,7 @@ ENGINE = Engine(
     attention=BACKENDS,
     serving=replace(fitted_serving(GraphMode.PIECEWISE), mixes_prefill=False, commits_state=True),
     as_run=as_run,
+    lookup=lambda *_: Lookup(match=range(1, 18), latest=True, shared="trie", prompt_tokens=1024),
     limits=LIMITS,
     budget=SglangBudget,
     write=write,

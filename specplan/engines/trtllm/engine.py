@@ -1,7 +1,7 @@
 """TensorRT-LLM's record."""
 
 from specplan.cost.graphs import GraphMode
-from specplan.engines.engine import Engine, ServerApi
+from specplan.engines.engine import Engine, Lookup, ServerApi
 from specplan.engines.serving import fitted_serving
 from specplan.engines.trtllm.backends import BACKENDS
 from specplan.engines.trtllm.drafting import own_drafting
@@ -16,6 +16,8 @@ ENGINE = Engine(
     attention=BACKENDS,
     serving=fitted_serving(GraphMode.NONE),
     own_drafting=own_drafting,
+    # Its suffix automaton has no longest match. One of over 64 tokens seldom has a rival.
+    lookup=lambda *_: Lookup(match=range(1, 65), latest=False),
     limits=LIMITS,
     budget=TrtllmBudget,
     write=write,

@@ -7,7 +7,7 @@ from specplan.engines.vllm.export import write
 from specplan.engines.vllm.flags import TABLE
 from specplan.engines.vllm.limits import LIMITS
 from specplan.engines.vllm.memory import VllmBudget
-from specplan.engines.vllm.running import as_run
+from specplan.engines.vllm.running import as_run, lookup
 
 ENGINE = Engine(
     title="vLLM",
@@ -15,6 +15,7 @@ ENGINE = Engine(
     attention=BACKENDS,
     serving=fitted_serving(),
     as_run=as_run,
+    lookup=lookup,
     limits=LIMITS,
     budget=VllmBudget,
     write=write,

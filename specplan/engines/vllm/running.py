@@ -4,9 +4,13 @@ from dataclasses import replace
 from typing import Literal
 
 from specplan.core.dtypes import Dtype
+from specplan.core.errors import SpecplanError
+from specplan.core.methods import NGRAM_MATCH, Method
 from specplan.cost.graphs import GraphMode
 from specplan.engines import kernels
+from specplan.engines.engine import Lookup
 from specplan.engines.spec import Running, ServerSpec
+from specplan.engines.versions import since
 from specplan.models.architecture import Recurrent
 
 # The first release in which we have read each.
@@ -22,6 +26,18 @@ _SPARSE_STATES, _STATES_AT_DROPPED_BLOCK = (0, 28), (0, 32)
 
 _GRAPH_TOKENS = 512
 _BLACKWELL_GRAPH_TOKENS = 8192
+
+
+def lookup(method: Method, _length: int, release: tuple[int, ...] | None) -> Lookup:
+    new = since(release, _NEW_RUNNER)
+    if method is Method.NGRAM:
+        return Lookup(match=NGRAM_MATCH, latest=new, past_the_end="last token" if new else "nothing")
+    if not new:
+        raise SpecplanError(
+            "Before 0.35, vLLM's suffix decoding is Arctic Inference's, whose rule specplan cannot replay. "
+            "Leave out --engine-version for the current rule, or give --method ngram."
+        )
+    return Lookup(match=range(1, 25), latest=True, past_the_end="last token", shared="replies")
 
 
 def as_run(spec: ServerSpec, usual: Running) -> Running:

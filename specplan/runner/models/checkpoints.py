@@ -2,24 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.utils.tqdm import tqdm
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.utils import logging
 
-from specplan.core.errors import SpecplanError
+from specplan.core.errors import SpecplanError, summary
 from specplan.core.files import at_home, read_mapping
 from specplan.core.inline_config import InlineConfig
-from specplan.models.hub import require_hub
+from specplan.models.hub import download_folder
 from specplan.models.sketch import transformers_config
 from specplan.models.sources import hub_reference, load_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "tokenizer.model")
 # Keys with which a config would choose code or files to load.
 _UNTRUSTED_KEYS = {"auto_map", "attn_implementation", "experts_implementation", "transformers_weights"}
 # A family's own defaults could limit a sketch's context, or keep it off the fused path with a partial RoPE.
@@ -33,7 +29,7 @@ def locate(location: str, *, weights: bool = False) -> Path:
             "A config from Python has no weights: give a folder or a hub id, or pass random_weights=True."
         )
     reference = hub_reference(location)
-    path = _download(*reference, weights) if reference else at_home(location)
+    path = download_folder(*reference, weights) if reference else at_home(location)
     folder = path if path.is_dir() else path.parent
     if weights and not (
         any(folder.glob("*.safetensors"))
@@ -54,39 +50,6 @@ def _shards_are_safe(folder: Path) -> bool:
         isinstance(shards, dict) and all(str(name).endswith(".safetensors") for name in shards.values())
         for shards in indexes
     )
-
-
-class _LateBar(tqdm):
-    """A progress bar that appears after two seconds, and so not for files already in the hub's cache."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2, "leave": False})
-
-
-@cache
-def _download(hub_id: str, revision: str | None, weights: bool) -> Path:
-    patterns = [*_SMALL_FILES, *(["*.safetensors"] if weights else [])]
-    refusal = None
-    try:
-        require_hub(hub_id, revision)
-    except SpecplanError as error:  # a copy in the cache still serves
-        refusal = error
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                hub_id,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*", "consolidated*"],
-                tqdm_class=_LateBar,
-                local_files_only=refusal is not None,
-            )
-        )
-    except Exception as error:  # the hub's own errors, and those of whichever HTTP client it uses
-        raise refusal or SpecplanError(
-            f"{hub_id} is not a local path, and could not be downloaded from the hub: {summary(error)} "
-            "Check the name and the network; for a gated model, run `hf auth login`."
-        ) from None
 
 
 def read_config(location: str) -> Any:
@@ -175,7 +138,3 @@ def reading(what: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def summary(error: Exception) -> str:
-    return f"{' '.join(str(error).split())[:240].rstrip('.') or type(error).__name__}."

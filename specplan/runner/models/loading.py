@@ -10,12 +10,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, Llam
 from transformers.initialization import no_init_weights
 
 from specplan.core.dtypes import Dtype
-from specplan.core.errors import SpecplanError
+from specplan.core.errors import SpecplanError, summary
 from specplan.runner.batch import Batch
 from specplan.runner.kernels.choice import TORCH_DTYPES, Kernel
 from specplan.runner.layout import PassLayout
 from specplan.runner.memory import release_unused, require_memory
-from specplan.runner.models.checkpoints import locate, read_config, reading, summary
+from specplan.runner.models.checkpoints import locate, read_config, reading
 from specplan.runner.models.fused import FusedModel
 from specplan.runner.models.general import GeneralModel
 from specplan.runner.models.model import Model
@@ -82,18 +82,23 @@ def load_model(location: str, kernel: Kernel, *, random_weights: bool = False) -
             f"{location} is quantized, and the runner takes 16- and 32-bit weights. {_OTHERWISE}"
         )
     check_runnable([config], kernel)
-    folder = locate(location, weights=True)
     # The checkpoint's own format is kept, so that weights are rounded once at most: by the kernel.
     repacked = kernel.device.type == "cpu" and kernel.weight_dtype != Dtype.FP32
     dtype = stored_dtype(config) if repacked else kernel.weight_dtype
+    return from_transformers(load_source(location, config, TORCH_DTYPES[dtype], "eager"), kernel)
+
+
+def load_source(location: str, config: Any, dtype: torch.dtype, attention: str | None = None) -> Any:
+    """transformers' own model, on the CPU. `attention` names its implementation, if not the default."""
+    folder = locate(location, weights=True)
     with reading(location):
         source, report = AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
-            dtype=TORCH_DTYPES[dtype],
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
-            attn_implementation="eager",
+            attn_implementation=attention,
             ignore_mismatched_sizes=True,  # reported below, by name
             output_loading_info=True,
         )
@@ -108,7 +113,7 @@ def load_model(location: str, kernel: Kernel, *, random_weights: bool = False) -
             f"{min(report['missing_keys'])}. Give a whole checkpoint; for a drafting head, name its --method."
         )
     source.config.name_or_path = location
-    return from_transformers(source, kernel)
+    return source
 
 
 def random_model(config: Any, kernel: Kernel) -> Model:

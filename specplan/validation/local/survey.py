@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
-
-from scipy.optimize import isotonic_regression
 
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
@@ -18,10 +15,10 @@ from specplan.runner.memory import free_bytes
 from specplan.runner.models.model import Model
 from specplan.runner.records import Generation, Options
 from specplan.runner.replay import Replay, Start, replay
+from specplan.validation.acceptance_report import SURVEY_DEPTH, for_every_length
 from specplan.validation.local.models import LoadedPair
 from specplan.validation.report import KeptAcceptance
 
-SURVEY_DEPTH = 16
 _LOOKAHEAD_DEPTH = 4
 _MOST_AT_ONCE = 32
 _CACHED_TOKENS = 8192  # in one batch, so that long prompts do not fill the memory
@@ -45,8 +42,11 @@ class Survey:
         )
         if self.starts:
             replayed = Replay([self.starts[index] for index in prompts])
-            curve = _for_every_length([replayed.acceptance(length) for length in range(1, self.depth + 1)])
-            return curve.model_copy(update={"source": source})
+            by_length = [replayed.acceptance(length) for length in range(1, self.depth + 1)]
+            middle = by_length[len(by_length) // 4]  # near the lengths that are usually chosen
+            lengths = [1 + one.drafting_share * sum(one.per_position) for one in by_length]
+            curve = for_every_length(source, lengths, middle.drafting_share, middle.rounds)
+            return curve.model_copy(update={"rank_shares": middle.rank_shares})
         counted = from_rounds((one for index in prompts for one in self.rounds[index]), source)
         return counted or MeasuredAcceptance(source=source, per_position=[0.0], drafting_share=0)
 
@@ -131,25 +131,4 @@ def from_rounds(rounds: Iterable[tuple[int, int]], source: str) -> MeasuredAccep
         draft_length=sum(depths) / len(depths),
         drafting_share=len(drafting) / len(everything),
         rounds=len(drafting),
-    )
-
-
-def _for_every_length(by_length: Sequence[MeasuredAcceptance]) -> MeasuredAcceptance:
-    """One curve whose first D positions give the accept length counted at D, for D = 1, 2, ...
-
-    Cutting a long draft's curve short would not give that, because its rounds more often start just after
-    a hard token.
-    """
-    middle = by_length[len(by_length) // 4]  # near the lengths that are usually chosen
-    share = middle.drafting_share
-    gained = [0.0, *(one.drafting_share * sum(one.per_position) for one in by_length)]
-    steps = [(after - before) / (share or 1) for before, after in pairwise(gained)]
-    survival = isotonic_regression(steps, increasing=False).x.clip(0, 1).tolist()
-    return MeasuredAcceptance(
-        source=middle.source,
-        per_position=survival,
-        draft_length=len(survival),
-        drafting_share=share,
-        rank_shares=middle.rank_shares,
-        rounds=middle.rounds,
     )

@@ -8,12 +8,12 @@ from specplan.core.notes import Notes
 from specplan.core.units import times
 from specplan.hardware.busy import BUSY
 from specplan.profiler.identity import identify
+from specplan.validation.acceptance_report import SURVEY_DEPTH
 from specplan.validation.local.confirm import BatchResult
 from specplan.validation.local.corpus import LEAST_TO_SPLIT, Corpus
 from specplan.validation.local.drift import change_of_speed, describe_bandwidth
 from specplan.validation.local.forecast import Forecast
 from specplan.validation.local.models import LoadedPair, describe_sampling
-from specplan.validation.local.survey import SURVEY_DEPTH
 from specplan.validation.report import AcceptanceOrigin, Bandwidth, EnginePrediction, Run, Validation, Verdict
 from specplan.validation.settings import ValidationSettings
 from specplan.validation.verdict import conclude

@@ -1,0 +1,1 @@
+"""Acceptance from a server's logged replies, with no target."""

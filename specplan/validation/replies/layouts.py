@@ -1,0 +1,179 @@
+"""One row of a gateway's log or of a dataset, as the replies in it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from specplan.validation.prompt_layouts import Message, Row, decoded, unwrapped_row
+from specplan.validation.prompts import Prompt
+
+_RESPONSE_KEYS = (
+    *("response", "response_body", "responsebody", "gen_ai.output.messages", "output", "outputs"),
+    *("modeloutput", "completion", "reply", "generation", "generated_text", "answer", "chosen"),
+)
+_ENVELOPES = ("body", "outputBodyJson", "output", "response", "message")
+_MARKS = {
+    "choices",
+    "candidates",
+    "role",
+    "outputBodyJson",
+    "object",
+    "usage",
+    "status_code",
+    "done",
+    "error",
+}
+"""Keys of a response. Other JSON is what the model wrote."""
+_PART_TYPES = ("text", "thinking", "tool_use", "reasoning", "function_call")
+_FACTS = {
+    "model": ("model", "modelversion", "modelid", "model_name", "gen_ai.request.model"),
+    "category": ("category",),
+    "tokens": ("completion_tokens", "output_tokens", "eval_count", "gen_ai.usage.output_tokens"),
+    "thought": ("reasoning_tokens", "thoughtstokencount", "output_reasoning_tokens"),
+    "finish": ("finish_reason", "stop_reason", "finishreason", "stopreason", "done_reason"),
+}
+_FACT_OF = {key: fact for fact, keys in _FACTS.items() for key in keys}
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    prompt: Prompt
+    message: Message
+    template_options: dict[str, Any]
+    raw: bool = False
+    """It is from the completions API, which applies no chat template."""
+    cut_short: bool = False
+    """It reached the request's limit, and so has no stop token."""
+    logged_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Both as the server counted them, or 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    replies: list[Reply]
+    model: str | None
+    category: str | None
+    has_media: bool
+
+
+def conversation_in(item: Any) -> Conversation | None:
+    """A row with a response has one reply, as the rest is history. In any other, each assistant's turn is."""
+    if not isinstance(item, list | dict):
+        return None
+    fields = unwrapped_row(item)
+    flat = {key: fields.pop(key) for key in ("choices", "candidates") if _objects(fields.get(key))}
+    key = next((key for key in _RESPONSE_KEYS if fields.get(key)), None)
+    response = flat or (_opened(fields[key]) if key else None)
+    row = Row(fields)
+    facts = dict(reversed([*_facts(row.fields), *_facts(response)]))
+    turns, raw = _turns(response)
+    if not turns and key == "output" and isinstance(response, dict) and not _MARKS & response.keys():
+        turns, raw = _turns(json.dumps(response, ensure_ascii=False))  # a tracer parses a reply in JSON
+    answer = row.read_turns(turns)[-1:]
+    failed = not answer and any(key in fields for key in _RESPONSE_KEYS[:6])
+    # A response that follows an assistant's turn continues it, or repeats it.
+    messages = [*row.messages, *(answer or row.answer)]
+    places = [place for place, one in enumerate(messages) if place and one["role"] == "assistant"]
+    if failed or not row.messages or not places:
+        return None
+    options = {"reasoning_effort": fields["reasoning_effort"]} if fields.get("reasoning_effort") else {}
+    for holder in (fields.get("extra_body"), fields):
+        if isinstance(holder, dict) and isinstance(more := holder.get("chat_template_kwargs"), dict):
+            options |= more
+    *earlier, last = places[-1:] if answer else places
+    replies = [Reply(Prompt(messages[:at], None, row.tools), messages[at], options) for at in earlier]
+    replies.append(
+        Reply(
+            Prompt(messages[:last], None, row.tools),
+            messages[last],
+            options,
+            raw,
+            cut_short=str(facts.get("finish")).lower() in ("length", "max_tokens"),
+            logged_tokens=0 if earlier else _count(facts.get("tokens")),
+            reasoning_tokens=_count(facts.get("thought")),
+        )
+    )
+    model, category = (None if facts.get(key) is None else str(facts[key]) for key in ("model", "category"))
+    has_media = any(what.startswith("content of type") and "thinking" not in what for what in row.left_out)
+    return Conversation(replies, model, category, has_media)
+
+
+def _count(value: Any) -> int:
+    return int(value) if str(value).isdecimal() else 0
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return value if isinstance(value, list) and all(isinstance(one, dict) for one in value) else []
+
+
+def _facts(value: Any) -> Iterator[tuple[str, Any]]:
+    """What a row says about its request, wherever it says it. The outermost comes first."""
+    level = [value]
+    while level := [one for node in level for one in _objects(node if isinstance(node, list) else [node])]:
+        for key, child in (pair for node in level for pair in node.items()):
+            if (fact := _FACT_OF.get(str(key).lower())) and isinstance(child, str | int) and child != "":
+                yield fact, child
+        said = ("content", "parts", "tool_calls", "arguments", "input", "args", "response_format")
+        level = [child for node in level for key, child in node.items() if key not in said]
+
+
+def _opened(value: Any) -> Any:
+    """A response that was logged as text, whole or as the events of a stream."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("data: {"):
+        events = (decoded(line.removeprefix("data:")) for line in value.split("\n"))
+        return [event for event in events if isinstance(event, dict)]
+    return inner if _is_response(inner := decoded(value)) else value
+
+
+def _is_response(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(_MARKS & first.keys() or first.get("type") in _PART_TYPES)
+
+
+def _turns(response: Any) -> tuple[list[dict[str, Any]], bool]:
+    """The assistant's turns in a response of any API, and whether they are a raw completion."""
+    if isinstance(response, list) and response:
+        first = response[0]
+        if not _objects(response):
+            return _turns(first)
+        if "choices" in first:
+            return _turns({"choices": [_joined(response)]})
+        if first.get("type") in ("text", "thinking", "tool_use"):
+            return [{"role": "assistant", "content": response}], False
+        return [{"role": "assistant"} | turn for turn in response], False
+    if not isinstance(response, dict):
+        return [{"role": "assistant", "content": response}] if isinstance(response, str) else [], False
+    if choices := _objects(response.get("choices")):
+        return _turns(choices[0].get("message") or choices[0].get("text"))[0], "message" not in choices[0]
+    if candidates := _objects(response.get("candidates")):
+        return _turns(candidates[0].get("content"))
+    if response.get("error"):
+        return [], False
+    if response.keys() & {"role", "content", "parts", "tool_calls", "text"} and not response.get("output"):
+        return [response | {"role": "assistant"}], False
+    return _turns(next((_opened(response[key]) for key in _ENVELOPES if response.get(key)), None))
+
+
+def _joined(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first choice of a streamed response, as it would have come whole."""
+    texts: dict[str, str] = {}
+    calls: dict[str, dict[str, str]] = {}
+    choices = [one for chunk in chunks for one in _objects(chunk.get("choices")) if not one.get("index")]
+    for choice in choices:
+        delta = choice.get("delta") or choice.get("message") or {"text": choice.get("text")}
+        with suppress(AttributeError, TypeError):  # a damaged chunk
+            for key in ("content", "reasoning_content", "reasoning", "text"):
+                texts[key] = texts.get(key, "") + (delta.get(key) or "")
+            for call in delta.get("tool_calls") or ():
+                function = calls.setdefault(json.dumps(call.get("index")), {"name": "", "arguments": ""})
+                for key in function:
+                    function[key] += call.get("function", {}).get(key) or ""
+    if texts.get("text"):
+        return {"text": texts["text"]}
+    tool_calls = [{"id": "call00000", "type": "function", "function": one} for one in calls.values()]
+    return {"message": {key: text for key, text in texts.items() if text} | {"tool_calls": tool_calls}}
