@@ -15,7 +15,7 @@ from specplan.planning.compare import Comparison
 from specplan.planning.inspect_model import Inspection
 from specplan.planning.recommendation import Recommendation
 from specplan.planning.schedule import Schedule
-from specplan.validation.acceptance import AcceptanceReport
+from specplan.validation.acceptance_report import AcceptanceReport
 from specplan.validation.report import Validation
 
 __all__ = [
@@ -206,8 +206,14 @@ def acceptance(
     seed: int | None = ...,
     device: str | None = ...,
     max_prompts: int | None = ...,
+    replies: StrPath | None = ...,
+    engine: _EngineName | None = ...,
+    engine_version: str | None = ...,
+    served_model: str | None = ...,
 ) -> AcceptanceReport:
     """Measure how often a drafter is accepted, at every draft length, without timing anything.
+
+    The target answers `prompts`. With `replies`, its logged answers are replayed, and it does not run.
 
     Example:
         report = specplan.acceptance(model="HuggingFaceTB/SmolLM2-135M-Instruct", method="ngram")
@@ -228,6 +234,10 @@ def acceptance(
         seed: The seed for sampling and for random prompts.
         device: cpu, cuda or cuda:N. Default: the GPU, if there is one.
         max_prompts: Use at most this many, spread over the categories.
+        replies: Logged conversations with their replies, to replay in place of running the target.
+        engine: With replies: the engine whose lookup to follow.
+        engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.
+        served_model: With replies: the log's name for the target, if it has several models.
     """
 
 def calibrate(

@@ -233,3 +233,13 @@ def test_the_report_never_replaces_the_log(cli, chat_model, log):
         "acceptance", "--model", chat_model(), "--method", "ngram", "--replies", path, "--output", path
     )
     assert (shown.code, json.loads(path.read_text())) == (2, row("Go", "Gone"))
+
+
+def test_a_stored_report_opens_whole():
+    from specplan.engines.readers.acceptance import read_acceptance
+
+    path = FIXTURES / "v1/acceptance-replay.json"
+    stored = json.loads(path.read_text())
+    report = specplan.AcceptanceReport.parse(stored)
+    assert report.tasks[0].steps == stored["tasks"][0]["steps"]
+    assert read_acceptance(str(path)).per_position == stored["acceptance"]["per_position"]
