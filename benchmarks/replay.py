@@ -56,6 +56,7 @@ _VLLM_ENVIRONMENT = {
     "VLLM_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONPATH": str(Path(__file__).parent.parent),
 }
 
 
@@ -73,6 +74,7 @@ def serving(engine: str, drafter: str) -> Iterator[str]:
     arguments += f"--max-model-len 512 --dtype float32 --host {LOOPBACK} --port {port}".split()
     arguments += ["--max-num-seqs", str(AT_ONCE), "--max-num-batched-tokens", "512"]
     if settings:
+        arguments += ["--worker-extension-cls", "benchmarks.vllm_cpu_fix.Extension"]
         arguments += ["--speculative-config", json.dumps(settings | {"num_speculative_tokens": LENGTH})]
     log.unlink(missing_ok=True)
     with running(ServerCommand(arguments, _VLLM_ENVIRONMENT, port, None), log) as server:
@@ -204,6 +206,9 @@ def main() -> None:
         table((*header, "Accept length of the steps with a draft", "Tokens a step"), rows),
         "At temperature 1 the engine writes other replies than those that were logged, so the two differ by "
         "chance too, most of all where there are few drafts.",
+        "vllm-cpu is a third party's build, and it verifies sampled drafts at an uninitialised temperature. "
+        "Its rows at temperature 1 were run with that one function corrected (`benchmarks/vllm_cpu_fix.py`). "
+        "Without that its replies are not the target's, and no replay of the target's can match them.",
         "## Speed",
         "Seconds of CPU for the whole command, on 400 replies made from Python's manual.",
         speeds(),

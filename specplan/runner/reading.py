@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers.cache_utils import DynamicLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
@@ -20,6 +21,8 @@ from specplan.runner.models.loading import load_source
 RANKS = 10
 """llama.cpp's confidence is the first choice's share among so many."""
 _CHUNK_TOKENS = 512
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
+"""transformers renamed it within version 5."""
 
 
 class Choices(NamedTuple):
@@ -59,11 +62,11 @@ class Reader:
                 wanted = stop - max(start, first - 1)
                 output = self._model(
                     input_ids=known[None, start:stop],
-                    past_key_values=self._cache,
                     use_cache=True,
                     logits_to_keep=max(wanted, 1),
+                    **{_CACHE: self._cache},
                 )
-                self._cache = output.past_key_values
+                self._cache = output[_CACHE]
                 if wanted > 0:
                     logits, best = output.logits[0, -wanted:].topk(RANKS)
                     ranks.append((best != tokens[stop - wanted + 1 : stop + 1, None]).cumprod(1).sum(1))
