@@ -24,6 +24,19 @@ def _request(index: int) -> dict[str, object]:
     return {"timestamp_s": index * 1.5, "prompt_tokens": 1 + index % 9000, "output_tokens": 1 + index % 700}
 
 
+def _response(index: int) -> str:
+    prompt, output = 1 + index % 9000, 1 + index % 700
+    usage = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    cached = {"prompt_tokens_details": {"cached_tokens": prompt // 2}}
+    return json.dumps(
+        {"id": f"chat-{index}", "created": 1_800_000_000 + index, "model": "m", "usage": usage | cached}
+    )
+
+
+def _us_date(index: int) -> str:
+    return time.strftime("%m/%d/%Y %I:%M:%S %p", time.gmtime(1.8e9 + index / 9))
+
+
 def _bench(index: int) -> str:
     test = {
         "model_size": 4912898304,
@@ -48,7 +61,14 @@ _FILES: dict[str, tuple[Callable[[str], object], int, str, Callable[[int], str]]
         lambda i: ",".join(map(str, _request(i).values())),
     ),
     "Traffic, JSON Lines": (read_traffic, 200_000, "", lambda i: json.dumps(_request(i))),
-    "The same with 100 kB prompts": (
+    "Traffic, CSV with US dates": (
+        read_traffic,
+        100_000,
+        "time,isl,osl",
+        lambda i: f"{_us_date(i)},{1 + i % 9000},{1 + i % 700}",
+    ),
+    "Traffic, OpenAI's responses": (read_traffic, 100_000, "", _response),
+    "Traffic with 100 kB prompts": (
         read_traffic,
         200,
         "",

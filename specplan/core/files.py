@@ -134,11 +134,8 @@ def open_binary(path: Path) -> Iterator[io.BufferedReader]:
 def _open_text(path: Path) -> Iterator[io.BufferedReader]:
     """The bytes of a text file, which may be packed with gzip."""
     with open_binary(path) as stream:
-        text = (
-            io.BufferedReader(gzip.GzipFile(fileobj=stream))
-            if stream.peek().startswith(b"\x1f\x8b")
-            else stream
-        )
+        is_packed = stream.peek().startswith(b"\x1f\x8b")
+        text: Any = io.BufferedReader(gzip.GzipFile(fileobj=stream)) if is_packed else stream
         try:
             _require_text(text, path)
             yield text

@@ -222,6 +222,22 @@ def test_rows_within_one_object(value, read):
     assert figures(read([value])) == (2, 200, 5, None)
 
 
+def test_aiperfs_printed_table(read):
+    traffic = read(
+        "   NVIDIA AIPerf | LLM Metrics\n┏━━━┳━━━┓\n┃ Metric ┃ avg ┃ p99 ┃\n"
+        "│ Output Sequence Length (tokens) │ 400.00 │ 419.00 │\n"
+        "│ Input Sequence Length │ 2,500.00 │ 2,598.00 │\n"
+        "│ (tokens) │ │ │\n│ Request Throughput (requests/sec) │ 3.70 │ N/A │\n"
+        "│ Overall Usage Prompt Cache Read % (%) │ 75.00 │ N/A │\n"
+    )
+    assert (*figures(traffic), traffic.cached_share) == (None, 2500, 400, 3.7, 0.75)
+
+
+def test_utf_16_needs_no_byte_order_mark(tmp_path):
+    (tmp_path / "log").write_bytes("prompt_tokens,output_tokens\n100,5\n".encode("utf-16-le"))
+    assert figures(read_traffic(str(tmp_path / "log"))) == (1, 100, 5, None)
+
+
 def test_a_large_array_is_streamed(read, monkeypatch):
     monkeypatch.setattr("specplan.core.stored_rows._LARGE_BYTES", 10)
     monkeypatch.setattr("specplan.engines.readers.sources.MAX_FILE_BYTES", 10)

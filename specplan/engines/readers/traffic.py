@@ -67,9 +67,8 @@ def read_traffic(location: str, model: str | None = None, planned: str = "") -> 
             return _from_text(lines, place, models)
     elif starts_json_document(first.rstrip(", ")) or not (_LOGGED_JSON.match(first) or has_arrays):
         values = json_values(whole_text(first_line(lines)[1], place), place)
-        return _from_json(
-            iter([values[0] if len(values) == 1 and isinstance(values[0], list) else values]), place, models
-        )
+        is_array = len(values) == 1 and isinstance(values[0], list)
+        return _from_json(iter(values if is_array else [values]), place, models)
     return _from_json(parsed_lines(lines), place, models)
 
 
@@ -116,18 +115,16 @@ def _aiperf_summary(lines: list[str]) -> list[dict[str, Any]]:
     """aiperf's and GenAI-Perf's CSV or printed table, with a metric in each row, as their JSON would be."""
     if not any(re.match(r"(?i)\W*input sequence length.*\d", line) for line in lines):
         return []
-    table = split_table(
-        (re.sub("[│┃]", "|", line).strip(" |") for line in lines),
-        lambda cells: "avg" in map(str.strip, cells),
-    )
+    plain = (re.sub("[│┃]", "|", line).strip(" |").lower() for line in lines)
+    table = split_table(plain, lambda cells: "avg" in map(str.strip, cells))
     rows = [[cell.strip() for cell in row] for _, row in table.rows() if len(row) > 1]
-    mark = decimal_mark(chain(*rows)) or ("," if table.delimiter == ";" else ".")
+    mark = decimal_mark(row[1] for row in rows) or ("," if table.delimiter == ";" else ".")
+    metrics = {re.sub(r"\s*\(.*", "", row[0]).replace(" ", "_"): numbers(row[1:], mark) for row in rows}
+    # Below the first table, a metric has one value.
     return [
         {
-            re.sub(r"\s*\(.*", "", name).lower().replace(" ", "_"): dict(
-                zip(table.header[1:], np.nan_to_num(numbers(cells, mark)), strict=False)
-            )
-            for name, *cells in rows
+            name: dict(zip(table.header[1:], np.nan_to_num(values), strict=False))
+            for name, values in metrics.items()
         }
     ]
 
