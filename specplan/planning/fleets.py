@@ -121,7 +121,7 @@ class Replica:
         found = np.full(low.shape, np.inf)
         # Times fall as replicas are added, so a few counts at a time narrow down the first that is enough.
         while (open_ := self.runs & (low <= high)).any():
-            counts = np.ceil(np.geomspace(low, np.maximum(high, low), _COUNTS_AT_ONCE).round(6))
+            counts = np.geomspace(low, np.maximum(high, low), _COUNTS_AT_ONCE).round()
             met = goals.overshoot(self.arrivals.serve(rate / counts)) <= 1
             found = np.minimum(found, np.where(met & open_, counts, np.inf).min(axis=0))
             high = np.minimum(high, found.min() + (prefill[found.argmin()] - prefill) // gpus)
