@@ -91,6 +91,7 @@ class Activity:
     preemptions: float = 0
     shape: Shape | None = None
     flow: Flow | None = None
+    longest_context: float | None = None
     hits: Hits | None = None
     timing: Timing | None = None
     time_to_first_token_s: float | None = None

@@ -61,7 +61,8 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     if not (runs_now(planned.scenario, now) and planned.drafter):
         setup = _with_own_drafter(planned)
     length = running_length(setup, now) if setup else now.draft_length
-    method = now.method or (setup.drafter.method if setup and setup.drafter else None)
+    named = planned.drafter and (planned.scenario.method or planned.scenario.draft)
+    method = now.method or (planned.drafter.method if planned.drafter and named else None)
     current = Current(method=method, draft=now.draft, draft_length=length or 0, speedup=None)
     if not (setup and setup.expectation and (length or now.schedule)):
         return current, [], notes

@@ -185,6 +185,7 @@ class Current(Record):
     """The speculation that the user's server has now, under the plan's load."""
 
     method: Method | None
+    """None where only metrics were given, which do not name it."""
     draft: str | None
     """As the server names it."""
     draft_length: int

@@ -148,6 +148,12 @@ def _acceptance(scenario: Scenario, activity: Activity, notes: Notes) -> Measure
                 "for this one. If they are the same, give that source as --acceptance-from.",
             )
         return None
+    if not (now.method or scenario.method or scenario.draft):
+        notes.warn(
+            "method",
+            f"{now.where} shows drafts but not what makes them, so the drafter is a guess. Add the server's "
+            "command or log as --deployment, or give --method.",
+        )
     if activity.acceptance is None and activity.acceptance_fault:
         notes.warn("acceptance-source", activity.acceptance_fault)
     return activity.acceptance
@@ -156,7 +162,8 @@ def _acceptance(scenario: Scenario, activity: Activity, notes: Notes) -> Measure
 def _traffic(scenario: Scenario, activity: Activity, target: Architecture, notes: Notes) -> Traffic | None:
     """A log that counts no requests still gives the tokens read for each one written."""
     held = held_context(activity, tokens_only=caches_every_token(target))
-    context = min(held or scenario.context or _USUAL_CONTEXT, target.max_positions or float("inf"))
+    limits = (activity.longest_context, scenario.deployed and scenario.deployed.limits.max_context)
+    context = held or scenario.context or min(filter(None, (_USUAL_CONTEXT, target.max_positions, *limits)))
     traffic = served_traffic(activity, context)
     if traffic is None or activity.shape:
         return traffic
@@ -164,7 +171,7 @@ def _traffic(scenario: Scenario, activity: Activity, target: Architecture, notes
     notes.assume(
         "context",
         f"{traffic.source} does not count enough requests, so their lengths follow from its throughput and "
-        f"{basis}. The server's metrics or a longer log would give them.",
+        f"{basis}. A longer log would give them.",
     )
     return traffic if held else traffic.model_copy(update={"requests_per_s": None})
 

@@ -41,6 +41,7 @@ def with_metrics(known: Activity, scrape: Scrape) -> Activity:
         preemptions=_count(scrape, "num_preemptions", "num_retracted_requests"),
         shape=_shape(scrape, source, prompt, output),
         flow=Flow(source, prompt, output) if prompt and output else None,
+        longest_context=_count(scrape, "n_tokens_max") or None,
         hits=_hits(scrape, source, prompt),
         timing=Timing(source, time_s, running=mean or (running.requests if running else None))
         if time_s
