@@ -10,17 +10,20 @@ _WORTH_A_CHANGE = 1.01
 
 def lead(result: Recommendation) -> str | None:
     """None unless the server already speculates."""
-    now, batch = result.current, result.scenario.batch
-    if now is None or now.speedup is None or result.obstacle:
+    now, batch, rate = result.current, result.scenario.batch, result.scenario.requests_per_s
+    if now is None or now.best_draft_length is None or result.obstacle:
         return None
     load = "with one request" if batch == 1 else f"at your {batch:,} requests"
+    load = f"at {rate:g} requests/s" if rate else load
+    if now.speedup is None:
+        return f"Your server is overloaded {load} with its drafts of {now.draft_length}."
     if not now.draft_length:
         return f"Your schedule drafts nothing {load}."
     verb = "gives" if now.draft_length == 1 else "give"
     text = f"Your {counted(now.draft_length, 'token')} {verb} {units.times(now.speedup)} {load}."
     if any(one.key == "setup-fault" for one in result.findings):
         return f"{text} Its setup looks broken: mend that first."
-    if result.scenario.draft_length is not None or now.best_draft_length is None:
+    if result.scenario.draft_length is not None:
         return text
     if result.method is not now.method or result.draft_length != now.best_draft_length:
         return text  # the plan is for another drafter

@@ -72,6 +72,21 @@ def test_the_page_leads_with_it_and_fits_a_screen(cli):
     assert len(page.splitlines()) <= 30
 
 
+@pytest.mark.parametrize(
+    ("rate", "start"), [(2, "Your 5 tokens give 1."), (5.5, "Your server is overloaded at 5.5")]
+)
+def test_under_arrivals_it_is_judged_at_that_rate(cli, rate, start):
+    server = ["--model", str(SLOWER["model"]), "--gpu", "h100", "--deployment", str(LOG)]
+    assert cli("recommend", *server, "--requests-per-s", str(rate)).out.startswith(start)
+
+
+def test_metrics_alone_do_not_name_the_drafter():
+    result = specplan.recommend(**SLOWER, deployment=METRICS)
+    assert (result.current.method, result.current.draft_length) == (None, 5)
+    assert any("the drafter is a guess" in text for text in result.warnings)
+    assert specplan.recommend(**SLOWER, deployment=METRICS, method="eagle3").current.method == "eagle3"
+
+
 def test_a_healthy_server_has_no_findings_and_a_plain_one_no_current(plan):
     healthy = plan(rates=[0.75, 0.5, 0.3])
     assert (healthy.current.speedup > 1.3, healthy.findings) == (True, [])
