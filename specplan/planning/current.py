@@ -180,7 +180,7 @@ class _Server:
         inputs = inputs.changed(method=setup.drafter.method, measured_time_per_token_ms=None)
         inputs = inputs.changed(context=context or setup.context)
         usual = deploy(replace(inputs, published=False), needs_method=True).expectation
-        return usual and predict(setup.server, setup.load, [self.length], usual)
+        return predict(setup.server, setup.load, [self.length], usual) if usual else None
 
     def _acceptance(self) -> Iterator[Found]:
         setup = self.setup
@@ -258,11 +258,11 @@ class _Server:
         notes = self.setup.notes.copy()
         caveats.note_plan(self.setup, self.length, notes)
         for note in notes:
-            key = {"graph-mode": "graphs", "attention-backend": "kernel"}.get(note.key)
-            if key and note.severity is Severity.WARNING:
+            lost = {"graph-mode": "graphs", "attention-backend": "kernel"}.get(note.key)
+            if lost and note.severity is Severity.WARNING:
                 self.repeated_notes.append(note.key)
-                if key not in logged:
-                    yield _USUAL_FALLBACK, f"lost-{key}", note.text
+                if lost not in logged:
+                    yield _USUAL_FALLBACK, f"lost-{lost}", note.text
 
     def _graph_size(self) -> Iterator[Found]:
         """A verify step has several tokens for each request, and so outgrows graphs that plain steps fit."""

@@ -12,7 +12,7 @@ from specplan.planning import caveats, explain
 from specplan.planning.ceiling import ceiling, hardware_reason, ridge_for, tile_for
 from specplan.planning.engine_settings import settings_at
 from specplan.planning.influence import influence
-from specplan.planning.recommendation import MethodGain, Recommendation
+from specplan.planning.recommendation import Finding, MethodGain, Recommendation
 from specplan.planning.roofline import roofline
 from specplan.planning.sources import sources
 from specplan.setup.inputs import read_inputs, with_deployment
@@ -70,7 +70,8 @@ def recommend_for(setup: Setup) -> Recommendation:
         caveats.note_arrivals(setup, prediction, length, notes)
     moves = influence(setup, prediction, length, on_speed=not drafter)
 
-    current, findings, measured = None, [], None
+    findings: list[Finding] = []
+    current = measured = None
     if scenario.deployed or setup.spec.timed:
         from specplan.planning import current as running
 

@@ -162,7 +162,7 @@ def _acceptance(scenario: Scenario, activity: Activity, notes: Notes) -> Measure
 def _traffic(scenario: Scenario, activity: Activity, target: Architecture, notes: Notes) -> Traffic | None:
     """A log that counts no requests still gives the tokens read for each one written."""
     held = held_context(activity, tokens_only=caches_every_token(target))
-    limits = (activity.longest_context, scenario.deployed and scenario.deployed.limits.max_context)
+    limits = (activity.longest_context, scenario.deployed.limits.max_context if scenario.deployed else None)
     context = held or scenario.context or min(filter(None, (_USUAL_CONTEXT, target.max_positions, *limits)))
     traffic = served_traffic(activity, context)
     if traffic is None or activity.shape:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from specplan.core.acceptance import MeasuredAcceptance
@@ -169,7 +168,8 @@ class _Readers:
     def read_lines(self, lines: Iterable[str]) -> None:
         """One test for keywords skips nearly all the lines of a large log."""
         words = {"schema_v"}  # it is in specplan's own reports
-        words.update(*(one.keywords for one in chain(ALL_FORMATS, self.logs, self.watchers.values())))
+        words.update(*(one.keywords for one in ALL_FORMATS), *(log.keywords for log in self.logs))
+        words.update(*(watcher.keywords for watcher in self.watchers.values()))
         keywords = [word for word in words if not _has_any(word, words - {word})]
         printed: list[str] = []
         for raw in lines:
