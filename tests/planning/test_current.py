@@ -207,8 +207,8 @@ def test_a_slow_plain_server_has_slower_times_and_the_same_speedup():
     before = specplan.recommend(**settings)
     time_s = 1.2 * before.end_to_end.baseline_time_per_token_s
     after = specplan.recommend(**settings, measured_time_per_token_ms=1000 * time_s)
-    assert (after.end_to_end.baseline_time_per_token_s, after.speedup) == pytest.approx(
-        (time_s, before.speedup)
+    assert (after.end_to_end.baseline_time_per_token_s, after.decode_speedup) == pytest.approx(
+        (time_s, before.decode_speedup)
     )
 
 
@@ -232,5 +232,7 @@ def test_the_other_commands_follow_the_same_corrected_server():
     plan, (entry,) = specplan.recommend(**settings), specplan.compare(**settings, method="eagle3").entries
     assert (entry.draft_length, entry.speedup) == (plan.draft_length, pytest.approx(plan.speedup))
     fleet = specplan.capacity(**settings, requests_per_s=20, max_time_per_token_ms=60).best
-    again = specplan.recommend(**settings, batch=fleet.batch, draft_length=fleet.draft_length)
-    assert fleet.time_per_token_s == pytest.approx(again.end_to_end.time_per_token_s, rel=0.02)
+    again = specplan.recommend(
+        **settings, requests_per_s=20 / fleet.replicas, draft_length=fleet.draft_length
+    )
+    assert fleet.time_per_token_s == pytest.approx(again.end_to_end.time_per_token_s, rel=1e-3)
