@@ -155,12 +155,14 @@ class _Scenario(TypedDict, total=False):
     """llama.cpp's -ngl: layers on the GPU. Default: all of them."""
     cpu_moe_layers: int | None
     """llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."""
+    projector_gib: float | None
+    """llama.cpp: the size of the vision projector (mmproj) on the GPU, or 0 for none. Default: the model's, where the engine loads it unasked or the workload is image."""
     host_memory_gib: float | None
     """RAM for what is offloaded. Default: this machine's, for its own GPU."""
     memory_fraction: float | None
     """Share of GPU memory that the engine may take. Default: the engine's."""
     weight_dtype: _WeightDtypeName | str | None
-    """fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config."""
+    """fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config, or on a desktop the usual GGUF type."""
     kv_dtype: _WeightDtypeName | None
     """The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config."""
     draft_dtype: _WeightDtypeName | str | None
@@ -223,7 +225,7 @@ def acceptance(
         model: The target: a config, a GGUF file, a model folder or a hub id.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
+        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config, or on a desktop the usual GGUF type.
         exit_layer: layer-skip: draft with this many layers. Default: a quarter of them.
         draft_experts: expert-skip: experts per token while drafting. Default: a quarter of them.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.
@@ -351,7 +353,7 @@ def chunk(
         engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
         tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
-        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config.
+        weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config, or on a desktop the usual GGUF type.
         kv_dtype: The KV cache's type, such as fp8. llama.cpp: f16, q8_0, q5_1, q5_0, q4_1, q4_0, iq4_nl. Default: from the config.
     """
 

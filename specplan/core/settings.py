@@ -308,6 +308,13 @@ class Scenario(Settings):
     cpu_moe_layers: Count | None = Field(
         None, ge=0, description="llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."
     )
+    projector_gib: float | None = Field(
+        None,
+        ge=0,
+        le=100,
+        description="llama.cpp: the size of the vision projector (mmproj) on the GPU, or 0 for none. "
+        "Default: the model's, where the engine loads it unasked or the workload is image.",
+    )
     host_memory_gib: float | None = Field(
         None, gt=0, le=1e6, description="RAM for what is offloaded. Default: this machine's, for its own GPU."
     )
@@ -318,7 +325,7 @@ class Scenario(Settings):
         None, gt=0, le=1, description="Share of GPU memory that the engine may take. Default: the engine's."
     )
     weight_dtype: WeightTypeSetting | None = Field(
-        None, description=f"{_WEIGHT_TYPES}. Default: from the config."
+        None, description=f"{_WEIGHT_TYPES}. Default: from the config, or on a desktop the usual GGUF type."
     )
     kv_dtype: DtypeSetting | None = Field(
         None,

@@ -7,8 +7,10 @@ docs/dev/cost-model.md gives the formulas, and reports/kv-capacity.md checks the
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from specplan.core.dtypes import Dtype
 from specplan.cost.device import Numbers
-from specplan.models.architecture import Recurrent
+from specplan.cost.layout import Layout
+from specplan.models.architecture import Architecture, Recurrent
 
 MIB = 2**20
 GIB = 2**30
@@ -44,6 +46,15 @@ class Footprint(NamedTuple):
     """The position limit of a model whose attention is sparse, or else 0."""
     speculates: bool
     batch: Numbers = 1.0
+    buffer_bytes: float = 0
+
+
+class Buffers(NamedTuple):
+    """What an engine sets aside on each GPU for the passes of one network."""
+
+    fixed_bytes: float = 0
+    token_bytes: float = 0
+    """For each token that the cache has room for."""
 
 
 _FITTED_WORKSPACE = Workspace()
@@ -73,7 +84,13 @@ class Budget:
     workspace: Workspace = _FITTED_WORKSPACE
     correction_bytes: float = 0
     """How much larger the cache that the engine logged is than our estimate."""
+    projector_bytes: float = 0
+    """A GGUF model's vision projector, with its own compute buffer, on an average card."""
 
+    window_margin: ClassVar[int] = 0
+    """The tokens beyond its window for which a sliding-window layer keeps room."""
+    display_bytes: ClassVar[float] = 0
+    """What a desktop's windows may take of the card, for an engine that usually shares one with them."""
     window_share: ClassVar[float] = 0
     """The least share of the context for which a sliding-window layer keeps room."""
     state_share: ClassVar[float | None] = None
@@ -127,6 +144,10 @@ class Budget:
     def states(self, block: Recurrent) -> tuple[int, int]:
         """The recurrent states that a sequence holds, and how many more it holds for each drafted token."""
         return 1, 1
+
+    def buffers(self, layout: Layout, network: Architecture, kv_dtype: Dtype) -> Buffers:
+        """Nothing, for an engine whose networks share one workspace."""
+        return Buffers()
 
     def cache_bytes(self, use: Footprint) -> Numbers:
         """What is left for the KV cache on one GPU. It is negative if the weights do not fit."""

@@ -49,6 +49,7 @@ def weight_bytes(layout: Layout, model: Architecture, with_embedding: bool = Tru
     total = share_on_gpu(layout, model) * layer_bytes(layout, model) - offloaded_experts
     if layout.cpu_layers <= len(model.layers):
         total += vocabulary_bytes(layout, model, Role.HEAD)
+    if with_embedding:  # nearly all of these are further tables that a token is looked up in
         total += model.other_parameters * bytes_per_value(model.precision.dtype)
     if with_embedding and not model.tied_embeddings:
         total += vocabulary_bytes(layout, model, Role.EMBEDDING)
@@ -117,7 +118,7 @@ def _cache_bytes(placement: Placement, block: Attention, tokens: Numbers) -> Num
     far = block.source_tokens or tokens
     near: Numbers = 0.0
     if block.window is not None:
-        near, far = np.minimum(tokens, block.window), 0.0
+        near, far = np.minimum(tokens, block.window + placement.budget.window_margin), 0.0
     if block.compression:
         far = tokens / block.compression
     elif block.window is not None:

@@ -107,9 +107,9 @@ class Scorer:
 
 def read_loads(loads: list[DesignSettings], original: Architecture) -> list[Inputs]:
     """The loads share their files, which are read once."""
-    first = read_inputs(loads[0], target=original)
+    first = read_inputs(loads[0], target=original, one_card=False)
     shared = {key: getattr(first, key) for key in ("draft", "acceptance", "traffic")}
-    return [first, *(read_inputs(load, target=original, **shared) for load in loads[1:])]
+    return [first, *(read_inputs(load, target=original, one_card=False, **shared) for load in loads[1:])]
 
 
 def _deployed(original: DraftingSetup, device: Device, model: Architecture) -> DraftingSetup:

@@ -20,7 +20,7 @@ from specplan.engines.refusals import first_obstacle
 from specplan.engines.spec import Costing, ServerSpec
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Architecture
-from specplan.models.weight_types import with_weight_dtype
+from specplan.models.weight_types import as_drafter
 from specplan.speculation.drafter import Drafter, DrafterInputs
 from specplan.speculation.matching import is_bundled
 from specplan.speculation.memory import MemoryUse
@@ -121,7 +121,7 @@ def build_drafter(
         scenario.draft_experts,
         scenario.draft_length,
         engine.serving.redrafts_verified,
-        lambda network: with_weight_dtype(network, scenario.draft_dtype, Notes(), gguf=engine.reads_gguf),
+        lambda network: as_drafter(network, scenario.draft_dtype, target, gguf=engine.reads_gguf),
     )
     drafter = METHODS[method](request)
     block, asked = drafter.max_draft_length, scenario.draft_length or 0

@@ -135,6 +135,14 @@ class ServerApi:
     """Request keys that turn off the samplers and penalties that the server or the model turns on."""
 
 
+class App(NamedTuple):
+    """What a desktop app can be told to do, of all that llama.cpp can."""
+
+    methods: Collection[Method]
+    lacks: Callable[[EnginePlan], Iterable[str]]
+    """What else in a plan it has no setting for."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lookup:
     """How a lookup drafts: it finds the end of the text earlier on, and copies what followed it there."""
@@ -193,6 +201,8 @@ class Engine:
     has_portable_kernel: bool = False
     """On a GPU of no known generation, it falls back from its tuned attention kernels to a portable one."""
     reads_gguf: bool = False
+    app: App | None = None
+    """For a desktop app that runs llama.cpp inside it."""
     drafts_at_zero_length: bool = False
     """Where a schedule's length is 0 it still runs the drafter, to keep the drafter's cache current."""
 

@@ -2,9 +2,10 @@
 
 import re
 
+from specplan.core import units
 from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
-from specplan.core.names import EngineName, Origin
+from specplan.core.names import EngineName, Origin, Workload
 from specplan.core.notes import Notes
 from specplan.cost.budget import GIB, Budget
 from specplan.cost.layout import Layout
@@ -20,6 +21,9 @@ _DRIVER_SHARE = 0.0065
 # The GPU's share of memory that it has in common with the CPU. A GB10 of 128 GiB reports under 120.
 _METAL_SHARE = 0.75  # Metal's working-set limit
 _UNIFIED_SHARE = 0.93
+_USUAL_ENCODER = (27, 1152)
+"""The layers and width of SigLIP-400M, from which Qwen's and Gemma's image encoders derive."""
+_IMAGE_PATCHES = 92 * 92  # llama.cpp sizes a projector's buffer on an image of 1,472 pixels a side
 
 
 def reported_bytes(profile: Profile) -> float:
@@ -66,10 +70,31 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
         uses_deepep=has_deepep(layout.tp, layout.ep, layout.attention_dp, profile.compute_capability),
         given_fraction=scenario.memory_fraction,
         correction_bytes=spec.cache_correction_bytes,
+        projector_bytes=_projector_bytes(spec, notes) / layout.gpus if engine.reads_gguf else 0,
     )
     if scenario.memory_fraction is None and not spec.cache_correction_bytes:
         notes.assume("memory-fraction", f"{budget.fraction_meaning} (--memory-fraction).")
     return budget
+
+
+def _projector_bytes(spec: ServerSpec, notes: Notes) -> float:
+    """The weights of a GGUF model's image encoder in 16 bits, and its compute buffer, if it is loaded."""
+    target, given = spec.target, spec.scenario.projector_gib
+    has_one = target.vision_size is not None
+    unasked = target.projector_bytes is not None or (has_one and get_engine(spec.engine).app is not None)
+    if given == 0 or not (given or unasked or spec.scenario.workload is Workload.IMAGE):
+        if has_one and given is None:
+            notes.assume("projector", "The vision projector is not loaded (--projector-gib).")
+        return 0
+    stated = target.vision_size or _USUAL_ENCODER
+    layers, width = (size or usual for size, usual in zip(stated, _USUAL_ENCODER, strict=True))
+    merger = 4 * width * (4 * width + target.hidden_size)
+    weights = (given or 0) * GIB or target.projector_bytes or 2 * (12 * layers * width**2 + merger)
+    total = weights + _IMAGE_PATCHES * 7 * width * 4  # a patch's MLP, 4 widths, and three states, in 32 bits
+    notes.assume(
+        "projector", f"The vision projector and its buffer take {units.size(total)} (--projector-gib)."
+    )
+    return total
 
 
 def release_of(version: str | None, name: EngineName | None, notes: Notes) -> tuple[int, ...] | None:

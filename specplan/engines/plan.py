@@ -51,6 +51,8 @@ class EnginePlan:
     """A relative of the method that some engines name apart, such as dflash2."""
     bundled: bool = False
     """The drafter's weights are in the target's checkpoint."""
+    from_gguf_file: bool = False
+    """The target's own file was read."""
     separate_head: bool = False
     """The target's MTP head is published as a checkpoint of its own, as Gemma 4's is."""
     ranges: tuple[DraftRange, ...]
@@ -64,6 +66,8 @@ class EnginePlan:
     layer_split: int = 1
     gpu_layers: int | None = None
     cpu_moe_layers: int | None = None
+    projector: bool | None = None
+    """True if a vision projector was costed, and False if one that the engine loads unasked was not."""
     compute_backend: ComputeBackend | None = None
     compute_capability: tuple[int, int] | None = None
     on_cpu: bool = False

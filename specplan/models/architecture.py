@@ -200,6 +200,8 @@ class Architecture:
     """A key of the config that adds weights that we cannot count."""
     vision_size: tuple[int, int] | None = None
     """The layers and width of the checkpoint's image encoder, each 0 if it is not stated by that name."""
+    projector_bytes: int | None = None
+    """The vision projector that is loaded with this GGUF file. It is 0 if there is one of unknown size."""
     precision: Precision = field(default_factory=Precision)
     max_positions: int | None = None
     rope_type: str | None = None

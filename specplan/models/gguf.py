@@ -90,6 +90,10 @@ def model_files(names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.lower().endswith(".gguf") and not other.search(name))
 
 
+def projector_files(names: Collection[str]) -> list[str]:
+    return sorted(name for name in names if name.lower().endswith(".gguf") and "mmproj" in name.lower())
+
+
 def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
     """The config of a GGUF file, in transformers' key names. For a split model, name its first part."""
     header, *later = _headers(source, open_file)

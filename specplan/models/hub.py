@@ -33,7 +33,7 @@ from huggingface_hub.utils.tqdm import (
 from specplan.core.errors import SpecplanError, summary
 from specplan.core.gguf_types import type_in_file_name
 from specplan.core.progress import listener
-from specplan.models.gguf import gguf_config, model_files
+from specplan.models.gguf import gguf_config, model_files, projector_files
 
 Answer = TypeVar("Answer")
 
@@ -101,7 +101,8 @@ def download_folder(hub_id: str, revision: str | None, weights: bool = False) ->
 def read_gguf_config(repository: str, revision: str | None, tag: str) -> dict[str, Any]:
     """The config of the GGUF model that `tag` names. A copy in the hub's cache needs no request."""
     if cached := _cached_gguf(repository, revision, tag):
-        return gguf_config(cached)
+        beside = projector_files([path.name for path in Path(cached).parent.iterdir()])
+        return gguf_config(cached) | {"gguf_projector_bytes": 0 if beside else None}
     require_hub(repository, revision)
     return _within(_TRANSFER_S, repository, lambda: _read_header(repository, revision, tag))
 
@@ -157,7 +158,10 @@ def _read_header(repository: str, revision: str | None, tag: str) -> dict[str, A
     try:
         names = HfApi().list_repo_files(repository, revision=revision)
         if chosen := _named_file(names, tag):
-            return gguf_config(chosen, open_part)
+            # llama-server -hf downloads and loads the repository's projector too.
+            return gguf_config(chosen, open_part) | {
+                "gguf_projector_bytes": 0 if projector_files(names) else None
+            }
     except _FAILURES as error:
         raise SpecplanError(_explain(repository, revision, error)) from None
     types = sorted(set(filter(None, map(type_in_file_name, model_files(names)))))

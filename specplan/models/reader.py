@@ -86,10 +86,12 @@ def read_config(config: Mapping[str, Any], name: str) -> Architecture:
     if not drafter:
         refuse_other_files(config, fields)
     model = read_sizes(fields, drafter)
+    projector = config.get("gguf_projector_bytes")
     warn_about_config(fields, is_drafter=drafter is not None)
     return replace(
         model,
         made_from=str(config.get("_name_or_path") or "") or None,
+        projector_bytes=projector if isinstance(projector, int) else None,
         has_own_code=bool(config.get("auto_map")),
         unread_drafting_keys=unread_drafting_keys(config, drafter is not None),
         defaults=tuple(fields.defaults.values()),

@@ -50,6 +50,16 @@ def with_weight_dtype(
     return replace(model, precision=replace(precision, dtype=rest, quantized=quantized, from_gguf_file=False))
 
 
+def as_drafter(
+    network: Architecture, dtype: WeightType | None, target: Architecture, *, gguf: bool
+) -> Architecture:
+    """A drafter in the given type. Beside a quantised GGUF file it is otherwise Q8_0, the usual one."""
+    own = network.precision
+    if dtype is None and gguf and target.precision.is_gguf and target.precision.quantized and not own.is_gguf:
+        dtype = GgufType("Q8_0")
+    return with_weight_dtype(network, dtype, Notes(), gguf=gguf)
+
+
 def _with_mix(model: Architecture, mix: GgufType, notes: Notes) -> Architecture:
     if model.precision.from_gguf_file:
         notes.warn(

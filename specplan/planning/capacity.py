@@ -282,7 +282,7 @@ def _read_cards(settings: dict[str, Any]) -> tuple[list[CapacitySettings], list[
     for gpu, price in zip(gpus, prices * len(gpus), strict=False):
         given.append(CapacitySettings.parse(settings | {"gpu": gpu, "gpu_price": price}))
         read = {key: getattr(cards[0], key) for key in ("target", "draft", "acceptance", "traffic") if cards}
-        cards.append(read_inputs(given[-1], published=True, **read))
+        cards.append(read_inputs(given[-1], published=True, one_card=False, **read))
     if len({card.profile.name for card in cards}) < len(cards):
         raise SpecplanError("Two of the GPUs have the same name: give each --gpu once.")
     scenario = cards[0].scenario

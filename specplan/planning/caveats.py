@@ -129,6 +129,7 @@ def leading_first(notes: Notes, influence: Mapping[str, float] | None = None) ->
 
 _LEADING = (
     "gpu",
+    "usual-type",
     "traffic",
     "request-rate",
     "method",
@@ -205,6 +206,7 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
             "only if that much is free. Give yours as --host-memory-gib.",
         )
     if memory.fits or setup.target.uncounted_key:
+        _note_tight(setup, verified_tokens, notes)
         if memory.host_bytes and host:
             needed = units.size(memory.host_bytes)
             notes.assume(
@@ -247,6 +249,26 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
         f"of {context:,} tokens{beside}. {waits}. "
         f"{remedy or 'Lower --batch or --context, or try --kv-dtype fp8 or a larger --tp.'}",
     )
+
+
+def _note_tight(setup: Setup, verified_tokens: int, notes: Notes) -> None:
+    budget = setup.server.placement.budget
+    if (
+        not budget.display_bytes
+        or budget.on_cpu
+        or budget.unified
+        or budget.given_fraction
+        or budget.correction_bytes
+    ):
+        return
+    spare = setup.server.memory.spare_bytes(setup.context, verified_tokens - 1, setup.sequences)
+    if 0 <= spare < budget.display_bytes:
+        others = "your screen" if budget.projector_bytes else "your screen, or holds a vision projector"
+        notes.warn(
+            "tight-fit",
+            f"It fits with only {units.size(spare)} to spare, and may run out of memory if the card also "
+            f"drives {others}. Give the share that is free as --memory-fraction.",
+        )
 
 
 def _what_would_fit(setup: Setup, verified_tokens: int) -> str | None:

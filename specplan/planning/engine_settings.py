@@ -91,6 +91,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         method=drafter.method,
         variant=draft.drafter.variant if draft and draft.drafter else None,
         bundled=drafter.bundled,
+        from_gguf_file=server.target.precision.from_gguf_file,
         separate_head=drafter.method.traits.part_of_target and not (drafter.bundled or drafter.hypothetical),
         ranges=tuple(ranges),
         is_schedule=is_schedule,
@@ -104,6 +105,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         if placement.layout.cpu_layers
         else None,
         cpu_moe_layers=placement.layout.cpu_moe_layers,
+        projector=_projector(setup),
         compute_backend=scenario.backend,
         compute_capability=setup.profile.compute_capability,
         on_cpu=setup.profile.kind == "cpu",
@@ -146,6 +148,14 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
 def _replaces_backend(setup: Setup) -> bool:
     placement = setup.server.placement
     return placement.backend != backend_for(setup.spec, setup.layout, placement.kv_dtype)
+
+
+def _projector(setup: Setup) -> bool | None:
+    target = setup.target
+    if setup.server.placement.budget.projector_bytes:
+        return True
+    exists = target.projector_bytes is not None or target.vision_size is not None
+    return False if exists and setup.scenario.projector_gib == 0 else None
 
 
 def _cache_dtype(setup: Setup) -> Dtype | None:

@@ -13,6 +13,7 @@ from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.models.reader import read_target
+from specplan.setup.desktop import usual_type
 
 if TYPE_CHECKING:
     from specplan.core.activity import Activity
@@ -70,16 +71,20 @@ def read_inputs(
     acceptance: MeasuredAcceptance | None = None,
     traffic: Traffic | None = None,
     published: bool = False,
+    one_card: bool = True,
 ) -> Inputs:
-    """A keyword stands in for the file that the scenario names."""
+    """A keyword stands in for the file that the scenario names.
+
+    With `one_card`, a desktop card is taken to be the user's only one.
+    """
     notes = Notes(scenario.deployed.notes if scenario.deployed else ())
     target = target or read_target(scenario.model)
     if draft is None and scenario.draft is not None:
         from specplan.setup.listed import read_draft
 
         draft = read_draft(scenario.draft, target, notes)
-    if published and target.mtp_layers:
-        target = _with_real_mtp(target, scenario.model, notes)
+    if published and (target.mtp_layers or target.precision.from_gguf_file):
+        target = _with_real_mtp(target, scenario, notes)
     host_memory_bytes = None
     if profile is None:
         profile, chosen = find_gpu(scenario.gpu)
@@ -98,6 +103,8 @@ def read_inputs(
         from specplan.engines.readers.traffic import read_traffic
 
         traffic = read_traffic(scenario.traffic, scenario.traffic_model, scenario.model)
+    if usual := usual_type(scenario, target, profile, notes, one_card=one_card):
+        scenario = scenario.model_copy(update=usual)
     inputs = Inputs(
         scenario,
         target,
@@ -118,11 +125,20 @@ def read_inputs(
     return with_observed(inputs)
 
 
-def _with_real_mtp(target: Architecture, location: str, notes: Notes) -> Architecture:
+def _with_real_mtp(target: Architecture, scenario: Scenario, notes: Notes) -> Architecture:
     from specplan.models.catalogue.names import identify
 
-    identity = identify(target, location)
+    identity, method = identify(target, scenario.model), scenario.method
     listed = [identity.target] if identity.target else identity.same_shape
+    if not target.mtp_layers:
+        wants_mtp = not scenario.draft and (method is None or method.traits.part_of_target)
+        if listed and all(one.has_mtp for one in listed) and wants_mtp:
+            notes.warn(
+                "mtp-dropped",
+                f"This GGUF was made without the MTP layer of {listed[0].id}. To draft with MTP, download "
+                "one that kept it: look for MTP in its name.",
+            )
+        return target
     if not listed or not all(one.lacks_mtp for one in listed):
         return target
     notes.assume("mtp", f"The config counts MTP layers, but {listed[0].id} was published without them.")

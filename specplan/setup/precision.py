@@ -9,7 +9,7 @@ from specplan.core.settings import Scenario
 from specplan.engines.table import get_engine
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
-from specplan.models.weight_types import with_weight_dtype
+from specplan.models.weight_types import as_drafter, with_weight_dtype
 
 
 def with_types(
@@ -27,6 +27,9 @@ def with_types(
     elif draft and isinstance(scenario.weight_dtype, Dtype) and scenario.weight_dtype in UNQUANTIZED:
         # An engine has one type for activations and plain weights. It never widens quantised ones.
         draft = replace(draft, precision=replace(draft.precision, dtype=scenario.weight_dtype))
+    elif draft and draft.layers and (typed := as_drafter(draft, None, target, gguf=gguf)) is not draft:
+        notes.assume("draft-dtype", "The drafter's weights are taken to be Q8_0 (--draft-dtype).")
+        draft = typed
     return target, draft
 
 

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from specplan.cost import memory
-from specplan.cost.budget import Footprint
+from specplan.cost.budget import Buffers, Footprint
 from specplan.cost.device import Numbers
+from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
-from specplan.models.architecture import Architecture, Recurrent
+from specplan.models.architecture import Architecture, Recurrent, Role
 from specplan.speculation.drafter import Drafter, Held
 
 _NEARLY_EQUAL_COUNTS = 1.5
@@ -67,14 +68,19 @@ class MemoryUse:
             on_host = layout.gpus * (whole._sequence_bytes(context, drafted) - each)
         return np.minimum(room, np.maximum(free, 0) / np.maximum(on_host, 1))
 
+    def spare_bytes(self, context: int, drafted: int, sequences: int) -> float:
+        """What the server leaves unused on each GPU."""
+        return float(self.free_bytes() - sequences * self._sequence_bytes(context, drafted))
+
     def host_bytes(self, context: Numbers, drafted: Numbers, sequences: Numbers) -> Numbers:
-        """The n-gram tables, the weights that the layout leaves on the host, and their layers' cache."""
+        """The n-gram tables, and under offload the embedding, the weights and their layers' cache."""
         if not self.placement.layout.uses_host:
             return self._host_table_bytes
         whole = self._without_host
         cache = whole._sequence_bytes(context, drafted) - self._sequence_bytes(context, drafted)
         offloaded = whole.weight_bytes - self.weight_bytes + sequences * cache
-        return self._host_table_bytes + self.placement.layout.gpus * offloaded
+        embedding = memory.vocabulary_bytes(Layout(), self.target, Role.EMBEDDING)
+        return self._host_table_bytes + embedding + self.placement.layout.gpus * offloaded
 
     def bytes_for_tokens(self, context: int, tokens: int) -> float:
         """The size of a cache that its engine would log as `tokens`, when it holds sequences of `context`."""
@@ -98,6 +104,17 @@ class MemoryUse:
         return self.drafter.held if self.drafter else ()
 
     @cached_property
+    def buffers(self) -> Buffers:
+        """The target's and the drafter's together. A drafter's further networks run inside its first."""
+        target = self.placement
+        own = target.budget.buffers(target.layout, self.target, target.kv_dtype)
+        if not (own.fixed_bytes and self._held):
+            return own
+        draft = self.draft_placement
+        added = target.budget.buffers(draft.layout, self._held[0].network, draft.kv_dtype)
+        return Buffers(own.fixed_bytes + added.fixed_bytes, own.token_bytes + added.token_bytes)
+
+    @cached_property
     def _without_host(self) -> "MemoryUse":
         return replace(self, placement=replace(self.placement, layout=self.placement.layout.without_host()))
 
@@ -114,6 +131,7 @@ class MemoryUse:
             indexed_positions=(target.max_positions or 0) if indexed else 0,
             speculates=self.drafter is not None,
             batch=batch,
+            buffer_bytes=self.buffers.fixed_bytes,
         )
 
     def _sequence_bytes(self, context: Numbers, drafted: Numbers) -> Numbers:
@@ -124,9 +142,11 @@ class MemoryUse:
         """How much of one GPU's cache a sequence uses up through its KV entries, and through its states."""
         budget = self.placement.budget
         networks = [(self.placement, self.target), *((self.draft_placement, h.network) for h in self._held)]
+        if self.drafter and self.drafter.rollback_s:  # it replays tokens, and keeps no state for each
+            drafted = 0 * drafted
         layers = [memory.cached_layers(*placed, context, drafted) for placed in networks]
         padding = _group_padding(layers) if budget.pads_layer_groups else {}
-        entries: Numbers = 0.0
+        entries: Numbers = self.buffers.token_bytes * context
         states: Numbers = 0.0
         for (placement, network), network_layers in zip(networks, layers, strict=True):
             share = memory.share_on_gpu(placement.layout, network) / placement.layout.layer_split

@@ -97,9 +97,12 @@ def test_no_engine_is_no_more_hopeful_than_vllm_or_trtllm(tokens):
 
 
 def test_llama_cpp_keeps_a_margin_and_leaves_the_embedding_on_the_cpu(tokens):
-    embedding, logits = 128_256 * 4096 * 2 / GIB, 512 * 128_256 * 4 / GIB
-    expected = 23.54 - 1 - 0.5 - logits - (WEIGHTS_GIB - embedding)
-    assert tokens(engine="llama.cpp", gpu="rtx-4090") == pytest.approx(expected * TOKENS_PER_GIB, rel=0.003)
+    embedding, compute = 128_256 * 4096 * 2 / GIB, 512 * 4 * (5 * 4096 + 3 * 14336) / GIB
+    free = 23.54 - 0.5 - 0.5 - compute - (WEIGHTS_GIB - embedding)
+    expected = free * GIB / (GIB / TOKENS_PER_GIB + 512 * 2)  # the mask has a column for each token
+    assert tokens(engine="llama.cpp", gpu="rtx-4090", weight_dtype="bf16") == pytest.approx(
+        expected, rel=0.003
+    )
 
 
 def test_llama_cpp_holds_only_its_share_of_the_layers(config):

@@ -57,7 +57,8 @@ def test_the_hosts_memory_is_counted(llama):
         return specplan.recommend(**llama, gpu="4090", gpu_layers=13, method="ngram", **settings)
 
     cache_bytes = 2048 * 8 * 2 * 128 * 2
-    assert plan().memory.host_bytes == pytest.approx(20 * (LAYER_BYTES + cache_bytes), rel=0.01)
+    embedding = 128_256 * 4096 * 8.5 / 8
+    assert plan().memory.host_bytes == pytest.approx(20 * (LAYER_BYTES + cache_bytes) + embedding, rel=0.01)
     assert "GiB of the host's RAM" in " ".join(plan().warnings)
     needed_gib = plan().memory.host_bytes / GIB
     assert plan(host_memory_gib=1.01 * needed_gib).memory.fits

@@ -23,6 +23,7 @@ def remedies(spec: ServerSpec, layout: Layout) -> list[Remedy]:
     as_file = target.precision.from_gguf_file
     found = [
         Remedy("context", contexts, "--context {}"),
+        Remedy("projector_gib", [0], "--projector-gib 0, for text only"),
         Remedy("kv_dtype", [] if spec.scenario.kv_dtype else [Dtype.Q8_0], "--kv-dtype {}"),
         Remedy(
             "weight_dtype", [*map(GgufType, _USUAL_MIXES)], "the {} file" if as_file else "--weight-dtype {}"

@@ -9,10 +9,11 @@ from specplan.core.methods import Method
 from specplan.engines.engine import Lookup
 from specplan.engines.flags import Command, Flags, above, quoted, rounded_up
 from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, EnginePlan, Written
+from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, Written
 
 _CONTEXT_STEP = 256  # it pads each slot's context to a multiple of this
 _NGRAM_MATCH = 3
+_PROJECTOR = f"{TARGET_PLACEHOLDER}_MMPROJ.gguf"
 _VARIANTS = ("dflash2", "lilicorr")
 
 
@@ -33,7 +34,7 @@ def _hub_gguf(plan: EnginePlan, name: str | None) -> bool:
 
 def _target_flags(plan: EnginePlan) -> Flags:
     if not _hub_gguf(plan, plan.target):
-        return {"-m": plan.target}
+        return {"-m": plan.target, "--mmproj": _PROJECTOR if plan.projector else None}
     repository, _, tag = plan.target.partition(":")
     if _is_file(tag):
         return {"-hf": repository, "--hf-file": tag}
@@ -57,8 +58,17 @@ def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
     }
 
 
+def mtp_notes(plan: EnginePlan) -> list[str]:
+    """Where the plan counts on MTP layers in a file that it has not seen."""
+    if not (plan.draft_length and plan.method is Method.MTP and plan.bundled) or plan.from_gguf_file:
+        return []
+    return ["The GGUF must be one that kept its MTP layer: many drop it. Look for MTP in its name."]
+
+
 def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list[str]:
-    notes = []
+    notes = mtp_notes(plan)
+    if _target_flags(plan).get("--mmproj") == _PROJECTOR:
+        notes.append(f"Put the model's vision projector in place of {_PROJECTOR}.")
     models = [name for name in (plan.target, plan.drafter) if name and name != DRAFTER_PLACEHOLDER]
     others = [name for name in models if not _is_file(name) and not _hub_gguf(plan, name)]
     if others:
@@ -99,6 +109,7 @@ def write(plan: EnginePlan) -> Written:
     offloaded = 0 if plan.on_cpu else plan.gpu_layers
     flags: Flags = {
         **_target_flags(plan),
+        "--no-mmproj": plan.projector is False and _hub_gguf(plan, plan.target),
         "-c": slot_tokens if shared else slots * slot_tokens,
         "--parallel": slots,
         "--kv-unified": shared,

@@ -1,5 +1,6 @@
 """llama.cpp's flags, each of which may also be a variable. Scripts still have the older spellings."""
 
+import os
 import re
 
 from specplan.core.dtypes import Dtype
@@ -11,6 +12,7 @@ from specplan.engines.plan import EnginePlan
 
 _USUAL_SLOTS = 4
 _USUAL_LENGTH = 3
+_USUAL_PROJECTOR_GIB = 0.9
 _USUAL_LOOKUP = 48
 _REMOVED = ("--draft", "--draft-n", "--draft-max", "$LLAMA_ARG_DRAFT_MAX")
 _ALL_EXPERTS = r"(\.?\*?\\?\.?(ffn_(\.\*|\((?=.*up)(?=.*down)(?=.*gate)[a-z|_]+\)))?_?)exps\\?\.?\*?=CPU"
@@ -48,6 +50,11 @@ def _interpret(values: Values) -> None:
     if repository := values.get("draft_repository"):
         values.derive("draft", _tagged(repository), "draft_repository")
     _interpret_layout(values)
+    if values.get("no_projector"):
+        values.derive("projector_gib", 0.0, "no_projector")
+    elif projector := values.get("projector"):
+        size = os.path.getsize(projector) if os.path.isfile(projector) else 0  # noqa: PTH113, PTH202
+        values.derive("projector_gib", round(size / 2**30, 2) or _USUAL_PROJECTOR_GIB, "projector")
     types = [values.get(key) or Dtype.FP16 for key in ("kv_dtype", "value_dtype")]
     if types[0] != types[1]:
         key = "kv_dtype" if "kv_dtype" in values else "value_dtype"
@@ -230,10 +237,9 @@ TABLE = FlagTable(
             unmodelled="attention without its fused kernel",
             approximate=True,
         ),
-        "projector": Flag(
-            _flag("--mmproj -mm", "MMPROJ"),
-            unmodelled="a projector, which takes memory too",
-            approximate=True,
+        "projector": Flag(_flag("--mmproj -mm", "MMPROJ"), setting="projector_gib"),
+        "no_projector": Flag(
+            "--no-mmproj --no-mmproj-auto --no-mmproj-offload", switch, setting="projector_gib"
         ),
     },
     interpret=_interpret,

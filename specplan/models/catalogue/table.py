@@ -63,6 +63,7 @@ class ListedTarget:
     families: tuple[str, ...]
     """Its model types, as `generation_of` spells them."""
     sizes: dict[str, int]
+    has_mtp: bool
     lacks_mtp: bool
     """Its config counts MTP layers, but its checkpoint has no weights for them."""
     published: tuple[Published, ...]
@@ -98,6 +99,7 @@ def targets() -> tuple[ListedTarget, ...]:
             row["id"],
             tuple(row["types"].split()),
             _sizes(row, _TARGET_SIZES),
+            row["holds"] == "mtp",
             row["holds"] == "nothing",
             _published(row["accepts"]),
         )

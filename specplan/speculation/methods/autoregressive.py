@@ -88,6 +88,8 @@ def mtp(request: DrafterInputs) -> Drafter:
     note = (
         "The config names no MTP layers: one of the target's own kind is assumed, with its full output head."
     )
+    if target.precision.from_gguf_file:
+        lack += ". If the model has them, this GGUF dropped them: download one that kept its MTP layer"
     return replace(head, assumptions=(note,), hypothetical=f"{target.name} {lack}.")
 
 

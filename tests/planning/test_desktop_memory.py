@@ -1,0 +1,94 @@
+"""What fits on a desktop under llama.cpp, against servers that people ran, and the type that is planned."""
+
+import pytest
+
+import specplan
+from specplan.core.settings import Scenario
+from specplan.cost.budget import MIB
+from specplan.setup.resolve import resolve
+
+HYBRID = {
+    "model_type": "qwen3_5_text", "num_hidden_layers": 64, "hidden_size": 5120, "num_attention_heads": 24,
+    "num_key_value_heads": 4, "intermediate_size": 17408, "vocab_size": 248320, "head_dim": 256,
+    "max_position_embeddings": 262144, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48, "mtp_num_hidden_layers": 1,
+}  # fmt: skip
+LONG = {"model": HYBRID, "gpu": "4090", "weight_dtype": "UD-Q4_K_XL", "kv_dtype": "q4_0", "context": 196_608}
+
+
+def test_the_drafter_has_a_compute_buffer_that_grows_with_the_context():
+    """llama.cpp's pull request 27489 logs 1,042 MiB, and a failure when others took 1 GiB of the card."""
+    setup = resolve(Scenario(**LONG, method="mtp"))
+    both, one = setup.server.memory.buffers, setup.server.plain.memory.buffers
+    added = both.fixed_bytes - one.fixed_bytes + (both.token_bytes - one.token_bytes) * 196_608
+    assert added / MIB == pytest.approx(1042, rel=0.08)
+
+    def plan(**settings):
+        return specplan.recommend(**LONG | settings, method="mtp", draft_length=2)
+
+    assert "may run out of memory" in " ".join(plan().warnings)
+    assert not plan(context=32_768).warnings
+    assert not plan(memory_fraction=0.93).memory.fits
+    assert "--projector-gib 0" in " ".join(plan(projector_gib=0.87).warnings)
+
+
+def test_a_projector_is_counted_where_the_command_loads_it():
+    seeing = {"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": {"hidden_size": 1152}}
+
+    def plan(**settings):
+        return specplan.recommend(model=seeing, gpu="4090", method="mtp", context=8192, **settings)
+
+    text, image = plan(), plan(workload="image")
+    assert ("--mmproj" in text.engine_settings.command, "--mmproj" in image.engine_settings.command) == (
+        False,
+        True,
+    )
+    budget = resolve(Scenario(model=seeing, gpu="4090", workload="image")).server.placement.budget
+    assert budget.projector_bytes / MIB == pytest.approx(888 + 248, rel=0.05)  # as a public log has them
+    assert (
+        plan(projector_gib=2).memory.kv_tokens
+        < plan(projector_gib=1).memory.kv_tokens
+        < text.memory.kv_tokens
+    )
+
+
+def test_a_draft_model_keeps_no_recurrent_state_for_each_token():
+    def room(method, drafted):
+        setup = resolve(Scenario(model=HYBRID, gpu="4090", method=method))
+        return setup.server.memory.sequences(2048, drafted)
+
+    assert room("draft-model", 15) == room("draft-model", 1)
+    assert room("mtp", 15) < room("mtp", 1) / 3
+
+
+def test_gemma_runs_on_the_16_gb_card_on_which_it_was_measured(data):
+    model = data / "desktop/models/nvidia--Gemma-4-26B-A4B-NVFP4.json"
+    plan = specplan.recommend(model=model, gpu="5070ti", weight_dtype="Q4_0", method="mtp", context=8192)
+    assert plan.memory.fits
+    assert plan.memory.weight_bytes / MIB == pytest.approx(13_755, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "planned"),
+    [
+        ("qwen3-32b", {"gpu": "4090"}, ("llama.cpp", "Q4_K_M", 1)),
+        ("qwen3-32b", {"gpu": "rx-7900-xt"}, ("llama.cpp", "IQ4_XS", 1)),
+        ("llama-3.1-70b", {"gpu": "3090", "layer_split": 2}, ("llama.cpp", "Q4_K_M", 2)),
+        ("llama-3.1-8b", {"gpu": "m4-pro"}, ("llama.cpp", "Q4_K_M", 1)),
+        ("llama-3.1-8b", {"gpu": "m4-max", "weight_dtype": "bf16"}, ("llama.cpp", "bf16", 1)),
+        ("llama-3.1-8b", {"gpu": "4090"}, (None, None, 1)),
+        ("qwen3-32b", {"gpu": "4090", "tp": 4}, (None, None, 4)),
+        ("qwen3-32b", {"gpu": "4090", "engine": "vllm"}, ("vllm", None, 4)),
+        ("qwen3-32b", {"gpu": "l40s"}, (None, None, 2)),
+    ],
+)
+def test_a_desktop_gets_the_type_that_people_run(examples, model, settings, planned):
+    plan = specplan.recommend(model=examples / f"{model}.json", method="ngram", **settings)
+    assert (plan.scenario.engine, plan.scenario.weight_dtype, plan.gpus) == planned
+    assert plan.memory.fits
+
+
+def test_a_command_says_that_the_file_must_have_kept_its_mtp_layer():
+    notes = specplan.recommend(model=HYBRID, gpu="4090", method="mtp").engine_settings.notes
+    assert "kept its MTP layer" in " ".join(notes)
