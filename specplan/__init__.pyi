@@ -117,8 +117,6 @@ _VaryName: TypeAlias = (
 )
 
 class _Scenario(TypedDict, total=False):
-    deployment: StrPath | Iterable[StrPath] | str | None
-    """Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it."""
     engine: _EngineName | None
     """vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine."""
     engine_version: str | None
@@ -263,6 +261,7 @@ def calibrate(
 def capacity(
     *,
     model: ModelLike,
+    deployment: StrPath | Iterable[StrPath] | str | None = ...,
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
@@ -286,6 +285,7 @@ def capacity(
 
     Keywords:
         model: The target: a config, a GGUF file, a model folder or a hub id.
+        deployment: Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
@@ -360,6 +360,7 @@ def chunk(
 def compare(
     *,
     model: ModelLike,
+    deployment: StrPath | Iterable[StrPath] | str | None = ...,
     draft: ModelLike | Iterable[ModelLike] | None = ...,
     method: _MethodName | Iterable[_MethodName] | None = ...,
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
@@ -380,6 +381,7 @@ def compare(
 
     Keywords:
         model: The target: a config, a GGUF file, a model folder or a hub id.
+        deployment: Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
@@ -458,6 +460,7 @@ def profile_gpu(device: str | None = ...) -> Profile:
 def recommend(
     *,
     model: ModelLike,
+    deployment: StrPath | Iterable[StrPath] | str | None = ...,
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
@@ -478,6 +481,7 @@ def recommend(
 
     Keywords:
         model: The target: a config, a GGUF file, a model folder or a hub id.
+        deployment: Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
@@ -491,6 +495,7 @@ def recommend(
 def schedule(
     *,
     model: ModelLike,
+    deployment: StrPath | Iterable[StrPath] | str | None = ...,
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
@@ -510,6 +515,7 @@ def schedule(
 
     Keywords:
         model: The target: a config, a GGUF file, a model folder or a hub id.
+        deployment: Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
@@ -526,6 +532,7 @@ def validate(
     *,
     output: str | Path | None = ...,
     model: ModelLike | None = ...,
+    deployment: StrPath | Iterable[StrPath] | str | None = ...,
     draft: ModelLike | None = ...,
     method: _MethodName | None = ...,
     gpu: GpuLike | None = ...,
@@ -572,6 +579,7 @@ def validate(
 
     Keywords:
         model: The target: a config, a GGUF file, a model folder or a hub id.
+        deployment: Your server: its launch command, a file that holds it, its log, its metrics or its address. May be repeated. Any other setting overrides it.
         draft: The drafter, from the same sources as the target.
         method: draft-model, eagle, eagle3, mtp, medusa, dflash, dspark, ngram, lookahead, layer-skip, expert-skip, pard, peagle, suffix. Default: read from the drafter.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.

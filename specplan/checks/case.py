@@ -187,7 +187,8 @@ class Case:
             target = self.source.template.build(change.sizes) if change.sizes else self.target
             if target is None:
                 raise SpecplanError("These sizes do not make a valid model.")
-            scenario = Scenario.parse(self.scenario.model_dump(exclude_unset=True) | dict(change.settings))
+            stated = {name: getattr(self.scenario, name) for name in self.scenario.model_fields_set}
+            scenario = Scenario.parse(stated | dict(change.settings))
             inputs = self.inputs.changed(**{name: getattr(scenario, name) for name in change.settings})
             self._changed[key] = replace(self, scenario=scenario, inputs=replace(inputs, target=target))
         return self._changed[key]

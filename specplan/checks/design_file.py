@@ -119,7 +119,7 @@ def read_design(file: Path) -> tuple[list[DeclaredScenario], Path | None]:
             checks = Checks.parse((data.get("checks") or {}) | (own.get("checks") or {}))
             limits = {rule: limit for rule, limit in checks if limit is not None and limit is not False}
             prefix = f"scenarios.{index}." if names else ""
-            found.append(DeclaredScenario(file, name, _merged(data, own), limits, prefix, lines))
+            found.append(DeclaredScenario(file, name, _merged(data, own, file), limits, prefix, lines))
     return found, Path(beside(file, design.baseline)) if design.baseline else None
 
 
@@ -134,7 +134,11 @@ def _refuse_misplaced(data: dict[str, Any], file: Path) -> None:
         for key, value in part.items():
             if key in Checks.model_fields:
                 raise SpecplanError(f"{file}: {key} is a check. Indent it under `checks`.")
-            if key in Scenario.model_fields and key != "accept_rates" and isinstance(value, list):
+            if (
+                key in Scenario.model_fields
+                and key not in ("accept_rates", "deployment")
+                and isinstance(value, list)
+            ):
                 raise SpecplanError(f"{file}: {key} is a list. Give each value an entry under `scenarios`.")
 
 
@@ -152,7 +156,7 @@ def _refuse_blank_checks(written: list[str], lines: dict[str, int], data: dict[s
                 )
 
 
-def _merged(shared: dict[str, Any], own: dict[str, Any]) -> Scenario:
+def _merged(shared: dict[str, Any], own: dict[str, Any], file: Path) -> Scenario:
     """A scenario's own settings over the top-level ones.
 
     Its acceptance replaces the top-level one, even if they use different keys. A top-level accept length
@@ -163,9 +167,25 @@ def _merged(shared: dict[str, Any], own: dict[str, Any]) -> Scenario:
     elif "draft_length" in own and any(shared.get(key) for key in MEASURED_AT_A_LENGTH):
         measured_at = shared.get("accept_length_at") or shared.get("draft_length") or None
         shared = shared | {"accept_length_at": measured_at}
-    return Scenario.parse(
-        {key: value for key, value in (shared | own).items() if key in Scenario.model_fields}
-    )
+    settings = {key: value for key, value in (shared | own).items() if key in Scenario.model_fields}
+    return Scenario.parse(with_saved_deployment(settings, file))
+
+
+def with_saved_deployment(settings: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The server as its files have it. Its checkpoints, too, come back as paths from the folder of `file`."""
+    if not (sources := Scenario.parse({"model": "-", "deployment": settings.get("deployment")}).deployment):
+        return settings
+    from specplan.setup.deployment import read_deployment
+
+    paths = [
+        one if re.match(r"\w+=|(?!https?:).*\s-", one) else _saved(file, "deployment", one)
+        for one in map(str.strip, sources)
+    ]
+    own = {key: str(settings[key]) for key in ("model", "draft") if settings.get(key)}
+    located = {key: model_location(file, key, name).removeprefix("hf://") for key, name in own.items()}
+    read = read_deployment(settings | located | {"deployment": paths}, stored=True, guards=True)
+    found = {key: read[key] for key in ("model", "draft") if read.get(key) and os.path.lexists(read[key])}
+    return read | {key: os.path.relpath(path, file.parent) for key, path in found.items()} | own
 
 
 def beside(file: Path, location: str) -> str:

@@ -143,6 +143,8 @@ def _as_typed(key: str, entry: dict[str, Any]) -> list[dict[str, Any]]:
     choices = [{_BOUNDS.get(word, word): value for word, value in choice.items()} for choice in choices]
     if choices[0].get("type") == "integer" and key != "schema_version":
         choices.append({"type": "string", "pattern": r"^\d+(\.\d+)?\s*[kKmM]?$"})
+    if key == "deployment":
+        choices.append({"type": "string"})
     if key == "accept_rates":
         choices = [{"type": "array", "items": {"type": ["number", "string"]}}, {"type": ["number", "string"]}]
     if key in (*Checks.model_fields, "accepted_share") and choices[0].get("type") == "number":

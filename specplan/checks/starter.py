@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from specplan.checks.case import Case, Change
-from specplan.checks.design_file import UNNAMED, CaseReader
+from specplan.checks.design_file import UNNAMED, CaseReader, with_saved_deployment
 from specplan.checks.rules import RULES
 from specplan.checks.schema import Checks
 from specplan.core.errors import SpecplanError
@@ -56,13 +56,15 @@ def write_starter(file: Path, settings: dict[str, Any], *, replace: bool) -> lis
     file = at_home(file)
     check_writable(file)
     given = {key: value for key, value in settings.items() if value is not None}
-    has_model = "model" in given or Path(USUAL_MODEL).exists()
-    given = {"model": USUAL_MODEL, "gpu": FALLBACK_GPU} | given
+    has_model = "model" in given or bool(given.get("deployment")) or Path(USUAL_MODEL).exists()
+    if not given.get("deployment"):
+        given = {"model": USUAL_MODEL, "gpu": FALLBACK_GPU} | given
     keep_inputs(file, input_files(given))
     if os.path.lexists(file) and not replace:
         raise SpecplanError(f"{file} exists already. Name another file, or replace it with --force.")
 
-    scenarios = list(dict.fromkeys(map(Scenario.parse, each_load(given))))
+    loads = (with_saved_deployment(load, Path(file.name)) for load in each_load(given))
+    scenarios = list(dict.fromkeys(map(Scenario.parse, loads)))
     if has_model:
         reader = CaseReader(Path(file.name))
         cases = [_pinned(reader.read(UNNAMED, scenario)) for scenario in scenarios]
@@ -88,6 +90,13 @@ def _pinned(case: Case) -> Case:
 
 def _stated(scenario: Scenario, file: Path) -> dict[str, Any]:
     stated = scenario.model_dump(mode="json", exclude_unset=True)
+    if deployed := scenario.deployed:  # what it says stays in it, so that a change there is checked
+        stated = {key: value for key, value in stated.items() if key in (*deployed.given, "workload")}
+        folder = file.absolute().parent.resolve()
+        stated["deployment"] = [
+            Path(os.path.relpath(one, folder)).as_posix() if os.path.lexists(one.partition("#")[0]) else one
+            for one in stated["deployment"]
+        ]
     for key in stated.keys() & SCENARIO_FILE_KEYS:
         if os.path.lexists(stated[key]) and not (key == "gpu" and shipped_name(stated[key])):
             stated[key] = Path(os.path.relpath(stated[key], file.absolute().parent.resolve())).as_posix()

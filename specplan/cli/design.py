@@ -13,7 +13,7 @@ from specplan.designs.settings import LISTED, DesignSettings
 from specplan.render.design import print_design
 
 
-@with_settings(DesignSettings, without=ARRIVAL_KEYS, repeatable=(*LISTED, "vary", "fix"))
+@with_settings(DesignSettings, without=(*ARRIVAL_KEYS, "deployment"), repeatable=(*LISTED, "vary", "fix"))
 def command(
     *,
     show_all: Annotated[

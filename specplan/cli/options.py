@@ -39,6 +39,7 @@ class PlanFormat(StrEnum):
     CSV = "csv"
     HTML = "html"
     ENGINE = "engine"
+    DIFF = "diff"
 
 
 FORMAT = typer.Option("--format", help="How to print the result.")

@@ -1,13 +1,16 @@
 """Printing that `recommend`, `schedule` and `capacity` share."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from specplan.cli.options import PlanFormat
 from specplan.cli.output import deliver
 from specplan.core.errors import SpecplanError
-from specplan.render.engine import print_engine_settings, print_warnings
+from specplan.core.files import keep_inputs, write_text
+from specplan.render.engine import print_engine_settings, print_patch, print_warnings
+from specplan.render.save import save_json
 
 if TYPE_CHECKING:
     from specplan.planning.capacity import Capacity
@@ -18,13 +21,27 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule", "Capacity")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
-    deliver(plan, output_format, output, _print_for_engine if output_format is PlanFormat.ENGINE else show)
+    if (deployed := plan.scenario.deployed) and deployed.start:
+        keep_inputs(output, deployed.start.paths)
+    if output_format in (PlanFormat.ENGINE, PlanFormat.DIFF):
+        show = partial(_print_for_engine, as_patch=output_format is PlanFormat.DIFF)
+    as_patch = output_format is PlanFormat.DIFF and output and output.suffix.lower() != ".json"
+    deliver(plan, output_format, output, show, _save_patch if as_patch else save_json)
 
 
-def _print_for_engine(plan: Plan) -> None:
+def _save_patch(plan: Plan, path: Path) -> None:
+    if plan.engine_settings and plan.engine_settings.diff is not None:
+        write_text(path, plan.engine_settings.diff)
+
+
+def _print_for_engine(plan: Plan, *, as_patch: bool) -> None:
     print_warnings(plan.warnings)
+    if as_patch and not (plan.scenario.deployed and plan.scenario.deployed.start):
+        raise SpecplanError(
+            "--format diff needs the command or the file that starts your server, as --deployment."
+        )
     if plan.engine_settings:
-        print_engine_settings(plan.engine_settings)
+        (print_patch if as_patch else print_engine_settings)(plan.engine_settings)
     elif plan.scenario.engine is None:
         raise SpecplanError(
             "--format engine needs an engine to write settings for: add --engine, such as --engine vllm."

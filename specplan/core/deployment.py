@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from specplan.core.activity import Activity
 from specplan.core.methods import Method
 from specplan.core.notes import Note
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class Stated(NamedTuple):
@@ -69,6 +72,15 @@ class Start(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def paths(self) -> "list[Path]":
+        """The files that were read for it."""
+        ...
+
+    def local_path(self, name: str) -> str | None:
+        """Where a checkpoint that the server names is on this machine."""
+        ...
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reading:
@@ -93,6 +105,10 @@ class Deployment:
     """What the sources say together. Where they differ, what starts the server is taken."""
     given: frozenset[str]
     """The settings that the user gave beside it, which override those."""
+    changed: frozenset[str]
+    """Those of them that ask for another server than the sources describe."""
+    keeps_drafter: bool
+    """The plan is for the drafter that the server is started with."""
     limits: ServerLimits
     speculation: Speculation | None
     """What runs now: as a log or the metrics show it, or else as the server is started."""

@@ -81,6 +81,9 @@ class Budget:
     uses_deepep: bool = False
     """Tokens go to their experts by DeepEP's all-to-all."""
     given_fraction: float | None = None
+    given_step_tokens: int | None = None
+    given_requests: int | None = None
+    """Both are the limits of the user's own server, for each attention group."""
     workspace: Workspace = _FITTED_WORKSPACE
     correction_bytes: float = 0
     """How much larger the cache that the engine logged is than our estimate."""
@@ -128,12 +131,20 @@ class Budget:
 
     @property
     def step_tokens(self) -> int:
-        """The most tokens in one step, by default. A longer prompt is prefilled in chunks of this size."""
-        return 512
+        """The most tokens in one step. A longer prompt is prefilled in chunks of this size."""
+        return self.given_step_tokens or self.usual_step_tokens
 
     @property
     def max_requests(self) -> int:
-        """The most requests that the engine's defaults make room for."""
+        """The most requests that the engine makes room for."""
+        return self.given_requests or self.usual_requests
+
+    @property
+    def usual_step_tokens(self) -> int:
+        return 512
+
+    @property
+    def usual_requests(self) -> int:
         return 16
 
     @property
@@ -188,13 +199,13 @@ class ProfiledBudget(Budget):
         return self.total_bytes >= 70 * GIB and self.compute_capability not in ((8, 0), (12, 1))
 
     @property
-    def step_tokens(self) -> int:
+    def usual_step_tokens(self) -> int:
         if not self._is_large:
             return 2048
         return 16_384 if self.total_bytes >= 160 * GIB else 8192
 
     @property
-    def max_requests(self) -> int:
+    def usual_requests(self) -> int:
         return 1024 if self._is_large else 256
 
     def rejection_bytes(self, use: Footprint) -> float:

@@ -31,6 +31,8 @@ class Graphs(NamedTuple):
     """The engine's default for the largest step that it captures. A larger one has no graph."""
     raised: bool = True
     """The limit is raised to hold every step that only decodes, as in the commands that specplan writes."""
+    most_requests: float = math.inf
+    """The largest batch that has a graph, where the user's server limits that."""
 
 
 def launches_s(mode: GraphMode, network: Architecture, layer_s: Numbers, state_s: Numbers) -> Numbers:

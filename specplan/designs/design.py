@@ -40,7 +40,7 @@ _MOST_ADVICE = 3
 _LEAST_ADVISED_GAIN = 1.01
 
 
-@takes(DesignSettings, without=ARRIVAL_KEYS, listed=LISTED)
+@takes(DesignSettings, without=(*ARRIVAL_KEYS, "deployment"), listed=LISTED)
 def design(**settings: Any) -> Design:
     """Score the variants of `model` that have about the same number of parameters.
 

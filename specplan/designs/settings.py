@@ -91,6 +91,8 @@ class DesignSettings(Scenario):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
+        if self.deployment:
+            raise ValueError("design changes the model, and takes no deployment: give model and gpu")
         if both := [axis for axis in self.vary if axis in self.fix]:
             raise ValueError(f"{both[0]} is in both vary and fix: take it out of one")
         if self.parameter_tolerance >= 1:

@@ -60,7 +60,7 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         draft_placement=draft_placement if drafter and drafter.held else placement,
         tree_tokens=spec.scenario.tree_tokens if drafter else None,
         length_refusal=refusal or (lambda _: None),
-        max_batch=engine.limits.max_requests,
+        max_batch=spec.limits.max_requests or engine.limits.max_requests,
         max_speculative_batch=engine.limits.max_speculative_batch,
         kernel_edge=costing.kernel_edge,
         host_memory_bytes=spec.host_memory_bytes,

@@ -4,10 +4,11 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
+from specplan.core.deployment import ServerLimits
 from specplan.core.dtypes import Dtype
 from specplan.core.names import EngineName, Origin
 from specplan.core.notes import Notes
-from specplan.cost.graphs import Graphs
+from specplan.cost.graphs import GraphMode, Graphs
 from specplan.cost.layout import Layout
 from specplan.cost.measured import MeasuredDevice, runner_overheads
 from specplan.cost.placement import Placement
@@ -106,7 +107,19 @@ def choose_running(
     )
     running = Running(backend, kernel, serving, release)
     running = as_run(spec, running) if as_run else running
+    if spec.scenario.deployment and profile.kind == "gpu":
+        graphs = _own_graphs(running.serving.graphs, spec.limits)
+        running = running._replace(serving=replace(running.serving, graphs=graphs))
     return running._replace(kernel=running.kernel.with_largest_tile(tile)) if tile else running
+
+
+def _own_graphs(graphs: Graphs, limits: ServerLimits) -> Graphs:
+    """A limit that the user's server sets is kept, where our own command would raise it."""
+    if limits.eager:
+        return Graphs(GraphMode.NONE, GraphMode.NONE, GraphMode.NONE, GraphMode.NONE)
+    if limits.graph_tokens:
+        graphs = graphs._replace(most_tokens=limits.graph_tokens, raised=False)
+    return graphs._replace(most_requests=limits.graph_requests or math.inf)
 
 
 def _profile_tile(profile: Profile, engine: EngineName | None) -> int:

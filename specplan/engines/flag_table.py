@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from specplan.core.dtypes import Dtype, parse_dtype
-from specplan.engines.flags import Flags
+from specplan.core.methods import Method
+from specplan.engines.flags import Command, Flags
 from specplan.engines.plan import EnginePlan
 
 ALL_LAYERS = 999
@@ -33,6 +34,10 @@ def switch(text: str) -> bool:
 
 def several(text: str) -> bool:
     return count(text) > 1
+
+
+def method(text: str) -> Method:
+    return Method(text.lower())
 
 
 def cache_type(text: str) -> Dtype | None:
@@ -88,6 +93,8 @@ class Values(dict[str, Any]):
         self.spelled: dict[str, str] = {}
         self.refusals: list[tuple[str, str, str | None]] = []
         """A key, what is wrong with it, and the setting that settles it."""
+        self.unread: set[str] = set()
+        """The keys whose values mean nothing to us."""
         self.remarks: list[str] = []
         self.gpus: int | None = None
         """Those that its container or its environment gives it."""
@@ -103,6 +110,10 @@ class FlagTable:
     interpret: Callable[[Values], None]
     program: str
     """A regular expression for the words that start its server, joined by spaces."""
+    usual_program: tuple[str, ...]
+    cpu_image: str = "(?!)"
+    config_name: str = ""
+    """Of the config file that we write for it."""
     image: str = "(?!)"
     """A pattern for the images that start the server themselves."""
     release: str
@@ -153,13 +164,20 @@ class FlagTable:
         """Flags by our keys, in the engine's words. One that the table lacks is given as it is."""
         return {self.name(key) if key in self.flags else key: value for key, value in values.items()}
 
+    def command(self, plan: EnginePlan, flags: Flags, **more: Any) -> Command:
+        """The command for `flags`, with the limits of the user's server, if there is one."""
+        kept = self.keep(plan, flags) if any(one is not None for one in plan.limits) else flags
+        return Command(
+            self.usual_program, self.spelled(kept), [plan.target] if self.takes_operand else [], **more
+        )
+
 
 def spelled_alike(flag: str) -> str:
     """The engines take - and _ alike."""
     return flag if flag.startswith("$") else flag.replace("_", "-")
 
 
-HOLDS_BATCH = "so that the server takes the planned batch"
+HOLDS_BATCH = "so that the server takes the planned batch, and no more than it can hold"
 HOLDS_STEP = "so that every running request's drafts fit in one step"
 HOLDS_GRAPH = "so that a verify step keeps its CUDA graph"
 HOLDS_CONTEXT = "since the drafter leaves no room for a request that long"

@@ -1,6 +1,6 @@
 """What an engine declares so that `validate --launch` can start its server and follow its log."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -35,14 +35,6 @@ class Launcher:
     cache_size: str | None = None
     """A regular expression for the tokens in a cache that is sized by a flag, and not by the free memory."""
     random_weights: RandomWeights | None = None
-    settings: Mapping[str, str]
-    """The engine's flags, with - for _, and the setting that each stands for."""
-    expert_switch: str | None = None
-    """The flag that spreads the experts over all the GPUs."""
-    uncosted_flags: Collection[str]
-    """These change its speed in a way that no setting describes."""
-    chosen_flags: str
-    """A regular expression for the flags that choose the model or the speculation."""
 
 
 def get_launcher(name: EngineName | None) -> Launcher:

@@ -56,6 +56,7 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
     scenario, profile = spec.scenario, spec.profile
     on_cpu = profile.kind == "cpu"
     engine = get_engine(spec.engine or (EngineName.SPECPLAN if on_cpu else None))
+    limits = spec.limits
     budget = engine.budget(
         total_bytes=reported_bytes(profile),
         compute_capability=profile.compute_capability,
@@ -69,6 +70,8 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
         decode_only=layout.disaggregated,
         uses_deepep=has_deepep(layout.tp, layout.ep, layout.attention_dp, profile.compute_capability),
         given_fraction=scenario.memory_fraction,
+        given_step_tokens=limits.step_tokens,
+        given_requests=limits.max_requests and -(-limits.max_requests // layout.attention_dp),
         correction_bytes=spec.cache_correction_bytes,
         projector_bytes=_projector_bytes(spec, notes) / layout.gpus if engine.reads_gguf else 0,
     )

@@ -204,3 +204,7 @@ class EngineSettings(Record):
     file: SettingsFile | None = None
     """A file that the command names."""
     notes: list[str] = []
+    diff: str | None = None
+    """For a deployment that starts the server: the patch. It is empty where nothing needs to change."""
+    patches: str | None = None
+    """The name of that deployment, unless it is a pasted command."""

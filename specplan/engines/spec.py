@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specplan.core.activity import TimeKind
+from specplan.core.deployment import ServerLimits
 from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
 from specplan.cost.attention_kernel import AttentionKernel
@@ -15,6 +16,8 @@ from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import Drafter
 from specplan.speculation.server import Errors
+
+_NO_LIMITS = ServerLimits()
 
 
 class Timed(NamedTuple):
@@ -55,6 +58,11 @@ class ServerSpec:
     cache_correction_bytes: float = 0
     """How much larger the cache that the engine logged is than our estimate."""
     timed: Timed | None = None
+
+    @property
+    def limits(self) -> ServerLimits:
+        deployed = self.scenario.deployed
+        return deployed.limits if deployed else _NO_LIMITS
 
     @property
     def instance(self) -> str:

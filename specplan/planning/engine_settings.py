@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil, inf
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,7 @@ from specplan.core.dtypes import UNQUANTIZED, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
 from specplan.engines.backends import backend_for
-from specplan.engines.export import export
+from specplan.engines.export import export, write_settings
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
 from specplan.engines.table import get_engine
 from specplan.hardware.profile import NODE_GPUS
@@ -43,7 +44,17 @@ def engine_settings(
     if setup.layout.disaggregated:
         ranges = _decoding_ranges(setup, ranges)
     plan = engine_plan(setup, ranges, is_schedule=is_schedule)
-    return export(setup.engine, plan) if plan and setup.engine else None
+    if not (plan and setup.engine):
+        return None
+    deployed = setup.scenario.deployed
+    if deployed and deployed.keeps_drafter and deployed.speculation and deployed.speculation.draft:
+        plan = replace(plan, drafter=deployed.speculation.draft)  # as the server names it
+    settings = export(setup.engine, plan)
+    if not (deployed and deployed.start):
+        return settings
+    from specplan.engines.deployments.patch import with_patch
+
+    return with_patch(settings, plan, write_settings(setup.engine, plan), deployed)
 
 
 def _decoding_ranges(setup: Setup, ranges: Sequence[DraftRange]) -> list[DraftRange]:
@@ -79,9 +90,12 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     target, target_revision, target_on_hub = _checkpoint(scenario.model)
     separate = drafter.method.traits.weights and not (drafter.bundled and scenario.draft is None)
     head, head_revision, head_on_hub = _checkpoint(scenario.draft if separate else None)
+    deployed = scenario.deployed
     draft = setup.inputs.draft if separate else None
     lowered = get_engine(server.engine).limits.context_limit(setup.spec) if depth else None
     limit = lowered or setup.target.max_positions
+    # A server that runs is known to hold its longest request, unless a drafter takes the room.
+    sure_room = _SURE_ROOM if not deployed else 0 if deployed.keeps_drafter or not depth else 1
     return EnginePlan(
         target=target or TARGET_PLACEHOLDER,
         drafter=head,
@@ -134,7 +148,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         drafter_positions=draft.max_positions if draft else None,
         drafter_scales_rope=bool(draft and draft.rope_type == "yarn"),
         room=requests,
-        holds_longest=not limit or room(limit) / placement.layout.attention_dp >= _SURE_ROOM,
+        holds_longest=not limit or room(limit) / placement.layout.attention_dp >= sure_room,
         default_requests=placement.budget.max_requests,
         step_tokens=placement.budget.step_tokens,
         recurrent=any(isinstance(block, Recurrent) for block in setup.target.blocks),
@@ -142,6 +156,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         compressed_attention=setup.target.has_compressed_attention,
         has_own_code=setup.target.has_own_code,
         source=_source(setup.target),
+        limits=setup.spec.limits,
     )
 
 

@@ -78,6 +78,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         (current, findings, notes), measured = running.assess(setup, notes), running.measured(setup)
 
     drafting = length or next(iter(prediction.lengths[1:]), 0)
+    exported = settings_at(setup, prediction, length) if memory.fits else None
     return Recommendation(
         draft_length=length,
         basis="speedup" if drafter else "hardware",
@@ -114,7 +115,8 @@ def recommend_for(setup: Setup) -> Recommendation:
         current=current,
         findings=findings,
         measured=measured,
-        engine_settings=settings_at(setup, prediction, length) if memory.fits else None,
+        engine_settings=exported,
+        diff=exported.diff if exported else None,
         bench_command=_bench_command(setup),
         model=setup.target.name,
         gpu=setup.profile.name,

@@ -289,6 +289,8 @@ class Recommendation(Result):
     """On the hardware basis."""
     end_to_end: EndToEnd | None
     engine_settings: EngineSettings | None
+    diff: str | None = None
+    """For a deployment that starts the server: the patch, which is empty where nothing needs to change."""
     bench_command: str | None = None
     """For llama.cpp: the command whose output `calibrate` takes, so that plans follow this machine."""
     traffic: Traffic | None = None

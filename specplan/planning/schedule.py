@@ -31,12 +31,13 @@ _LONGEST_MAPPED = 131_072
 _DYNAMIC_BATCHES = (1, 8, 32, 128)
 _NEVER = 1e-9
 """The merit of a length that the engine does not take."""
+_LARGEST_BATCH = 4096
 
 
 class ScheduleSettings(Scenario):
     takes_arrivals = False
 
-    max_batch: Count = Field(256, ge=1, le=4096, description="The largest batch to plan for.")
+    max_batch: Count = Field(256, ge=1, le=_LARGEST_BATCH, description="The largest batch to plan for.")
     max_time_per_token_ms: float | None = Field(
         None, gt=0, description="A latency goal. Adds the largest batch that meets it."
     )
@@ -188,6 +189,12 @@ def schedule(**settings: Any) -> Schedule:
         print([(one.max_batch, one.draft_length) for one in plan.ranges])
     """
     given = ScheduleSettings.parse(with_deployment(settings))
+    if (
+        given.deployed
+        and (most := given.deployed.limits.max_requests)
+        and "max_batch" not in given.model_fields_set
+    ):
+        given = given.model_copy(update={"max_batch": min(most, _LARGEST_BATCH)})
     usual_workload = Workload.CHAT if given.max_time_per_token_ms else None
     setup = deploy(
         replace(read_inputs(given, published=True), usual_workload=usual_workload), needs_method=True

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable
 
+from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.settings import Scenario
 from specplan.engines.flags import Command, Flags
@@ -23,6 +24,12 @@ def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = 
         page.heading("Read the warnings first. --explain has the command.")
         return
     title, notes = f"For {settings.version}", settings.notes
+    if settings.patches and settings.diff is not None:
+        title = (
+            f"In {settings.patches} (--format diff)"
+            if settings.diff
+            else f"{settings.patches} needs no change"
+        )
     if not detail.full and (blanks := _PLACEHOLDER.findall(" ".join(notes))):
         title += f": fill in {' and '.join(dict.fromkeys(blanks))}"
         notes = [note for note in notes if not _PLACEHOLDER.search(note)]
@@ -31,6 +38,11 @@ def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = 
     page.heading(title)
     for note in notes:
         page.text(note, prefix="  - ")
+    if settings.patches:
+        if changed := re.findall(r"(?m)^(?!--- [a/]|\+\+\+ b/)[-+].*?(?=\r?$)", settings.diff or ""):
+            page.verbatim()
+            page.verbatim("\n".join(changed))
+        return
     page.verbatim()
     if settings.file:
         page.verbatim(f"cat > {settings.file.name} <<'EOF'\n{settings.file.content}EOF")
@@ -48,12 +60,19 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None) -> N
 
 def specplan_command(words: list[str], scenario: Scenario) -> str:
     given = scenario.model_dump(mode="json", include=set(Scenario.model_fields), exclude_defaults=True)
+    sources = [word for one in given.pop("deployment", []) for word in ("--deployment", one)]
+    if deployed := scenario.deployed:  # what it says need not be said again
+        given = {
+            key: value
+            for key, value in given.items()
+            if key in deployed.given or key not in deployed.settings
+        }
     flags: Flags = {
         f"--{key.replace('_', '-')}": ",".join(map(str, value)) if isinstance(value, list) else value
         for key, value in given.items()
         if value != []
     }
-    return str(Command(["specplan", *words], flags))
+    return str(Command(["specplan", *words], flags, sources))
 
 
 def show_bench_step(page: Page, command: str, gpu: str) -> None:
@@ -70,6 +89,15 @@ def print_engine_settings(settings: EngineSettings) -> None:
     if settings.text and settings.file and settings.file.content.strip() != settings.text:
         print(printable(f"\n# {settings.file.name}\n{settings.file.content}"), end="")
     for note in (f"These settings are for {settings.version}.", *settings.notes):
+        print(printable(note), file=sys.stderr)
+
+
+def print_patch(settings: EngineSettings) -> None:
+    """`--format diff`: stdout has only the patch, and the reasons go to stderr."""
+    if settings.diff is None:
+        raise SpecplanError(settings.notes[0])
+    print(settings.diff, end="")
+    for note in settings.notes if settings.diff else ["The deployment needs no change."]:
         print(printable(note), file=sys.stderr)
 
 

@@ -1,5 +1,6 @@
 """The files that a command's settings name, which no output may replace."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,5 +16,7 @@ def input_files(settings: Mapping[str, Any], folder: Path = Path()) -> Iterator[
     """Every path that may be read, with the configs in a model's folder. Relative ones start at `folder`."""
     for key in _FILE_KEYS:
         for location in map(str, as_list(settings.get(key))):
+            if key == "deployment" and not os.path.lexists(folder / location):
+                location = location.partition("#")[0]
             path = Path(location) if location.startswith("~") else folder / location
             yield from (path, *(path / name for name in CONFIG_FILES))

@@ -79,6 +79,8 @@ def read_inputs(
     """
     notes = Notes(scenario.deployed.notes if scenario.deployed else ())
     target = target or read_target(scenario.model)
+    if scenario.deployed and (longest := scenario.deployed.limits.max_context):
+        target = replace(target, max_positions=longest)
     if draft is None and scenario.draft is not None:
         from specplan.setup.listed import read_draft
 
@@ -115,7 +117,7 @@ def read_inputs(
         notes,
         _instance_gpus(scenario.gpu),
         host_memory_bytes,
-        published=published,
+        published=published and not (scenario.deployed and scenario.deployed.keeps_drafter),
     )
 
     if not scenario.deployed:

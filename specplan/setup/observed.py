@@ -128,7 +128,11 @@ def runs_now(scenario: Scenario, now: Speculation | None) -> bool:
         return False
     if now.method and scenario.method not in (None, now.method):
         return False
-    if scenario.draft is None or now.method is None:
+    if (
+        scenario.draft is None
+        or now.method is None
+        or (scenario.deployed and scenario.deployed.keeps_drafter)
+    ):
         return True
     if now.draft is None:
         return scenario.method is now.method

@@ -84,6 +84,10 @@ class Setup:
         """Why the engine does not take this load's batch."""
         server, title = self.server, get_engine(self.engine).title
         if server.max_batch and self.batch > server.max_batch:
+            if self.spec.limits.max_requests:
+                return (
+                    f"The deployment runs at most {server.max_batch} requests at once, and not {self.batch}."
+                )
             return f"{title} runs at most {server.max_batch} requests at once: lower --batch."
         if server.drafter and (most := server.max_speculative_batch) and self.batch > most:
             return f"{title} speculates at batch {most} only, so it cannot run this plan at {self.batch}."
@@ -100,6 +104,11 @@ class Setup:
         tokens = (load.prompt_tokens or 0) + (load.output_tokens or 0) if own else 0
         if (tokens := max(tokens, self.scenario.context or 0)) <= limit:
             return None
+        if self.spec.limits.max_context:
+            return (
+                f"A request of {tokens:,} tokens passes the deployment's limit of {limit:,}, so it is "
+                "refused."
+            )
         return (
             f"A request of {tokens:,} tokens passes {self.target.name}'s limit of {limit:,} positions, so a "
             "server would refuse it. Shorten it, or give a config whose RoPE scaling extends the limit."

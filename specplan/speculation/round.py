@@ -54,15 +54,16 @@ def launch_wait_s(placement: Placement, target: Architecture, size: PassSize, pa
     prompts = size.prefill or size.reads_prompts
     plain, verify = (graphs.prefill, graphs.prefill) if prompts else (graphs.plain, graphs.verify)
     most_tokens = math.inf if graphs.raised and not prompts else graphs.most_tokens
-    if plain is verify is GraphMode.FULL and most_tokens == math.inf:
+    if plain is verify is GraphMode.FULL and most_tokens == graphs.most_requests == math.inf:
         return 0.0
     plain_s, verify_s, eager_s = (
         launches_s(mode, target, overheads.layer_launch_s, overheads.state_launch_s)
         for mode in (plain, verify, GraphMode.NONE)
     )
     captured_s = np.where(np.greater(size.tokens, 1), verify_s, plain_s)
+    most_rows = np.minimum(most_tokens, graphs.most_requests * size.tokens)
     return wait_s(
-        pass_s, np.where(size.rows / placement.layout.attention_dp > most_tokens, eager_s, captured_s)
+        pass_s, np.where(size.rows / placement.layout.attention_dp > most_rows, eager_s, captured_s)
     )
 
 

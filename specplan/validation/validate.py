@@ -1,6 +1,7 @@
 """Confirm a plan with a real run: with our runner, on two servers, or on servers that we start."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,26 @@ from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import at_home, check_writable, keep_inputs, read_mapping
 from specplan.core.records import without_nulls
 from specplan.core.secrets import remember_secrets
-from specplan.core.settings import ACCEPTANCE_KEYS
+from specplan.core.settings import ACCEPTANCE_KEYS, as_list
 from specplan.engines.readers.sources import as_stored
 from specplan.planning.recommendation import Recommendation
 from specplan.setup.input_files import input_files
+from specplan.setup.inputs import with_deployment
 from specplan.validation.report import Validation
 from specplan.validation.settings import ENGINE_ONLY_KEYS, LAUNCH_KEYS, ValidationSettings
 
 _SERVER_KEYS = ("baseline_url", "speculative_url", "baseline_from", "launch")
 # What a plan says of its deployment, which a run on this machine has no choice in.
-_DEPLOYMENT_KEYS = ("gpu", "engine", "tp", "ep", "memory_fraction", "kv_dtype", *ENGINE_ONLY_KEYS)
+_DEPLOYMENT_KEYS = (
+    "deployment",
+    "gpu",
+    "engine",
+    "tp",
+    "ep",
+    "memory_fraction",
+    "kv_dtype",
+    *ENGINE_ONLY_KEYS,
+)
 _LOAD_KEYS = ("context", "workload", "prompt_tokens", "output_tokens", "cached_share")
 
 
@@ -29,8 +40,15 @@ def run_validation(settings: dict[str, Any], output: Path | None) -> Validation:
     if not on_servers and not any(map(given.get, LAUNCH_KEYS)):  # those are refused for a missing --launch
         require_extra("run", "Validating on this machine")
     plan = read_plan(Path(str(given["plan"]))) if given.get("plan") else None
+    is_stored = not as_list(given.get("deployment"))
+    if not (is_stored or on_servers):
+        raise SpecplanError(
+            "A deployment is checked on its own engine: add --launch, or the servers' addresses."
+        )
     if plan:
         given = _inherited(plan, given, on_servers) | given
+    if as_list(given.get("deployment")):
+        given = with_deployment(given, stored=is_stored)
     default_models = not on_servers and not given.keys() & {"model", "draft"}
     parsed = ValidationSettings.parse(given | {"model": "the default"} if default_models else given)
     _check_outputs(parsed, output)
@@ -62,6 +80,12 @@ def read_plan(path: Path) -> Recommendation:
 def _inherited(plan: Recommendation, given: dict[str, Any], on_servers: bool) -> dict[str, Any]:
     """The plan's settings that hold for this run. A flag overrides any of them."""
     settings: dict[str, Any] = plan.at_fixed_batch.model_dump(exclude_none=True) | {"method": plan.method}
+    # The plan holds what they said, apart from the server's limits, so it also runs where they are not.
+    if not all(
+        re.search(r"[\s=]|://", one) or os.path.lexists(one.partition("#")[0])
+        for one in settings["deployment"]
+    ):
+        del settings["deployment"]
     settings |= {key: as_stored(settings[key]) for key in ("acceptance_from", "traffic") if key in settings}
     if plan.scenario.accept_length is not None:
         settings.setdefault("accept_length_at", plan.scenario.draft_length)

@@ -1,6 +1,7 @@
 """From a server's options to our settings, through its engine's table."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from specplan.core.deployment import Reading, ServerLimits, Speculation, Stated, Unsettled
 from specplan.core.errors import SpecplanError
@@ -25,16 +26,43 @@ _OURS = (Scenario.model_fields.keys() | ServerLimits._fields) - {
     "draft_length",
     "tree_tokens",
 }
+_CHOSEN = ("model", "repository", "method", "draft", "draft_repository", "draft_length", "verified")
 
 
 def read_arguments(engine: EngineName, words: Sequence[str], source: str) -> Reading:
     """What some of an engine's flags say. They need not be a whole command, so no default is filled in."""
+    server = _invocation(engine, words, source)
+    return as_reading(server, *read_values(server, read_options(server)._replace(unread=[])), source)
+
+
+class GivenFlag(NamedTuple):
+    path: str
+    key: str | None
+    is_chosen: bool
+    """It chooses the model or the speculation."""
+    is_uncosted: bool
+
+
+def given_flags(engine: EngineName, words: Sequence[str]) -> list[GivenFlag]:
+    server = _invocation(engine, words, "--server-args")
+    table, options = server.table, read_options(server)
+    values, _ = read_values(server, options)
+    faults = {*values.unread, *(key for key, _, _ in values.refusals)}
+    found = []
+    for option in options.found:
+        key = table.key(option.path)
+        flag = table.flags.get(key or "", Flag(""))
+        chooses = key in _CHOSEN or (key == "config" and table.keys_in_file)
+        uncosted = key in faults or bool((flag.unmodelled or key == "eager") and values.get(key or ""))
+        found.append(GivenFlag(option.path, key, chooses and bool(option.words or option.parent), uncosted))
+    return found
+
+
+def _invocation(engine: EngineName, words: Sequence[str], source: str) -> Invocation:
+    """Flags alone. A file that they name is the engine's to read."""
     spot = (0, 0, Document(source, ""), str)
-    server = Invocation(
-        engine=engine, program=[], arguments=[Word(Text(one, [spot] * len(one))) for one in words]
-    )
-    values, unsettled = read_values(server, read_options(server)._replace(unread=[]))
-    return as_reading(server, values, unsettled, source)
+    arguments = [Word(Text(word, [spot] * len(word))) for word in words]
+    return Invocation(engine=engine, program=[], arguments=arguments, read_file=lambda _: Text.of("{}"))
 
 
 def read_values(
@@ -59,6 +87,7 @@ def read_values(
             value = flag.read(named_file(server, option).value if flag.in_file else text.strip())
             values[key] = value if value is None or key not in _OURS else _checked(key, value)
         except (ValueError, TypeError, LookupError, AttributeError):
+            values.unread.add(key)
             remedy = f"Give the nearest as {as_flag(setting)}" if setting else "Correct it there"
             unsettled.append(
                 Unsettled(f"{option.where} is {text!r:.60}, which specplan cannot cost. {remedy}.", setting)

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
 from specplan.core.syntax import compose_yaml
-from specplan.engines.deployments.text import Edit, Escape, Slot, Text, UnpatchableError, Word
+from specplan.engines.deployments.text import Edit, Escape, Slot, Spot, Text, UnpatchableError, Word
 
 _UNITS = {
     '"': r"(?s)\\(?:x..|u....|U........|\n[ \t]*|.)|.",
@@ -99,12 +99,16 @@ class Node:
         for child in (*self.entries.values(), *self.items):
             yield from child.walk()
 
-    def removal(self) -> Edit:
+    def removal(self, gone: Collection[Slot]) -> Edit:
         """Of a list's item, or of a key with its value."""
         assert self.parent
         if not self.parent._is_flow:
             return self.source[max(self._line_start - 1, 0) : self._line_end + (not self._line_start)].span
         before = re.search(r",\s*\Z", self.source.value[max(self._start - 200, 0) : self._start])
+        going = [one.node for one in gone if isinstance(one, Node)]
+        siblings = [*self.parent.entries.values(), *self.parent.items]
+        if all(one.node in going for one in siblings if one._start < self._start):
+            before = None  # the first to go takes the comma after it, and so must the next
         after = re.match(r"\s*,\s*|", self.source.value[self._end :])
         assert after
         start, end = (
@@ -141,8 +145,22 @@ class Node:
         if not own:
             raise UnpatchableError
         indent = " " * (own[-1]._start - own[-1]._line_start)
-        lines = yaml.safe_dump(dict(entries), sort_keys=False, width=1 << 16).splitlines()
-        return own[-1]._followed_in_block("".join(f"\n{indent}{line}" for line in lines))
+        return own[-1]._followed_in_block(_block(dict(entries), indent))
+
+    def followed_by(self, item: Mapping[str, Any]) -> Edit:
+        """One more mapping after this item of a list."""
+        assert self.parent
+        if self.parent._is_flow:
+            return self._followed_in_flow([json.dumps(item)], self)
+        indent = " " * (self._start - self._line_start - 2)
+        return self._followed_in_block(_block([dict(item)], indent))
+
+    def refilled(self, words: Sequence[str]) -> Edit:
+        """A list in place of an empty value."""
+        assert self.key
+        return self.source[self.key.end_mark.index : max(self._end, self.key.end_mark.index + 1)].replaced(
+            f": {json.dumps(words)}"
+        )
 
     def _followed_in_flow(self, parts: Sequence[str], like: "Node", comma: str = ", ") -> Edit:
         indent = self.source.value[like._line_start : like._start]
@@ -190,10 +208,16 @@ class Node:
         return len(self.source.value) if end < 0 else end
 
 
+def _block(data: Any, indent: str) -> str:
+    lines = yaml.safe_dump(data, sort_keys=False, width=1 << 16).splitlines()
+    return "".join(f"\n{indent}{line}" for line in lines)
+
+
 def _lined_up(value: str, written: Text, style: str) -> Text:
     """Folding and indentation only drop or change white space, so all else comes in order."""
     units = [one for one in re.finditer(_UNITS.get(style, "(?s)."), written.value) if one[0][:2] != "\\\n"]
-    spots, at = [], 0
+    spots: list[Spot | None] = []
+    at = 0
     for character in value:
         blanks = at
         while blanks < len(units) and units[blanks][0].isspace() and units[blanks][0] != character:

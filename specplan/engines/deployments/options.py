@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
 from specplan.engines.deployments.nodes import Node, documents
-from specplan.engines.deployments.text import UNKNOWN, Edit, Text, UnpatchableError, Word
+from specplan.engines.deployments.text import UNKNOWN, Edit, Text, Word
 from specplan.engines.flag_table import FlagTable, switch
 from specplan.engines.table import get_engine
 
@@ -61,12 +61,6 @@ class Option(NamedTuple):
     """The option whose JSON holds it."""
     children: Node | None = None
     """For one that holds JSON, or is a mapping."""
-
-    def removal(self) -> list[Edit]:
-        slots = [self.node] if self.node is not None else [word.slot for word in self.words]
-        if not slots or any(slot is None for slot in slots):
-            raise UnpatchableError
-        return [slot.removal() for slot in slots if slot is not None]
 
 
 class Options(NamedTuple):
@@ -194,15 +188,6 @@ def _in_mapping(mapping: Node, prefix: str, table: FlagTable, parent: Option | N
 
 
 def no_value(variable: str) -> str:
-    if not variable.isidentifier():
+    if not re.fullmatch(r"\w+", variable):
         return f"is the output of {variable}, and specplan runs nothing."
     return f"depends on ${variable}, which the file does not settle. Add --deployment {variable}=VALUE."
-
-
-def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """{"a.b": 1} as {"a": {"b": 1}}."""
-    tree: dict[str, Any] = {}
-    for path, value in values.items():
-        head, dot, rest = path.partition(".")
-        tree[head] = {**tree.get(head, {}), rest: value} if dot else value
-    return tree

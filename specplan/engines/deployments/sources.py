@@ -2,14 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from specplan.core.deployment import Reading
 from specplan.core.errors import SpecplanError
-from specplan.core.files import at_home
-from specplan.engines.readers.sources import as_stored, open_source
+from specplan.core.files import at_home, read_text
+from specplan.core.names import EngineName
+from specplan.core.secrets import remember_secrets
+from specplan.core.syntax import unwrapped
+from specplan.engines.deployments.text import LARGEST_FILE_BYTES, PASTED, Document
+from specplan.engines.readers.sources import as_stored, open_source, whole_text
 
 _HEAD_LINES = 200
 _STARTS = (".sh", ".bash", ".yaml", ".yml", ".service")
@@ -26,17 +31,55 @@ _PASTED = re.compile(
 """Lines that lost their prefix, or that a cloud console or Prometheus wrapped in JSON."""
 
 
-def read_source(source: str, *, stored: bool) -> Reading:
+def read_sources(
+    sources: Sequence[str], engine: EngineName | None, model: Any, *, stored: bool
+) -> list[Reading]:
+    """A source such as TP=2 gives a variable its value. `engine` and `model` are the user's, if given."""
+    variables = [one for one in sources if re.fullmatch(r"\w+=(\S*|-.*)", one) and not _exists(one)]
+    pinned = dict(one.split("=", 1) for one in variables)
+    remember_secrets(variables)
+
+    def read_start(document: Document, chosen: str | None) -> Reading:
+        from specplan.engines.deployments import sites, start
+
+        return start.read_start(sites.Files(document, pinned, engine), chosen, model)
+
+    others = [one for one in dict.fromkeys(sources) if one not in variables]
+    if others or not variables:
+        return [_read_source(one, read_start, stored=stored) for one in others]
+    raise SpecplanError(
+        f"{variables[0]} sets a variable. Give the file that uses it as another --deployment."
+    )
+
+
+def _exists(name: str) -> bool:
+    return os.path.lexists(at_home(name))
+
+
+def _read_source(
+    source: str, read_start: Callable[[Document, str | None], Reading], *, stored: bool
+) -> Reading:
     """An address, a log or metrics show what a server is doing. Anything else starts one."""
     if re.match(r"(?i)https?://", source):
         return _read_address(as_stored(source) if stored else source)
-    if re.search(r"\s", source.strip()) and not os.path.lexists(at_home(source)):
-        raise SpecplanError("A command is not read yet.")
-    lines, place = open_source(source)
+    name, _, chosen = source.rpartition("#")
+    if _exists(source) or not (name and _exists(name)):
+        name, chosen = source, ""
+    is_path = (
+        "\n" not in name and " -" not in name and Path(name).suffix.lower() in (*_STARTS, ".log", ".txt")
+    )
+    if re.search(r"\s", name.strip()) and not is_path and not _exists(name):
+        command = re.sub(r"^\$ ", "", unwrapped(name).strip().replace("\r\n", "\n"))
+        return read_start(Document(PASTED, command), None)
+    lines, place = open_source(name)
     head = list(islice(lines, _HEAD_LINES))
-    if Path(source).suffix.lower() not in _STARTS and _is_printed(head):
+    if Path(name).suffix.lower() not in _STARTS and _is_printed(head):
         return _read_doing(chain(head, lines), place)
-    raise SpecplanError(f"{place} is not a server's log or metrics.")
+    if (path := at_home(name)).is_file() and not name.startswith("/dev/"):
+        document = Document(name, read_text(path, LARGEST_FILE_BYTES), Path(os.path.normpath(path)))
+    else:  # a pipe, which can be read only once
+        document = Document(name, whole_text(chain(head, lines), place) + "\n")
+    return read_start(document, chosen or None)
 
 
 def _is_printed(head: list[str]) -> bool:

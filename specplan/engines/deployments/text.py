@@ -1,12 +1,15 @@
 """Text that knows where each of its characters is written, through YAML, quotes and variables."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+LARGEST_FILE_BYTES = 2**20
+PASTED = "the command"
+"""The name of a document that is no file."""
 UNKNOWN = "\ue000"
 """It stands on each side of the name of a variable whose value we do not have."""
 
@@ -133,7 +136,9 @@ def _after(inner: Escape, outer: Escape) -> Escape:
 class Slot(Protocol):
     """Where a word stands among the others: in a shell's command, or in a YAML list."""
 
-    def removal(self) -> Edit: ...
+    def removal(self, gone: Collection["Slot"]) -> Edit:
+        """`gone` are all that are removed with it."""
+        ...
 
     def insertion(self, lines: Sequence[Sequence[str]], like: "Slot") -> Edit:
         """More words after it, each flag with its value, laid out as the flag at `like` is."""

@@ -7,7 +7,8 @@ always given.
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.engines.engine import Lookup
-from specplan.engines.flags import Command, Flags, above, quoted, rounded_up
+from specplan.engines.flags import Flags, above, quoted, rounded_up
+from specplan.engines.llama_cpp.flags import TABLE
 from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS
 from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, Written
 
@@ -34,27 +35,30 @@ def _hub_gguf(plan: EnginePlan, name: str | None) -> bool:
 
 def _target_flags(plan: EnginePlan) -> Flags:
     if not _hub_gguf(plan, plan.target):
-        return {"-m": plan.target, "--mmproj": _PROJECTOR if plan.projector else None}
+        return {"model": plan.target, "projector": _PROJECTOR if plan.projector else None}
     repository, _, tag = plan.target.partition(":")
     if _is_file(tag):
-        return {"-hf": repository, "--hf-file": tag}
+        return {"repository": repository, "file": tag}
     names_mix = plan.weight_dtype and not isinstance(plan.weight_dtype, Dtype) and not tag
-    return {"-hf": f"{plan.target}:{plan.weight_dtype}" if names_mix else plan.target}
+    return {"repository": f"{plan.target}:{plan.weight_dtype}" if names_mix else plan.target}
 
 
 def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
     kind = f"draft-{plan.variant}" if plan.variant in _VARIANTS else METHODS[plan.method]
-    flags: Flags = {"-hfd" if _hub_gguf(plan, plan.drafter) else "-md": plan.drafter, "--spec-type": kind}
+    flags: Flags = {
+        "draft_repository" if _hub_gguf(plan, plan.drafter) else "draft": plan.drafter,
+        "method": kind,
+    }
     if plan.method is Method.NGRAM:
         match = lookup(plan.method, plan.draft_length).match[0]
-        return flags | {"--spec-ngram-simple-size-n": match, "--spec-ngram-simple-size-m": plan.draft_length}
+        return flags | {"lookup_match": match, "lookup_length": plan.draft_length}
     return flags | {
-        "--spec-draft-n-max": plan.draft_length,
-        "--spec-draft-p-min": 0,  # older builds default to 0.75, which ends most drafts early
-        "-ngld": plan.drafter and (0 if plan.on_cpu else "all"),
+        "draft_length": plan.draft_length,
+        "p_min": 0,  # older builds default to 0.75, which ends most drafts early
+        "draft_layers": plan.drafter and (0 if plan.on_cpu else "all"),
         # The drafter's cache does not take the target's type.
-        "--cache-type-k-draft": cache_type,
-        "--cache-type-v-draft": cache_type,
+        "draft_key_dtype": cache_type,
+        "draft_value_dtype": cache_type,
     }
 
 
@@ -67,7 +71,7 @@ def mtp_notes(plan: EnginePlan) -> list[str]:
 
 def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list[str]:
     notes = mtp_notes(plan)
-    if _target_flags(plan).get("--mmproj") == _PROJECTOR:
+    if _target_flags(plan).get("projector") == _PROJECTOR:
         notes.append(f"Put the model's vision projector in place of {_PROJECTOR}.")
     models = [name for name in (plan.target, plan.drafter) if name and name != DRAFTER_PLACEHOLDER]
     others = [name for name in models if not _is_file(name) and not _hub_gguf(plan, name)]
@@ -109,18 +113,18 @@ def write(plan: EnginePlan) -> Written:
     offloaded = 0 if plan.on_cpu else plan.gpu_layers
     flags: Flags = {
         **_target_flags(plan),
-        "--no-mmproj": plan.projector is False and _hub_gguf(plan, plan.target),
-        "-c": slot_tokens if shared else slots * slot_tokens,
-        "--parallel": slots,
-        "--kv-unified": shared,
-        "-ngl": "all" if offloaded is None else offloaded,
-        "--n-cpu-moe": above(plan.cpu_moe_layers or 0, 0),
-        "--split-mode": ("tensor" if plan.tp > 1 else "layer") if cards > 1 else None,
-        "--tensor-split": ",".join(["1"] * cards) if cards > 1 else None,
-        "--flash-attn": None if plan.on_cpu else "on",
-        "--cache-type-k": cache_type,
-        "--cache-type-v": cache_type,
+        "no_projector": plan.projector is False and _hub_gguf(plan, plan.target),
+        "cache_tokens": slot_tokens if shared else slots * slot_tokens,
+        "max_requests": slots,
+        "unified": shared,
+        "gpu_layers": "all" if offloaded is None else offloaded,
+        "cpu_moe_layers": above(plan.cpu_moe_layers or 0, 0),
+        "split": ("tensor" if plan.tp > 1 else "layer") if cards > 1 else None,
+        "shares": ",".join(["1"] * cards) if cards > 1 else None,
+        "flash": None if plan.on_cpu else "on",
+        "kv_dtype": cache_type,
+        "value_dtype": cache_type,
         **speculation,
     }
     notes = _notes(plan, slots, slot_tokens, shared)
-    return Written(Command(["llama-server"], flags), quoted(speculation), notes=notes)
+    return Written(TABLE.command(plan, flags), quoted(TABLE.spelled(speculation)), notes=notes)

@@ -68,6 +68,8 @@ def _interpret(values: Values) -> None:
         values.derive("shared_context", bool(values.get("unified")) or not slots, "cache_tokens")
     if values.get("draft") and "method" not in values.where:
         values.derive("method", Method.DRAFT_MODEL, "draft")
+        if values.spelled.get("draft_length") not in _REMOVED:
+            values["lacks_method"] = True
     if values.get("method") is Method.NGRAM:
         values["draft_length"] = values.get("lookup_length", _USUAL_LOOKUP)
     elif values.get("method") and "draft_length" not in values.where:
@@ -108,8 +110,8 @@ def _keep(plan: EnginePlan, flags: Flags) -> Flags:
         room = max((plan.room or 1) * plan.context // _CONTEXT_STEP, 1) * _CONTEXT_STEP
         tokens = limits.max_context * (1 if shared else slots)
         kept |= {"cache_tokens": min(tokens, room) if plan.draft_length else tokens, "unified": shared}
-    else:
-        kept["max_requests"] = flags["max_requests"]
+    elif not flags["unified"]:
+        kept["cache_tokens"] = int(flags["cache_tokens"] or 0) // int(flags["max_requests"] or 1) * slots
     return flags | kept
 
 
@@ -121,8 +123,6 @@ def _needs(key: str, plan: EnginePlan, values: Values) -> bool:
         "unified": more_slots,
         "cache_tokens": False,  # left to itself, it fits the cache to the memory
         "p_min": is_old or bool(getattr(plan, "p_min", 0)),
-        "method": not is_old,
-        "draft_layers": is_old,
     }.get(key, True)
 
 
@@ -213,7 +213,7 @@ TABLE = FlagTable(
         "host_cache": Flag("--no-kv-offload -nkvo", switch, unmodelled="a KV cache in the host's memory"),
         "rpc": Flag(_flag("--rpc", "RPC"), unmodelled="layers on other machines"),
         "lora": Flag("--lora --lora-scaled", setting="model", unmodelled="LoRA adapters"),
-        "task": Flag(
+        "pooling": Flag(
             _flag("--embeddings --embedding --rerank --reranking", "EMBEDDINGS"),
             switch,
             setting="model",
@@ -246,6 +246,8 @@ TABLE = FlagTable(
     keep=_keep,
     needs=_needs,
     program=r"(\S*[/\\])?llama-server(\.exe)?",
+    usual_program=("llama-server",),
+    cpu_image=r"(ggml-org|ggerganov)/llama\.cpp:server(-b\d+)?$",
     image=r"llama\.?-?cpp[^:]*:server",
     release=r"(?:ggml-org|ggerganov)/llama\.cpp:\S*\b(b\d{4,5})\b",
 )

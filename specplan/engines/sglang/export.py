@@ -8,8 +8,9 @@ import json
 
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
-from specplan.engines.flags import Command, Flags, above, quoted
+from specplan.engines.flags import Flags, above, quoted
 from specplan.engines.plan import EnginePlan, SettingsFile, Written
+from specplan.engines.sglang.flags import TABLE
 from specplan.engines.sglang.limits import KV_DTYPES, METHODS
 from specplan.engines.sglang.memory import REQUEST_CAP
 
@@ -21,15 +22,15 @@ _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 def _length_flags(plan: EnginePlan) -> Flags:
     length = plan.draft_length
     if plan.method is Method.DSPARK:
-        return {"--speculative-dspark-block-size": length}
+        return {"block": length}
     if plan.method is Method.DFLASH:
-        return {"--speculative-num-draft-tokens": length + 1}
+        return {"verified": length + 1}
     if plan.method is Method.NGRAM:
-        return {"--speculative-num-draft-tokens": length + 1, "--speculative-ngram-max-bfs-breadth": 1}
+        return {"verified": length + 1, "breadth": 1}
     return {
-        "--speculative-num-steps": length,
-        "--speculative-eagle-topk": plan.tree_branches,
-        "--speculative-num-draft-tokens": plan.tree_tokens or length + 1,
+        "draft_length": length,
+        "branches": plan.tree_branches,
+        "verified": plan.tree_tokens or length + 1,
     }
 
 
@@ -46,13 +47,13 @@ def _speculation_flags(plan: EnginePlan, file: SettingsFile | None) -> Flags:
     # NEXTN is an alias of EAGLE, but DeepSeek-V4's check comes before the alias is resolved.
     unaliased = plan.compressed_attention and plan.method is Method.MTP
     return {
-        "--speculative-algorithm": METHODS[Method.EAGLE if unaliased else plan.method],
-        "--speculative-draft-model-path": plan.drafter,
-        "--speculative-draft-model-revision": plan.drafter and plan.drafter_revision,
+        "method": METHODS[Method.EAGLE if unaliased else plan.method],
+        "draft": plan.drafter,
+        "draft_revision": plan.drafter and plan.drafter_revision,
         **_length_flags(plan),
-        "--speculative-adaptive": file is not None,
-        "--speculative-adaptive-config": file.name if file else None,
-        "--enable-dp-lm-head": plan.attention_dp > 1 and plan.method.traits.block is not None,
+        "adaptive": file is not None,
+        "schedule": file.name if file else None,
+        "head_by_group": plan.attention_dp > 1 and plan.method.traits.block is not None,
     }
 
 
@@ -119,25 +120,27 @@ def _notes(plan: EnginePlan, file: SettingsFile | None) -> list[str]:
 def write(plan: EnginePlan) -> Written:
     file = _adaptive_config(plan) if plan.is_schedule and plan.draft_length else None
     # Without this, it would reserve memory for the graphs of a far larger batch than it runs.
-    limit: Flags = {"--max-running-requests": _request_limit(plan)}
+    limit: Flags = {"max_requests": _request_limit(plan)}
     speculation = _speculation_flags(plan, file) if plan.draft_length else {}
     # Some models' own backend cannot read such a cache.
     native_nvfp4 = plan.kv_dtype is Dtype.NVFP4 and (plan.compute_capability or (0,))[0] == 10
     flags: Flags = {
-        "--model-path": plan.target,
-        "--revision": plan.target_revision,
-        "--tp-size": above(plan.tp, 1),
-        "--ep-size": above(plan.ep, 1),
-        "--attn-dp-size": above(plan.attention_dp, 1),
-        "--moe-a2a-backend": "deepep" if _deepep_tokens(plan) else None,
-        "--disaggregation-mode": "decode" if plan.disaggregated else None,
-        "--dtype": plan.dtype,
-        "--quantization": plan.quantization,
-        "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
-        "--attention-backend": plan.attention_backend or ("trtllm_mha" if native_nvfp4 else None),
-        "--mem-fraction-static": plan.memory_fraction,
+        "model": plan.target,
+        "revision": plan.target_revision,
+        "tp": above(plan.tp, 1),
+        "ep": above(plan.ep, 1),
+        "attention_dp": above(plan.attention_dp, 1),
+        "all_to_all": "deepep" if _deepep_tokens(plan) else None,
+        "role": "decode" if plan.disaggregated else None,
+        "dtype": plan.dtype,
+        "weight_dtype": plan.quantization,
+        "kv_dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
+        "attention_backend": plan.attention_backend or ("trtllm_mha" if native_nvfp4 else None),
+        "memory_fraction": plan.memory_fraction,
         **speculation,
         **limit,
     }
-    command = Command(["python", "-m", "sglang.launch_server"], flags, environment=_environment(plan))
-    return Written(command, quoted(speculation | limit) if speculation else "", file, _notes(plan, file))
+    command = TABLE.command(plan, flags, environment=_environment(plan))
+    return Written(
+        command, quoted(TABLE.spelled(speculation | limit)) if speculation else "", file, _notes(plan, file)
+    )

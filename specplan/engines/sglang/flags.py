@@ -105,8 +105,10 @@ TABLE = FlagTable(
             Role.LIMIT,
             reason="or SGLang refuses a drafter that has fewer positions than the target",
         ),
-        "method": Flag("--speculative-algorithm", Method, Role.DRAFTER),
-        "draft": Flag("--speculative-draft-model-path --speculative-draft-model", role=Role.DRAFTER),
+        "method": Flag("--speculative-algorithm", table.method, Role.DRAFTER),
+        "draft": Flag(
+            "--speculative-draft-model-path --speculative-draft-model --speculative-draft", role=Role.DRAFTER
+        ),
         "draft_revision": Flag("--speculative-draft-model-revision", role=Role.DRAFTER),
         "token_map": Flag("--speculative-token-map", role=Role.DRAFTER),
         "head_by_group": Flag(
@@ -143,7 +145,7 @@ TABLE = FlagTable(
         "lora_paths": Flag("--lora-paths", setting="model", unmodelled="LoRA adapters"),
         "offload": Flag("--cpu-offload-gb", float, unmodelled="weights in the host's memory"),
         "cpu_experts": Flag("--kt-weight-path", unmodelled="experts on the CPU"),
-        "task": Flag("--is-embedding", switch, unmodelled="a model that generates no text"),
+        "pooling": Flag("--is-embedding", switch, unmodelled="a model that generates no text"),
         "torchao": Flag("--torchao-config", setting="weight_dtype", unmodelled="TorchAO's quantisation"),
         "overrides": Flag(
             "--json-model-override-args", unmodelled="changes to the model's config", approximate=True
@@ -157,6 +159,7 @@ TABLE = FlagTable(
     keep=_keep,
     needs=_needs,
     program=r"(\S*/)?sglang serve|-m sglang\.launch_server",
+    usual_program=("python", "-m", "sglang.launch_server"),
     release=r"lmsysorg/sglang:v?(\d+\.\d+\.\d+)",
     abbreviates=True,
     config_signs=r"model-path|mem-fraction-static|tp-size|context-length|max-running-requests|speculative-algorithm",

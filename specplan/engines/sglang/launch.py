@@ -24,15 +24,4 @@ LAUNCHER = Launcher(
         tokenizer_flag="--tokenizer-path",
         force_acceptance=_force_acceptance,
     ),
-    settings={
-        **dict.fromkeys(("--tp-size", "--tp", "--tensor-parallel-size"), "tp"),
-        **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "ep"),
-        "--attn-dp-size": "attention_dp",
-        "--quantization": "weight_dtype",
-        "--kv-cache-dtype": "kv_dtype",
-        "--attention-backend": "attention_backend",
-        "--mem-fraction-static": "memory_fraction",
-    },
-    uncosted_flags=("--disable-cuda-graph", "--pp-size", "--dp-size", "--dp", "--cpu-offload-gb"),
-    chosen_flags=r"--model(-path)?|--speculative-(algo(rithm)?|draft-model(-path)?|num-(steps|draft-tokens))",
 )

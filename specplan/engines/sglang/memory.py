@@ -30,12 +30,12 @@ class SglangBudget(Budget):
         return next(tier for tier in _TIERS if self.total_bytes < tier[0] * GIB)
 
     @property
-    def step_tokens(self) -> int:
+    def usual_step_tokens(self) -> int:
         """The attention groups share its chunk."""
         return self._tier[1] // self.attention_dp
 
     @property
-    def max_requests(self) -> int:
+    def usual_requests(self) -> int:
         return self._tier[3]
 
     @property
@@ -50,9 +50,8 @@ class SglangBudget(Budget):
     def fraction_for(self, use: Footprint) -> Numbers:
         """It captures graphs up to the limit on requests, which our command gives."""
         usual = REQUEST_CAP if use.speculates or self.attention_dp > 1 else self.max_requests
-        return self.given_fraction or self._own_fraction(
-            use.tp, use.latent_attention, np.maximum(usual, use.batch)
-        )
+        requests = np.maximum((self.given_requests or 0) * self.attention_dp or usual, use.batch)
+        return self.given_fraction or self._own_fraction(use.tp, use.latent_attention, requests)
 
     def _own_fraction(self, tp: int, latent: bool, requests: Numbers) -> Numbers:
         """SGLang's own heuristic, which reserves room for activations and CUDA graphs."""

@@ -9,12 +9,11 @@ from typing import Any
 import yaml
 
 from specplan.core.methods import Method
-from specplan.engines.flags import Command, Flags, above
+from specplan.engines.flags import Flags, above
 from specplan.engines.plan import EnginePlan, SettingsFile, Written
+from specplan.engines.trtllm.flags import DEFAULT_REQUESTS, DEFAULT_STEP_TOKENS, TABLE
 from specplan.engines.trtllm.limits import KV_DTYPES, METHODS
 
-_DEFAULT_REQUESTS = 2048
-_DEFAULT_STEP_TOKENS = 8192
 _GRAPH_FOR_EVERY_BATCH = 32  # above this it has graphs for only 64 and 128, and does not pad a batch to them
 
 
@@ -115,23 +114,23 @@ def _options(plan: EnginePlan) -> dict[str, Any]:
 def write(plan: EnginePlan) -> Written:
     options = _options(plan)
     content = yaml.safe_dump(options, sort_keys=False, width=1 << 16) if options else ""
-    file = SettingsFile(name="specplan-trtllm.yaml", content=content) if content else None
+    file = SettingsFile(name=TABLE.config_name, content=content) if content else None
     # Its limits are for each data-parallel rank. Every running request must have its drafts in one step.
     width = plan.tree_tokens or plan.draft_length + 1
     if plan.method is Method.PARD:
         width = max(2 * plan.draft_length, 1)
     positions = _unpaged_positions(plan)
-    usual = 0 if positions else min(_DEFAULT_REQUESTS, _DEFAULT_STEP_TOKENS // width)
+    usual = 0 if positions else min(DEFAULT_REQUESTS, DEFAULT_STEP_TOKENS // width)
     requests = plan.in_each_group(plan.request_limit(usual))
     flags: Flags = {
-        "--tp_size": above(plan.tp, 1),
-        "--ep_size": above(plan.ep, 1),
-        "--enable_attention_dp": plan.attention_dp > 1,
-        "--max_batch_size": requests,
-        "--max_seq_len": positions,
-        "--max_num_tokens": above(requests * width, _DEFAULT_STEP_TOKENS),
+        "tp": above(plan.tp, 1),
+        "ep": above(plan.ep, 1),
+        "dp_attention": plan.attention_dp > 1,
+        "max_requests": requests,
+        "max_context": positions,
+        "step_tokens": above(requests * width, DEFAULT_STEP_TOKENS),
         "--enable_chunked_prefill": True,  # without it, a prompt above --max_num_tokens is refused
-        "--config": file.name if file else None,
+        "config": file.name if file else None,
     }
     text = content.rstrip() if plan.draft_length else ""
-    return Written(Command(["trtllm-serve"], flags, [plan.target]), text, file, _notes(plan))
+    return Written(TABLE.command(plan, flags), text, file, _notes(plan))

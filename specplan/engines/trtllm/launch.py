@@ -13,14 +13,4 @@ LAUNCHER = Launcher(
         "allocating the KV cache": r"paged KV cache",
         "warming up": r"(?i)warmup",
     },
-    settings={
-        **dict.fromkeys(("--tp-size", "--tensor-parallel-size"), "tp"),
-        "--ep-size": "ep",
-        "--kv-cache-dtype": "kv_dtype",
-        **dict.fromkeys(
-            ("--free-gpu-memory-fraction", "--kv-cache-free-gpu-memory-fraction"), "memory_fraction"
-        ),
-    },
-    uncosted_flags=("--pp-size", "--enable-attention-dp"),
-    chosen_flags=r"--config|--extra-llm-api-options",
 )

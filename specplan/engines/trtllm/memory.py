@@ -16,7 +16,7 @@ class TrtllmBudget(ProfiledBudget):
         return self.total_bytes
 
     @property
-    def step_tokens(self) -> int:
+    def usual_step_tokens(self) -> int:
         return 8192
 
     def cache_bytes(self, use: Footprint) -> float:

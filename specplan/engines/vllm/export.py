@@ -10,9 +10,10 @@ from math import lcm
 from typing import Any
 
 from specplan.core.methods import NGRAM_MATCH, Method
-from specplan.engines.flags import Command, Flags, above, rounded_up
+from specplan.engines.flags import Flags, above, rounded_up
 from specplan.engines.plan import DraftRange, EnginePlan, Written
 from specplan.engines.versions import since
+from specplan.engines.vllm.flags import TABLE
 from specplan.engines.vllm.limits import KV_DTYPES, METHODS
 from specplan.engines.vllm.memory import DEEPEP_STEP_TOKENS
 
@@ -62,7 +63,7 @@ def _graph_tokens(plan: EnginePlan) -> int:
 
 def _graph_flags(plan: EnginePlan, tokens: int) -> Flags:
     if not since(plan.release, _GRAPHS_BY_REQUESTS):
-        return {"--max-cudagraph-capture-size": tokens}
+        return {"graph_tokens": tokens}
     limits = {"max_decode_cudagraph_capture_requests": plan.in_each_group(plan.running_batch)}
     if tokens > 8192:
         limits["max_decode_cudagraph_capture_tokens"] = tokens
@@ -82,9 +83,9 @@ def _size_flags(plan: EnginePlan) -> Flags:
         requests = plan.in_each_group(plan.request_limit(plan.default_requests))
         step_tokens = above(max(graph_tokens, _decode_tokens(plan), requests), plan.step_tokens)
     return {
-        "--max-model-len": plan.context_limit if plan.holds_longest else "auto",
-        "--max-num-seqs": requests if plan.recurrent or requests != plan.default_requests else None,
-        "--max-num-batched-tokens": step_tokens,
+        "max_context": plan.context_limit if plan.holds_longest else "auto",
+        "max_requests": requests if plan.recurrent or requests != plan.default_requests else None,
+        "step_tokens": step_tokens,
         **(_graph_flags(plan, graph_tokens) if graph_tokens else {}),
     }
 
@@ -128,20 +129,20 @@ def write(plan: EnginePlan) -> Written:
     config = _compact(_speculative_config(plan)) if plan.draft_length else None
     transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     flags: Flags = {
-        "--revision": plan.target_revision,
-        "--tensor-parallel-size": above(plan.tp // plan.attention_dp, 1),
-        "--data-parallel-size": above(plan.attention_dp, 1),
-        "--enable-expert-parallel": plan.ep > 1,
+        "revision": plan.target_revision,
+        "tp": above(plan.tp // plan.attention_dp, 1),
+        "attention_dp": above(plan.attention_dp, 1),
+        "spreads_experts": plan.ep > 1,
         "--all2all-backend": "deepep_low_latency" if _uses_deepep(plan) else None,
         "--kv-transfer-config": _compact(transfer) if plan.disaggregated else None,
-        "--dtype": plan.dtype,
-        "--quantization": plan.quantization,
-        "--kv-cache-dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
-        "--attention-backend": plan.attention_backend and plan.attention_backend.upper(),
-        "--gpu-memory-utilization": plan.memory_fraction,
+        "dtype": plan.dtype,
+        "weight_dtype": plan.quantization,
+        "kv_dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
+        "attention_backend": plan.attention_backend and plan.attention_backend.upper(),
+        "memory_fraction": plan.memory_fraction,
         **_size_flags(plan),
-        "--use-replayssm": plan.replays_states,
-        "--replayssm-buffer-len": above(plan.replays_states * (plan.draft_length + 1), _REPLAYED_TOKENS),
+        "replays": plan.replays_states,
+        "replayed": above(plan.replays_states * (plan.draft_length + 1), _REPLAYED_TOKENS),
         "--speculative-config": config,
     }
-    return Written(Command(["vllm", "serve"], flags, [plan.target]), config or "", notes=_notes(plan))
+    return Written(TABLE.command(plan, flags), config or "", notes=_notes(plan))

@@ -61,11 +61,10 @@ def _keep(plan: EnginePlan, flags: Flags) -> Flags:
     return flags | {key: value for key, value in kept.items() if value}
 
 
-def _needs(key: str, plan: EnginePlan, _values: Values) -> bool:
-    if key == "max_requests":  # each request of a recurrent model takes its states at the start
-        return plan.in_each_group(plan.max_batch) > plan.default_requests or bool(
-            plan.recurrent and plan.draft_length
-        )
+def _needs(key: str, plan: EnginePlan, values: Values) -> bool:
+    if key == "max_requests":  # it starts only if it has room for every request's recurrent states
+        more_states = plan.recurrent and plan.draft_length > values.get("draft_length", 0)
+        return more_states or plan.in_each_group(plan.max_batch) > plan.default_requests
     return plan.draft_length > 0
 
 
@@ -114,7 +113,7 @@ TABLE = FlagTable(
         "eager": Flag("--enforce-eager", switch),
         "prefix_caching": Flag("--enable-prefix-caching", switch),
         "device": Flag("--device"),
-        "method": Flag(f"{_SPEC}method --spec-method", Method, Role.DRAFTER),
+        "method": Flag(f"{_SPEC}method --spec-method", table.method, Role.DRAFTER),
         "draft": Flag(f"{_SPEC}model --spec-model --speculative-model", role=Role.DRAFTER),
         "draft_revision": Flag(f"{_SPEC}revision", role=Role.DRAFTER),
         "parallel_drafts": Flag(f"{_SPEC}parallel_drafting", switch, Role.DRAFTER, "method"),
@@ -146,7 +145,7 @@ TABLE = FlagTable(
         "offload": Flag(
             "--cpu-offload-gb --offload-group-size", float, unmodelled="weights in the host's memory"
         ),
-        "task": Flag(
+        "pooling": Flag(
             "--runner --task",
             lambda text: text not in ("auto", "generate", "text_generation", "transcription"),
             unmodelled="a model that generates no text",
@@ -163,6 +162,8 @@ TABLE = FlagTable(
     needs=_needs,
     program=r"(\S*/)?vllm serve|-m vllm\.entrypoints\.(openai\.)?api_server"
     r"|-m vllm(\.entrypoints\.cli\.main)? serve",
+    usual_program=("vllm", "serve"),
+    cpu_image=r"vllm[\w-]*-cpu",
     image=r"vllm-openai|vllm-(\w+-)*release-repo",
     release=r"(?:\bvllm/vllm-openai[\w-]*|vllm-[\w-]*release-repo):v?(\d+\.\d+\.\d+)",
     abbreviates=True,

@@ -26,21 +26,4 @@ LAUNCHER = Launcher(
     random_weights=RandomWeights(
         flags={"--load-format": "dummy"}, tokenizer_flag="--tokenizer", force_acceptance=_force_acceptance
     ),
-    settings={
-        **dict.fromkeys(("--tensor-parallel-size", "-tp"), "tp"),
-        **dict.fromkeys(("--quantization", "-q"), "weight_dtype"),
-        "--kv-cache-dtype": "kv_dtype",
-        "--attention-backend": "attention_backend",
-        "--gpu-memory-utilization": "memory_fraction",
-    },
-    expert_switch="--enable-expert-parallel",
-    uncosted_flags=(
-        "--enforce-eager",
-        "--pipeline-parallel-size",
-        "-pp",
-        "--data-parallel-size",
-        "-dp",
-        "--cpu-offload-gb",
-    ),
-    chosen_flags=r"--model|--speculative-config|-sc|--spec-(method|model|tokens)",
 )

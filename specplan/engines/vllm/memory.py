@@ -43,10 +43,10 @@ class VllmBudget(ProfiledBudget):
         return 0.92 if self._since(_COUNTS_GRAPHS) else 0.9
 
     @property
-    def step_tokens(self) -> int:
+    def usual_step_tokens(self) -> int:
         """A decode server's prompts are prefilled by servers that do without those kernels."""
         small = self.uses_deepep and not self.decode_only and self._since(_SMALL_DEEPEP_STEPS)
-        return DEEPEP_STEP_TOKENS if small else super(VllmBudget, self).step_tokens
+        return DEEPEP_STEP_TOKENS if small else super(VllmBudget, self).usual_step_tokens
 
     @property
     def replays_states(self) -> bool:

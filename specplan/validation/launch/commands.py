@@ -10,6 +10,7 @@ from pathlib import Path
 from specplan.core.files import at_home
 from specplan.core.names import EngineName
 from specplan.core.secrets import shell_text
+from specplan.engines.deployments.arguments import given_flags
 from specplan.engines.export import export, write_settings
 from specplan.engines.flags import Command
 from specplan.engines.launcher import Launcher
@@ -18,7 +19,6 @@ from specplan.engines.table import get_engine
 from specplan.planning.engine_settings import engine_plan
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import drafts
-from specplan.validation.launch.server_args import flags_in, spelled_alike
 from specplan.validation.settings import ValidationSettings
 
 LOOPBACK = "127.0.0.1"
@@ -101,16 +101,14 @@ class Commands:
 
     def _without_repeats(self, written: Written) -> Command:
         """The command, less the flags that the user gives too, under any of their names."""
-        command, meanings = written.command, self.launcher.settings
+        command, table = written.command, get_engine(self.engine).flags
         assert isinstance(command, Command)
-
-        def meaning(flag: str) -> str:
-            return meanings.get(spelled_alike(flag), flag)
-
-        given = {meaning(flag) for flag, _ in flags_in(self.settings.server_args) if flag in meanings}
-        return replace(
-            command, flags={flag: v for flag, v in command.flags.items() if meaning(flag) not in given}
-        )
+        assert table
+        given = {one.key for one in given_flags(self.engine, self.settings.server_args)} - {None}
+        kept = {
+            flag: value for flag, value in command.flags.items() if table.key(table.path(flag)) not in given
+        }
+        return replace(command, flags=kept)
 
     def _plan_at(self, length: int) -> EnginePlan | None:
         batch = self.setup.batch

@@ -9,6 +9,7 @@ import numpy as np
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, data_folder
 from specplan.core.own_files import OwnFiles
+from specplan.engines.deployments.arguments import given_flags
 from specplan.engines.launcher import get_launcher
 from specplan.engines.plan import TARGET_PLACEHOLDER
 from specplan.hardware.detect import local_gpu
@@ -19,7 +20,7 @@ from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.launch.checkpoints import configs_to_stage
 from specplan.validation.launch.commands import Commands
 from specplan.validation.launch.journal import run_key
-from specplan.validation.launch.server_args import flags_in, uncosted_flags, with_server_args
+from specplan.validation.launch.server_args import uncosted_flags, with_server_args
 from specplan.validation.report import Speedup
 from specplan.validation.server.experiment import Experiment
 from specplan.validation.server.load import Load
@@ -79,19 +80,19 @@ class LaunchPlan(Experiment):
 
 
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
-    launcher = get_launcher(settings.engine or _setup(settings).engine)
-    settings = with_server_args(settings, launcher)
-    if launcher.expert_switch in dict(flags_in(settings.server_args)):
+    engine = settings.engine or _setup(settings).engine
+    launcher = get_launcher(engine)
+    assert engine is not None
+    settings = with_server_args(settings, engine)
+    if any(one.key == "spreads_experts" for one in given_flags(engine, settings.server_args)):
         settings = settings.model_copy(update={"ep": _setup(settings).layout.tp})
     setup = _setup(settings)
-    engine = setup.engine
-    if uncosted := uncosted_flags(settings, launcher):
+    if uncosted := uncosted_flags(settings, engine):
         setup.notes.warn("unlike-the-plan", f"specplan cannot predict the cost of {' or '.join(uncosted)}.")
-    assert engine is not None
     _require_startable(setup)
     configs = configs_to_stage(settings, setup, launcher)
     requests = _requests(settings, setup)
-    key = run_key(settings, repr(requests))
+    key = run_key(settings, repr((requests, setup.spec.limits) if settings.deployed else requests))
     folder = (
         at_home(settings.launch_dir) if settings.launch_dir else data_folder() / "launches" / key
     ).absolute()

@@ -1,80 +1,42 @@
 """What `--server-args` means for the prediction."""
 
-import re
-from collections.abc import Iterator, Sequence
 from typing import Any
 
-from specplan.core.dtypes import Dtype, parse_dtype
 from specplan.core.errors import SpecplanError
+from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
-from specplan.engines.launcher import Launcher
+from specplan.engines.deployments.arguments import as_flag, given_flags, read_arguments
 from specplan.validation.settings import ValidationSettings
 
 _ADDRESS_FLAGS = ("--host", "--port", "--uds")
-_LEFT_TO_THE_ENGINE = ("auto", "all", "-1")
 
 
-def spelled_alike(flag: str) -> str:
-    """The engines take - and _ alike, and vLLM takes a key of a JSON flag after a dot."""
-    return flag.replace("_", "-").partition(".")[0]
-
-
-def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each flag with its value, which is empty for a switch."""
-    for word, following in zip(words, [*words[1:], "--"], strict=False):
-        if _is_flag(word):
-            flag, equals, value = word.partition("=")
-            yield spelled_alike(flag), value if equals or _is_flag(following) else following
-
-
-def _is_flag(word: str) -> bool:
-    return bool(re.match(r"-[-a-zA-Z]", word))
-
-
-def with_server_args(settings: ValidationSettings, launcher: Launcher) -> ValidationSettings:
+def with_server_args(settings: ValidationSettings, engine: EngineName) -> ValidationSettings:
     """`settings` with those that the user gave in the engine's own words."""
-    found: dict[str, Any] = {}
-    for flag, value in flags_in(settings.server_args):
-        if flag in _ADDRESS_FLAGS:
+    flags = given_flags(engine, settings.server_args)
+    for one in flags:
+        if one.path in _ADDRESS_FLAGS:
             raise SpecplanError(
-                f"--server-args has {flag}, but specplan puts each server on a free loopback port. "
+                f"--server-args has {one.path}, but specplan puts each server on a free loopback port. "
                 "Leave it out."
             )
-        if re.fullmatch(launcher.chosen_flags, flag):
+        if one.is_chosen:
             raise SpecplanError(
-                f"--server-args has {flag}, which would go to the plain server too, and override what is "
+                f"--server-args has {one.path}, which would go to the plain server too, and override what is "
                 "being compared. Use --model, --draft, --method and --draft-length instead."
             )
-        key = launcher.settings.get(flag)
-        if flag == "--dtype" and parse_dtype(value) is Dtype.FP32:  # 16-bit types all cost the same
-            found.setdefault("weight_dtype", settings.weight_dtype or Dtype.FP32)
-        if key and (parsed := _parsed(key, value)) is not None:
-            if key in settings.model_fields_set and getattr(settings, key) != parsed:
-                raise SpecplanError(
-                    f"--server-args has {flag} {value}, but --{key.replace('_', '-')} is "
-                    f"{getattr(settings, key)}. Keep one."
-                )
-            found[key] = parsed
+    stated = read_arguments(engine, settings.server_args, "--server-args has").settings
+    found: dict[str, Any] = {key: one.value for key, one in stated.items() if key in Scenario.model_fields}
+    if any(one.key == "spreads_experts" for one in flags):
+        found.pop("ep", None)  # over all of the GPUs, which other settings may count
+    for key in found.keys() & settings.model_fields_set - {"engine"}:
+        if getattr(settings, key) not in (None, found[key]):
+            raise SpecplanError(
+                f"{stated[key].where} {found[key]}, but {as_flag(key)} is {getattr(settings, key)}. Keep one."
+            )
     return settings.model_copy(update=found)
 
 
-def uncosted_flags(settings: ValidationSettings, launcher: Launcher) -> list[str]:
+def uncosted_flags(settings: ValidationSettings, engine: EngineName) -> list[str]:
     """The user's flags that change the server's speed in a way that no setting describes."""
-    return [
-        flag
-        for flag, value in flags_in(settings.server_args)
-        if value not in _LEFT_TO_THE_ENGINE
-        and (
-            (flag in launcher.uncosted_flags and not (flag.endswith(("size", "p")) and value == "1"))
-            or (flag in launcher.settings and _parsed(launcher.settings[flag], value) is None)
-        )
-    ]
-
-
-def _parsed(key: str, value: str) -> Any:
-    try:
-        return (
-            None if value in _LEFT_TO_THE_ENGINE else getattr(Scenario.parse({"model": "-", key: value}), key)
-        )
-    except SpecplanError:  # such as a quantisation that only names a kernel
-        return None
+    return [one.path for one in given_flags(engine, settings.server_args) if one.is_uncosted]
