@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import PurePosixPath
 
 from specplan.core.errors import SpecplanError
@@ -17,7 +18,7 @@ from specplan.engines.deployments.blocks import (
     loop,
     statement_end,
 )
-from specplan.engines.deployments.options import Invocation, is_flag
+from specplan.engines.deployments.options import Invocation, is_flag, no_value
 from specplan.engines.deployments.shell import Token, Variables, expanded, joined, tokens
 from specplan.engines.deployments.sites import Found, Site, assignments
 from specplan.engines.deployments.text import Edit, Text, UnpatchableError, Word, words_of
@@ -40,6 +41,7 @@ _DEEPEST = 8
 _MOST_COMMANDS = 3000
 
 
+@cache
 def tables() -> dict[EngineName, FlagTable]:
     return {name: engine.flags for name, engine in all_engines().items() if engine.flags}
 
@@ -64,12 +66,17 @@ def servers_in(words: Sequence[Word], site: Site, depth: int = 0) -> Iterator[Fo
             site = replace(
                 site, environment={**site.environment, assignment[1]: Word(word.text[assignment.end() :])}
             )
-        elif not at and not re.fullmatch(_WRAPPERS, name) and not word.text.unresolved:
+        elif not at and (variable := word.text.unresolved):
+            site.files.dead_ends.append(f"{word.text.place}: the command {no_value(variable)}")
+        elif not at and not re.fullmatch(_WRAPPERS, name):
             return
 
 
 def _engine_at(words: Sequence[Word], site: Site) -> Found | None:
     start = " ".join(word.value.replace(" ", "_") for word in words[:3])
+    # A variable that holds a program's path is named after it.
+    start = re.sub(r"(?i)^\ue000\w*llama\w*(server|bin)\w*\ue000(?= -)", "llama-server", start)
+    start = re.sub(r"(?i)^\ue000\w*vllm\w*\ue000(?= serve)", "vllm", start)
     for engine, table in tables().items():
         if match := re.match(rf"(?:{table.program})(?= |$)", start):
             length = match[0].count(" ") + 1
@@ -185,6 +192,10 @@ def _shell(words: Sequence[Word], site: Site, depth: int) -> Iterator[Found]:
         return
     if text := words[at].text if inline else site.read_file(words[at].value):
         yield from in_script(text, site, words[at + 1 + inline :], depth + 1)
+    else:
+        site.files.dead_ends.append(
+            f"{words[at].text.place} runs {words[at].text.shown}, which is not here. Give that file."
+        )
 
 
 def in_script(text: Text, site: Site, arguments: Sequence[Word] | None = None, depth: int = 0) -> list[Found]:

@@ -27,6 +27,8 @@ class Files:
     patched: Mapping[Path, str] = field(default_factory=dict)
     opened: dict[Path, Document] = field(default_factory=dict)
     defaulted: dict[str, None] = field(default_factory=dict)
+    dead_ends: list[str] = field(default_factory=list)
+    """What could not be followed, and may start a server."""
     commands: int = 0
     """Those of its scripts that have been followed."""
 

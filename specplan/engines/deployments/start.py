@@ -23,8 +23,10 @@ from specplan.engines.deployments.sites import Files, Found, Site
 from specplan.engines.deployments.text import Document, Text, words_of
 from specplan.engines.deployments.units import in_unit
 from specplan.engines.flag_table import Values, spelled_alike
+from specplan.hardware.profile import NODE_GPUS
 
 _MOST_NAMED = 6
+_SECTIONS = r"(config|kwargs|overrides|per.prompt|args|scaling)$"
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,14 @@ def _start(files: Files, servers: list[Found], index: int) -> Start:
     if visible and re.fullmatch(r"[\w,-]+", visible.value) and visible.value != "all":
         gpus = visible.value.count(",") + 1
     values, unsettled = read_values(server, options, gpus)
-    if site.unread_variables and any("$" in flag.names for flag in [server.table.flags["model"]]):
+    if site.gpus and gpus and gpus < values.get("tp", 1) <= NODE_GPUS:
+        fact = (
+            f"{site.gpus.place or files.main.name} gives it {gpus} of its {values['tp']} GPUs, so it "
+            "spans machines."
+        )
+        warning = f"{fact} The plan is for GPUs in one machine, whose links are faster."
+        unsettled.append(Unsettled(f"{fact} To plan for one machine, give --tp.", "tp", warning))
+    if site.unread_variables and "$" in server.table.flags["model"].names:
         unsettled.append(
             Unsettled(
                 f"{files.main.name} takes variables from {site.unread_variables}, which is not here, "
@@ -141,6 +150,8 @@ def _servers(files: Files) -> list[Found]:
         found = list(_in_data(documents(text, name), files))
     else:
         found = in_script(text, Site(files=files))
+    if not found and files.dead_ends:
+        raise SpecplanError(f"No server is found in {name}. {files.dead_ends[-1]}")
     if not found:
         raise SpecplanError(
             f"{name} starts no server that specplan knows: `vllm serve`, `sglang.launch_server`, "
@@ -166,18 +177,17 @@ def _in_data(roots: list[Node], files: Files) -> Iterator[Found]:
 
 
 def _as_config(root: Node, files: Files) -> Iterator[Found]:
-    """An engine's own config file. vLLM's keys come last, since the others share some."""
+    """An engine's own config file. Other tools' files share some keys, but have sections of their own."""
     keys = {spelled_alike(key) for key in (*root.entries, *root["speculative_config"].entries)}
-    for engine, table in reversed(tables().items()):
-        is_its = any(re.fullmatch(table.config_signs, key) for key in keys)
-        if (is_its and files.engine is None) or (
-            files.engine is engine
-            and "config" in table.flags
-            and any(table.key(f"--{key}") or is_its for key in keys)
-        ):
-            server, site = found_at(engine, words_of(*table.usual_program), [], Site(files=files))
-            yield Found(replace(server, config=root), site)
-            return
+    if any(one.entries and not re.search(_SECTIONS, key) for key, one in root.entries.items()):
+        return
+    signed = [
+        name for name, table in tables().items() if any(re.fullmatch(table.config_signs, key) for key in keys)
+    ]
+    engine = files.engine or (signed[-1] if signed else None)  # vLLM's keys come first, and others share some
+    if engine and (table := tables().get(engine)) and "config" in table.flags and (signed or "model" in keys):
+        server, site = found_at(engine, words_of(*table.usual_program), [], Site(files=files))
+        yield Found(replace(server, config=root), site)
 
 
 def _choose(servers: list[Found], name: str, chosen: str | None, model: Any) -> int:

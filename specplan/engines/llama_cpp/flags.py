@@ -93,6 +93,7 @@ def _interpret_layout(values: Values) -> None:
         origin = "shares" if values.get("shares") else "devices"
         cards = values.get("shares") or len(values["devices"].split(","))
     if cards > 1 and values.get("split") != "none":
+        values.remarks.append(f"The {cards} cards are taken to be alike, and to share the model evenly.")
         values.derive("tp" if values.get("split") in ("row", "tensor") else "layer_split", cards, origin)
     elif values.get("split") in ("row", "tensor") and not values.gpus:
         values.refusals.append(

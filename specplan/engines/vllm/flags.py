@@ -35,7 +35,9 @@ def _interpret(values: Values) -> None:
         values.refusals.append(("role", "makes it a prefill server, which drafts nothing", None))
     elif values.get("role") == "kv_consumer":
         values.derive("disaggregated", True, "role")
-    if "method" not in values and (draft := values.get("draft")):
+    if "method" not in values.where and re.search(r"(?i)gemma.*-assistant", values.get("draft", "")):
+        values.derive("method", Method.MTP, "draft")
+    elif "method" not in values.where and (draft := values.get("draft")):
         named = re.search(r"^\[?(ngram)\]?$|(eagle3|eagle(?=-)|dflash|dspark)", draft.lower())
         values.derive("method", Method(named[1] or named[2]) if named else Method.DRAFT_MODEL, "draft")
     elif "method" not in values and "draft" not in values.where and values.get("draft_length"):
@@ -168,5 +170,5 @@ TABLE = FlagTable(
     release=r"(?:\bvllm/vllm-openai[\w-]*|vllm-[\w-]*release-repo):v?(\d+\.\d+\.\d+)",
     abbreviates=True,
     takes_operand=True,
-    config_signs=r"max-model-len|gpu-memory-utilization|max-num-seqs|tensor-parallel-size|served-model-name|model",
+    config_signs=r"max-model-len|gpu-memory-utilization|max-num-seqs|tensor-parallel-size|served-model-name",
 )
