@@ -40,6 +40,11 @@ def method(text: str) -> Method:
     return Method(text.lower())
 
 
+def backend(text: str) -> str | None:
+    """A model with sparse attention has one backend, whatever its name in this release."""
+    return None if re.search(r"(?i)sparse|^(auto|nsa|dsa|dsv4)$", text) else text
+
+
 def cache_type(text: str) -> Dtype | None:
     return None if text == "auto" else Dtype(parse_dtype(text) or text)
 

@@ -15,6 +15,7 @@ from specplan.core.deployment import (
     Start,
     Stated,
 )
+from specplan.core.dtypes import parse_weight_type
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.notes import Notes
@@ -58,6 +59,18 @@ def read_deployment(
     _as_replicas(stated, model, notes)
     activity = activity_of(readings)
     speculation = running_now(readings, activity, notes)
+    if "model" in stated and not own_model:
+        stated |= _named_type(stated["model"], model, "weight_dtype", given | stated, notes)
+    if (
+        speculation
+        and speculation.draft
+        and "draft" in given
+        and not _located(speculation.draft, start)
+        and not _is_checkpoint(given["draft"])
+    ):
+        stated |= _named_type(
+            Stated(speculation.draft, speculation.where), given["draft"], "draft_dtype", given | stated, notes
+        )
     drafter = dict(_drafter(speculation, given, start, notes))
     if speculation and speculation.method and "draft" not in given:
         speculation = speculation._replace(method=drafter.get("method", speculation.method))
@@ -138,7 +151,9 @@ def _located(name: str, start: Start | None) -> str | None:
     if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?([\w./-]+\.gguf)?$", name):
         return f"{cached[1]}/{cached[2]}" + (f":{cached[3]}" if cached[3] else "")
     with suppress(SpecplanError):
-        if hub_gguf(name) or (hub_reference(name) and not name.startswith(("model/", "models/", "."))):
+        if hub_gguf(name) or (
+            hub_reference(name) and "/" in name and not name.startswith(("model/", "models/", "."))
+        ):
             return name
     return None
 
@@ -162,6 +177,26 @@ def _refuse_model(readings: Sequence[Reading], stated: Mapping[str, Stated]) -> 
 def _is_checkpoint(location: Any) -> bool:
     """A config only describes a model. It is no other model to serve."""
     return isinstance(location, str | os.PathLike) and not str(location).lower().endswith(_CONFIGS)
+
+
+def _named_type(
+    unseen: Stated, stand_in: Any, key: str, known: Mapping[str, Any], notes: Notes
+) -> dict[str, Stated]:
+    """A checkpoint that we cannot see may show in its name that it is quantised, and its stand-in not."""
+    name, other = str(unseen.value).rstrip("/").rpartition("/")[2], str(stand_in).lower()
+    if key in known or "gguf" in other:
+        return {}
+    if (mix := re.search(r"(?i)(ud-)?(?<![a-z])i?q\d_\w+(?=(-\d+-of-\d+)?\.gguf$)", name)) and (
+        kind := parse_weight_type(mix[0])
+    ):
+        return {key: Stated(kind, unseen.where)}
+    if (mark := re.search(r"fp8|fp4|awq|gptq|int[48]|w\da\d+", name.lower())) and mark[0] not in other:
+        notes.warn(
+            "stand-in",
+            f"{name} has {mark[0]} in its name. Check that {stand_in} is quantised alike, or give "
+            f"--{key.replace('_', '-')}.",
+        )
+    return {}
 
 
 def _as_replicas(stated: dict[str, Stated], model: Any, notes: Notes) -> None:
@@ -197,11 +232,12 @@ def _drafter(
         return
     method, draft = now.method, now.draft and _located(now.draft, start)
     if draft and method is Method.DRAFT_MODEL:  # the engines, too, know a head by its config
-        head = read_model(draft).drafter
-        method = head.method if head else method
+        with suppress(SpecplanError):  # it is told when the plan reads it
+            head = read_model(draft).drafter
+            method = head.method if head else method
     elif now.draft and not draft:
         fault = f"{now.where} drafts with {now.draft}, which is not on this machine"
-        if method.traits.weights == "model":
+        if method.traits.weights == "model" and start:
             raise SpecplanError(f"{fault}. Give its hub id or its config as --draft.")
         notes.assume("drafter-shape", f"{fault}, so it is costed as a usual {method} drafter (--draft).")
     yield from (("method", method), ("draft", draft), ("tree_tokens", now.tree_tokens))

@@ -60,7 +60,7 @@ def given_flags(engine: EngineName, words: Sequence[str]) -> list[GivenFlag]:
 
 def _invocation(engine: EngineName, words: Sequence[str], source: str) -> Invocation:
     """Flags alone. A file that they name is the engine's to read."""
-    spot = (0, 0, Document(source, ""), str)
+    spot = (0, 0, Document(source, ""), str, None)
     arguments = [Word(Text(word, [spot] * len(word))) for word in words]
     return Invocation(engine=engine, program=[], arguments=arguments, read_file=lambda _: Text.of("{}"))
 

@@ -162,7 +162,7 @@ def _expanded(text: Text, environment: dict[str, Word], site: Site) -> Text:
         if match[0] == "$$":
             return whole.read_as("$")
         if match[1] in environment:
-            return environment[match[1]].text
+            return environment[match[1]].text.through(whole)
         if match[1] and not match[1].isupper():
             return whole
         return _unknown(whole, match[1] or re.sub(r"\W", "", match[2]), site)

@@ -24,7 +24,7 @@ from specplan.engines.deployments.text import Document, Edit, Slot, UnpatchableE
 from specplan.engines.deployments.unified import Diff, patch_folder, unified
 from specplan.engines.plan import EnginePlan, EngineSettings, Written
 
-_MOST_TRIES = 8
+_MOST_TRIES = 12
 _NOT_FOR_A_PATCH = (
     r"--[a-z]|\B-c\b|only a config|in place of YOUR_MODEL|put yours in place|so the server is limited to that"
 )

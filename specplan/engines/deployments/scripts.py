@@ -19,7 +19,7 @@ from specplan.engines.deployments.blocks import (
     statement_end,
 )
 from specplan.engines.deployments.options import Invocation, is_flag, no_value
-from specplan.engines.deployments.shell import Token, Variables, expanded, joined, tokens
+from specplan.engines.deployments.shell import ShellSlot, Token, Variables, expanded, joined, tokens
 from specplan.engines.deployments.sites import Found, Site, assignments
 from specplan.engines.deployments.text import Edit, Text, UnpatchableError, Word, words_of
 from specplan.engines.flag_table import FlagTable
@@ -223,6 +223,7 @@ class _Script:
     exports_all: bool = False
     functions: dict[str, Sequence[Token]] = field(default_factory=dict)
     found: list[Found] = field(default_factory=list)
+    branch_depth: int = 0
     has_ended: bool = False
     """An `exec` has replaced the shell with a server."""
 
@@ -259,7 +260,9 @@ class _Script:
         elif first.value == "{":
             self.follow(statement[1:-1])
         elif first.value in ("if", "case"):
+            self.branch_depth += 1
             self._one_of(list(branches(statement, self.variables)), self.follow)
+            self.branch_depth -= 1
         elif first.value in BLOCKS:  # a loop
             self._forget({one.text.value for one in statement[1:2]} if first.value == "for" else set(), first)
             self._one_of([loop(statement, self.variables)], self.follow)
@@ -329,10 +332,15 @@ class _Script:
         if not value.value and command[at + 1 : at + 2] and command[at + 1].text.value == "(":
             end = index_of(command, at, ")")
             written = (token.text for token in command[at + 2 : end] if not token.is_operator)
-            variables.values[name[1]] = [
-                *earlier,
-                *(word for one in written for word in expanded(one, variables)),
-            ]
+            added = [word for one in written for word in expanded(one, variables)]
+            if self.branch_depth:
+                added = [
+                    one._replace(slot=replace(one.slot, is_conditional=True))
+                    if isinstance(one.slot, ShellSlot)
+                    else one
+                    for one in added
+                ]
+            variables.values[name[1]] = [*earlier, *added]
             return end + 1
         variables.assign(
             name[1], Text.joined([*(word.text for word in earlier[:1]), joined(value, variables)])

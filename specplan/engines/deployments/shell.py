@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specplan.core.errors import SpecplanError
-from specplan.engines.deployments.text import Edit, Slot, Text, Word
+from specplan.engines.deployments.text import Edit, Slot, Text, UnpatchableError, Word
 
 _BETWEEN = re.compile(r"(?:[ \t]|\\\n|\\\Z)*(?:#.*)?")
 _OPERATOR = re.compile(r"\d*(?:<<<|<<-?|[<>]&|>>|[<>])|&>>?|;;&?|&&|\|[|&]?|[;&()\n]")
@@ -26,14 +26,18 @@ class Token(NamedTuple):
 @dataclass(frozen=True)
 class ShellSlot:
     written: Text
+    is_conditional: bool = False
+    """It is added to the command in a branch, so that what follows it might not be."""
 
     def removal(self, gone: Collection[Slot]) -> Edit:
-        span = self.written.span
+        span = self.written.as_used().span
         return span._replace(start=span.start - len(self._gap))
 
     def insertion(self, lines: Sequence[Sequence[str]], like: Slot) -> Edit:
         gap = like._gap if isinstance(like, ShellSlot) and "\n" in like._gap else " "
-        pieces = [self.written.followed_by(shlex.join(line)) for line in lines]
+        if self.is_conditional:
+            raise UnpatchableError
+        pieces = [self.written.as_used(in_part=True).followed_by(shlex.join(line)) for line in lines]
         document, end = pieces[0][:2]
         comment = re.compile(r"[ \t]+#.*").match(document.content, end)
         if comment and "\n" in gap and "\\" not in gap:  # in an array, it stays beside its own flag
@@ -43,7 +47,7 @@ class ShellSlot:
     @property
     def _gap(self) -> str:
         """What the file has between the word before and this one."""
-        document, start, _, _ = self.written[:1].span
+        document, start, _, _ = self.written[:1].as_used().span
         gap = re.search(r"[ \t]*(?:\\?\n[ \t]*)?\Z", document.content[max(start - 200, 0) : start])
         return gap[0] if gap else ""
 
@@ -182,7 +186,7 @@ class Variables:
             if found[0] in ("$$", "\\$"):
                 parts.append(whole.read_as("$"))
             else:
-                parts.append(_spaced(self.reference(whole, in_shell=False)))
+                parts.append(_spaced(self.reference(whole, in_shell=False)).through(whole))
             at = end
         return Text.joined([*parts, text[at:]])
 
@@ -247,7 +251,9 @@ def _pieces(
             yield Text.of(""), True
             yield from _pieces(part[1:-1], variables, True)
         elif first in "$`" and len(part.value) > 1 and variables:
-            yield variables.reference(part.inside(escape)), in_quotes
+            use = part.inside(escape) if in_quotes else part
+            words = variables.reference(part.inside(escape))
+            yield [one if one.slot else one._replace(text=one.text.through(use)) for one in words], in_quotes
         elif part.value != "$" or in_quotes or source[at : at + 1] != "'":
             yield part.inside(escape), in_quotes
 

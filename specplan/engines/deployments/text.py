@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from pathlib import Path
@@ -31,11 +32,14 @@ class Document:
     @property
     def text(self) -> "Text":
         size = len(self.content)
-        return Text(self.content, list(zip(range(size), range(1, size + 1), repeat(self), repeat(str))))
+        return Text(
+            self.content, list(zip(range(size), range(1, size + 1), repeat(self), repeat(str), repeat(None)))
+        )
 
 
-Spot = tuple[int, int, Document, Escape]
-"""A character's span in its document, and how to write other text there."""
+Spot = tuple[int, int, Document, Escape, "tuple[Spot, bool] | None"]
+"""A character's span in its document, and how to write other text there. If it came through a variable, last
+is where that was used, and whether it was one word."""
 
 
 class Edit(NamedTuple):
@@ -75,7 +79,20 @@ class Text:
         """The same, within one more layer of quoting."""
         outers = {spot[3] for spot in self.spots if spot}
         both = {outer: _after(escape, outer) for outer in outers}
-        return Text(self.value, [spot and (spot[0], spot[1], spot[2], both[spot[3]]) for spot in self.spots])
+        return Text(
+            self.value, [spot and (spot[0], spot[1], spot[2], both[spot[3]], spot[4]) for spot in self.spots]
+        )
+
+    def through(self, reference: "Text") -> "Text":
+        """A variable's value, where `reference` uses it."""
+        whole = reference.as_used(in_part=True).read_as(" ").spots[0]
+        use = whole and (whole, len(self.value.split()) < 2)
+        return Text(self.value, [spot and (*spot[:4], use) for spot in self.spots])
+
+    def as_used(self, *, in_part: bool = False) -> "Text":
+        """Its place where its variables are used. Only `in_part` takes one that holds other words too."""
+        uses = ((spot, spot and spot[4]) for spot in self.spots)
+        return Text(self.value, [use[0] if use and (use[1] or in_part) else spot for spot, use in uses])
 
     def substituted(self, pattern: str, meaning: Callable[[re.Match[str], "Text"], "Text"]) -> "Text":
         parts, done = [], 0
@@ -99,7 +116,7 @@ class Text:
         spot = next(filter(None, self.spots), None)
         if spot is None:
             return ""
-        start, _, document, _ = spot
+        start, _, document, _, _ = spot
         if document.path is None and "\n" not in document.content.strip():
             return document.name
         return f"{document.name}:{document.content.count(chr(10), 0, start) + 1}"
@@ -118,7 +135,10 @@ class Text:
         return Edit(document, spots[0][0], spots[-1][1], "")
 
     def replaced(self, new: str) -> Edit:
-        return self.span._replace(new=self._escaped(new, 0))
+        """Where its value is written, or else where it is put together."""
+        with suppress(UnpatchableError):
+            return self.span._replace(new=self._escaped(new, 0))
+        return self.as_used().span._replace(new=self.as_used()._escaped(new, 0))
 
     def followed_by(self, new: str) -> Edit:
         last = self[-1:].span

@@ -91,7 +91,9 @@ TABLE = FlagTable(
         "dtype": Flag("--dtype", table.wide_type, Role.SETTING, "weight_dtype"),
         "weight_dtype": Flag("--quantization", table.conversion, Role.SETTING),
         "kv_dtype": Flag("--kv-cache-dtype", table.cache_type, Role.SETTING),
-        "attention_backend": Flag("--attention-backend --decode-attention-backend", role=Role.SETTING),
+        "attention_backend": Flag(
+            "--attention-backend --decode-attention-backend", table.backend, Role.SETTING
+        ),
         "memory_fraction": Flag("--mem-fraction-static", float, Role.SETTING),
         "max_context": Flag("--context-length", limit),
         "max_requests": Flag("--max-running-requests", limit, Role.LIMIT, reason=table.HOLDS_BATCH),

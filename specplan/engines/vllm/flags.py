@@ -35,6 +35,11 @@ def _interpret(values: Values) -> None:
         values.refusals.append(("role", "makes it a prefill server, which drafts nothing", None))
     elif values.get("role") == "kv_consumer":
         values.derive("disaggregated", True, "role")
+    _interpret_drafts(values)
+
+
+def _interpret_drafts(values: Values) -> None:
+    """With no method, it goes by the drafter's name and then by its config."""
     if "method" not in values.where and re.search(r"(?i)gemma.*-assistant", values.get("draft", "")):
         values.derive("method", Method.MTP, "draft")
     elif "method" not in values.where and (draft := values.get("draft")):
@@ -83,7 +88,9 @@ TABLE = FlagTable(
         "weight_dtype": Flag("--quantization -q", table.conversion, Role.SETTING),
         "kv_dtype": Flag("--kv-cache-dtype", table.cache_type, Role.SETTING),
         "attention_backend": Flag(
-            "--attention-backend --attention-config.backend $VLLM_ATTENTION_BACKEND", role=Role.SETTING
+            "--attention-backend --attention-config.backend $VLLM_ATTENTION_BACKEND",
+            table.backend,
+            Role.SETTING,
         ),
         "memory_fraction": Flag("--gpu-memory-utilization --device-memory-utilization", float, Role.SETTING),
         "max_context": Flag("--max-model-len", limit, Role.LIMIT, reason=table.HOLDS_CONTEXT),
