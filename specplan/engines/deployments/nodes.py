@@ -165,7 +165,10 @@ class Node:
     def _followed_in_flow(self, parts: Sequence[str], like: "Node", comma: str = ", ") -> Edit:
         indent = self.source.value[like._line_start : like._start]
         gap = comma if indent.strip() else f",\n{indent}"
-        return self.source[self._end - 1 : self._end].followed_by("".join(gap + part for part in parts))
+        new, closer = "".join(gap + part for part in parts), self.source[self._end : self._end + 1]
+        if closer.value == "}":  # the value before it may be a variable's
+            return closer.replaced(f"{new}}}")
+        return self.source[self._end - 1 : self._end].followed_by(new)
 
     def _followed_in_block(self, new: str) -> Edit:
         return self.source[self._line_end - 1 : self._line_end].followed_by(new)
