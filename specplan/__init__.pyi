@@ -233,7 +233,7 @@ def acceptance(
         top_p: Sample among the likeliest tokens, up to this total probability.
         seed: The seed for sampling and for random prompts.
         device: cpu, cuda or cuda:N. Default: the GPU, if there is one.
-        max_prompts: Use at most this many, spread over the categories.
+        max_prompts: Use at most this many, spread over the categories. If given, also of replies.
         replies: Logged conversations with their replies, to replay in place of running the target.
         engine: With replies: the engine whose lookup to follow.
         engine_version: The engine's release, such as 0.19.0. Default: the one that specplan exports to.

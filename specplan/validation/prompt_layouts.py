@@ -168,7 +168,8 @@ class Row:
         if part.get("type") in _REASONING_KEYS or part.get("thought") is True or "reasoningContent" in part:
             keys = ("thinking", "text", "content", "reasoningContent")  # not `summary`, which is a paraphrase
             thought = next((part[key] for key in keys if part.get(key)), "")
-            thought = thought.get("reasoningText", {}).get("text") if isinstance(thought, dict) else thought
+            for key in ("reasoningText", "text"):  # Bedrock nests it
+                thought = thought.get(key) if isinstance(thought, dict) else thought
             return {"role": "assistant", "content": "", "reasoning_content": self._text(thought)}
         return None
 

@@ -111,7 +111,9 @@ class _PairSettings(Settings):
 
 
 class AcceptanceSettings(DecodingSettings, _PairSettings):
-    max_prompts: Count = Field(100, ge=1, description="Use at most this many, spread over the categories.")
+    max_prompts: Count = Field(
+        100, ge=1, description="Use at most this many, spread over the categories. If given, also of replies."
+    )
     replies: Location | None = Field(
         None, description="Logged conversations with their replies, to replay in place of running the target."
     )

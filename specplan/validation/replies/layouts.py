@@ -9,10 +9,9 @@ from typing import Any
 from specplan.validation.prompt_layouts import Message, Row, decoded, unwrapped_row
 from specplan.validation.prompts import Prompt
 
-_RESPONSE_KEYS = (
-    *("response", "response_body", "responsebody", "gen_ai.output.messages", "output", "outputs"),
-    *("modeloutput", "completion", "reply", "generation", "generated_text", "answer", "chosen"),
-)
+_LOG_KEYS = ("response", "response_body", "responsebody", "gen_ai.output.messages", "output", "modeloutput")
+_DATASET_KEYS = ("outputs", "completion", "reply", "generation", "generated_text", "answer", "chosen")
+"""Beside a whole conversation, these hold its expected answer and not a reply."""
 _ENVELOPES = ("body", "outputBodyJson", "output", "response", "message")
 _MARKS = {
     "choices",
@@ -30,7 +29,7 @@ _PART_TYPES = ("text", "thinking", "tool_use", "reasoning", "function_call")
 _FACTS = {
     "model": ("model", "modelversion", "modelid", "model_name", "gen_ai.request.model"),
     "category": ("category",),
-    "tokens": ("completion_tokens", "output_tokens", "eval_count", "gen_ai.usage.output_tokens"),
+    "tokens": ("completion_tokens", "output_tokens", "eval_count", "candidatestokencount", "outputtokens"),
     "thought": ("reasoning_tokens", "thoughtstokencount", "output_reasoning_tokens"),
     "finish": ("finish_reason", "stop_reason", "finishreason", "stopreason", "done_reason"),
 }
@@ -65,15 +64,15 @@ def conversation_in(item: Any) -> Conversation | None:
         return None
     fields = unwrapped_row(item)
     flat = {key: fields.pop(key) for key in ("choices", "candidates") if _objects(fields.get(key))}
-    key = next((key for key in _RESPONSE_KEYS if fields.get(key)), None)
+    key = next((key for key in (*_LOG_KEYS, *_DATASET_KEYS) if fields.get(key)), None)
     response = flat or (_opened(fields[key]) if key else None)
     row = Row(fields)
     facts = dict(reversed([*_facts(row.fields), *_facts(response)]))
-    turns, raw = _turns(response)
+    turns, raw = _turns(None if row.answer and not flat and key in _DATASET_KEYS else response)
     if not turns and key == "output" and isinstance(response, dict) and not _MARKS & response.keys():
         turns, raw = _turns(json.dumps(response, ensure_ascii=False))  # a tracer parses a reply in JSON
-    answer = row.read_turns(turns)[-1:]
-    failed = not answer and any(key in fields for key in _RESPONSE_KEYS[:6])
+    answer = [one for one in row.read_turns(turns) if one["role"] == "assistant"][-1:]
+    failed = not answer and not row.answer and any(key in fields for key in _LOG_KEYS)
     # A response that follows an assistant's turn continues it, or repeats it.
     messages = [*row.messages, *(answer or row.answer)]
     places = [place for place, one in enumerate(messages) if place and one["role"] == "assistant"]
@@ -92,7 +91,7 @@ def conversation_in(item: Any) -> Conversation | None:
             options,
             raw,
             cut_short=str(facts.get("finish")).lower() in ("length", "max_tokens"),
-            logged_tokens=0 if earlier else _count(facts.get("tokens")),
+            logged_tokens=0 if earlier or _count(fields.get("n")) > 1 else _count(facts.get("tokens")),
             reasoning_tokens=_count(facts.get("thought")),
         )
     )

@@ -83,8 +83,8 @@ class _Sample:
             share = sum(missing) / (sum(missing) + sum(tokens for _, tokens in self._seen))
             notes.warn(
                 "reasoning",
-                f"The reasoning was not logged in {len(missing):,} of {count:,} replies: by the server's "
-                f"counts, the log lacks {share:.0%} of the tokens written. {remedy}",
+                f"The reasoning, or other text, was not logged in {len(missing):,} of {count:,} replies: by "
+                f"the server's counts, the log lacks {share:.0%} of the tokens written. {remedy}",
             )
         elif len(unsure) == count and "think" in self.chat.source:
             notes.warn(

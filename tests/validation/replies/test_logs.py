@@ -157,6 +157,7 @@ def test_every_layout_gives_the_same_tokens_and_the_same_prompt(chat_model, log,
     ("row", "reply"),
     [
         ({"conversations": [{"from": "human", "value": "Rain?"}, {"from": "gpt", "value": "No."}]}, "No."),
+        ({"messages": [*ASKED, {"role": "assistant", "content": "No."}], "answer": "0 mm"}, "No."),
         ({"instruction": "Rain?", "output": "No."}, "No."),
         ({"prompt": "Rain?", "completion": '{"content": "no"}'}, '{"content": "no"}'),
         ({"input": "Rain?", "output": {"rain": False}}, '{"rain": false}'),
@@ -225,6 +226,7 @@ def test_reasoning_that_was_not_logged_is_named(chat_model, log):
     assert "no reasoning was logged" in warnings(folder, log(said(text)))
     for row in (
         said(text, usage={"completion_tokens": 100}),
+        said(text, usage={"completion_tokens": 400}, n=4, chat_template_kwargs={"thinking": False}),
         said(text, chat_template_kwargs={"enable_thinking": False}),
         LAYOUTS["gateway"],
     ):
