@@ -101,7 +101,8 @@ def conversation_in(item: Any) -> Conversation | None:
 
 
 def _count(value: Any) -> int:
-    return int(value) if str(value).isdecimal() else 0
+    whole = str(value).removesuffix(".0")
+    return int(whole) if whole.isdecimal() else 0
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
@@ -113,7 +114,11 @@ def _facts(value: Any) -> Iterator[tuple[str, Any]]:
     level = [value]
     while level := [one for node in level for one in _objects(node if isinstance(node, list) else [node])]:
         for key, child in (pair for node in level for pair in node.items()):
-            if (fact := _FACT_OF.get(str(key).lower())) and isinstance(child, str | int) and child != "":
+            if (
+                (fact := _FACT_OF.get(str(key).lower()))
+                and isinstance(child, str | int | float)
+                and child != ""
+            ):
                 yield fact, child
         said = ("content", "parts", "tool_calls", "arguments", "input", "args", "response_format")
         level = [child for node in level for key, child in node.items() if key not in said]

@@ -221,7 +221,7 @@ def test_the_prompt_has_the_tokens_that_transformers_gives(chat_model, log):
 def test_reasoning_that_was_not_logged_is_named(chat_model, log):
     folder, text = chat_model(), "x" * 99
     counted = {"completion_tokens": 400, "completion_tokens_details": {"reasoning_tokens": 300}}
-    for usage in (counted, {"completion_tokens": 400}):
+    for usage in (counted, {"completion_tokens": 400.0}):
         assert "lacks 75% of the tokens" in warnings(folder, log(said(text, usage=usage)))
     assert "no reasoning was logged" in warnings(folder, log(said(text)))
     for row in (
