@@ -55,7 +55,10 @@ class _TransformersConfig(Protocol):
 StrPath: TypeAlias = str | PathLike[str]
 ModelLike: TypeAlias = StrPath | Mapping[str, Any] | _TransformersConfig
 GpuLike: TypeAlias = StrPath | Profile
-_EngineName: TypeAlias = Literal["vllm", "sglang", "trtllm", "llama.cpp", "transformers", "specplan"] | str
+_EngineName: TypeAlias = (
+    Literal["vllm", "sglang", "trtllm", "llama.cpp", "ollama", "lmstudio", "mlx", "transformers", "specplan"]
+    | str
+)
 _WorkloadName: TypeAlias = Literal["chat", "long-context", "agent", "image"] | str
 _BackendName: TypeAlias = Literal["cuda", "rocm", "vulkan", "sycl", "metal", "cpu"] | str
 _WeightDtypeName: TypeAlias = (
@@ -118,7 +121,7 @@ _VaryName: TypeAlias = (
 
 class _Scenario(TypedDict, total=False):
     engine: _EngineName | None
-    """vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine."""
+    """vllm, sglang, trtllm, llama.cpp, ollama, lmstudio, mlx, transformers, specplan. Default: a well-tuned engine."""
     engine_version: str | None
     """The engine's release, such as 0.19.0. Default: the one that specplan exports to."""
     attention_backend: str | None
@@ -350,7 +353,7 @@ def chunk(
         max_chunk: The most actions in a chunk.
         batch: Robots served at once.
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
-        engine: vllm, sglang, trtllm, llama.cpp, transformers, specplan. Default: a well-tuned engine.
+        engine: vllm, sglang, trtllm, llama.cpp, ollama, lmstudio, mlx, transformers, specplan. Default: a well-tuned engine.
         tp: Tensor parallelism. Default: the least of 1, 2, 4, 8 that fits.
         memory_fraction: Share of GPU memory that the engine may take. Default: the engine's.
         weight_dtype: fp32, bf16, fp16, fp8, int8, int4, nvfp4, mxfp4, or a GGUF type such as Q4_K_M, IQ4_XS or UD-Q4_K_XL. Default: from the config, or on a desktop the usual GGUF type.

@@ -9,11 +9,16 @@ class EngineName(StrEnum):
     SGLANG = "sglang"
     TRTLLM = "trtllm"
     LLAMA_CPP = "llama.cpp"
+    OLLAMA = "ollama"
+    LM_STUDIO = "lmstudio"
+    MLX = "mlx"
     TRANSFORMERS = "transformers"
     SPECPLAN = "specplan"
 
     @classmethod
     def _missing_(cls, value: object) -> "EngineName | None":
+        if re.fullmatch(r"(?i)mlx[-_. ]?(lm|vlm|engine)", str(value)):
+            return cls.MLX
         return cls.TRTLLM if re.fullmatch(r"(?i)tensorrt[-_. ]?llm", str(value)) else None
 
 

@@ -13,7 +13,7 @@ from specplan.cost.memory import layer_bytes, vocabulary_bytes
 from specplan.cost.pass_curve import fit_correction
 from specplan.cost.placement import Placement
 from specplan.engines.spec import ServerSpec, Timed
-from specplan.engines.table import get_engine
+from specplan.engines.table import get_engine, inner_engine
 from specplan.hardware.engine_fit import EngineCosts
 from specplan.hardware.pass_curve import PassCurve
 from specplan.hardware.reachable import require_reachable
@@ -34,7 +34,9 @@ def corrected(
 ) -> tuple[Placement, Placement, Errors | None]:
     """The target's placement and the drafter's, and the errors that remain if the timings set those."""
     errors = None
-    if curves := [one for one in spec.profile.pass_curves or () if one.engine in (None, spec.engine)]:
+    if curves := [
+        one for one in spec.profile.pass_curves or () if one.engine in (None, inner_engine(spec.engine))
+    ]:
         placement, draft_placement, errors = _along_curves(spec, placement, draft_placement, curves, notes)
     elif spec.profile.pass_curves:
         notes.warn(

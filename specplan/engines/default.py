@@ -1,5 +1,7 @@
 """The engine that a scenario means: the one that it names, or the one that its files and its device imply."""
 
+import re
+
 from specplan.core.dtypes import GGUF_CACHE_DTYPES, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
@@ -9,6 +11,7 @@ from specplan.engines.table import get_engine
 from specplan.hardware.profile import APPLE, Profile
 from specplan.models.architecture import Architecture
 
+_MLX = re.compile(r"(?i)(?<![a-z])mlx(?![a-z])")
 _LLAMA_CPP_SETTINGS = {"backend": None, "layer_split": 1, "gpu_layers": None, "cpu_moe_layers": None}
 
 
@@ -22,8 +25,27 @@ def choose_engine(
         if (value := getattr(scenario, key)) and (value in GGUF_CACHE_DTYPES or not isinstance(value, Dtype))
     ]
     settings = [key for key, default in _LLAMA_CPP_SETTINGS.items() if getattr(scenario, key) != default]
+    installed = target.installed
+    on_mac = profile.architecture == APPLE and scenario.engine is None
+    if (
+        scenario.engine is EngineName.MLX
+        or (installed and installed.mlx)
+        or (on_mac and _MLX.search(target.name))
+    ):
+        notes.warn(
+            "mlx",
+            f"MLX is not modelled, and its speedups can differ widely. This plan is what the {profile.name} "
+            "does with llama.cpp and a GGUF file of the same model.",
+        )
+    if scenario.engine is EngineName.MLX:
+        return EngineName.LLAMA_CPP
+    if installed and not scenario.engine:
+        notes.assume(
+            "engine", f"Engine: {get_engine(installed.app).title}, which has {installed.name} (--engine)."
+        )
+        return installed.app
     if scenario.engine:
-        if scenario.engine is not EngineName.LLAMA_CPP:
+        if not get_engine(scenario.engine).reads_gguf:
             _object(get_engine(scenario.engine).title, types, settings, target, profile, notes)
         return scenario.engine
 

@@ -18,6 +18,9 @@ _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 
 def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
     """What to paste into the engine. The notes say where the engine cannot follow the plan."""
+    if reason := app_refusal(name, plan):
+        settings = export(EngineName.LLAMA_CPP, plan)
+        return settings.model_copy(update={"notes": [reason, *settings.notes]})
     engine, written = get_engine(name), write_settings(name, plan)
     return EngineSettings(
         engine=name,
@@ -27,6 +30,16 @@ def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
         file=written.file,
         notes=list(written.notes),
     )
+
+
+def app_refusal(name: EngineName | None, plan: EnginePlan) -> str | None:
+    """Why a desktop app cannot be set to this plan, which llama.cpp's own server then runs."""
+    engine = get_engine(name)
+    if engine.app is None:
+        return None
+    method = [] if plan.method in engine.app.methods or not plan.draft_length else [f"{plan.method} drafting"]
+    lack = next(iter([*method, *engine.app.lacks(plan)]), None)
+    return lack and f"{engine.title} cannot be set up for {lack}, so this plan is for llama-server."
 
 
 def write_settings(name: EngineName, plan: EnginePlan) -> Written:
@@ -138,7 +151,7 @@ def _with_known_dtypes(plan: EnginePlan, engine: Engine, notes: list[str]) -> En
         # The named checkpoint would start, and serve other weights than those that were costed.
         name = f"{TARGET_PLACEHOLDER}_IN_{plan.weight_dtype}".upper() + (".gguf" if engine.reads_gguf else "")
         notes.append(f"Put a checkpoint of the model with {plan.weight_dtype} weights in place of {name}.")
-        plan = replace(plan, target=name, target_revision=None, checkpoint_differs=False)
+        plan = replace(plan, target=name, installed=None, target_revision=None, checkpoint_differs=False)
     if plan.draft_dtype and plan.drafter:
         notes.append(f"The plan is for a drafter with {plan.draft_dtype} weights.")
     if plan.kv_dtype is None or plan.kv_dtype in engine.limits.kv_dtypes:

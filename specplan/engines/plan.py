@@ -11,6 +11,7 @@ from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.records import Record
 from specplan.engines.flags import Command
 from specplan.hardware.profile import NODE_GPUS
+from specplan.models.architecture import Installed
 
 TARGET_PLACEHOLDER = "YOUR_MODEL"
 DRAFTER_PLACEHOLDER = "YOUR_DRAFTER"
@@ -46,6 +47,12 @@ class EnginePlan:
     drafter_revision: str | None = None
     hub_ids: tuple[str, ...] = ()
     """Those of `target` and `drafter` that name a hub repository and not a local path."""
+    installed: Installed | None = None
+    installed_drafter: Installed | None = None
+    """Where `target` or `drafter` is the file of a model that an app holds."""
+    model_type: str | None = None
+    layers: int = 1
+    """Both are the target's."""
     method: Method
     variant: str | None = None
     """A relative of the method that some engines name apart, such as dflash2."""

@@ -18,6 +18,11 @@ _MODULES = {
     EngineName.TRANSFORMERS: "hf_transformers",
     EngineName.SPECPLAN: "runner",
 }
+_ON_LLAMA_CPP = {
+    EngineName.OLLAMA: "apps.ollama",
+    EngineName.LM_STUDIO: "apps.lm_studio",
+    EngineName.MLX: "llama_cpp.engine",  # not modelled: `choose_engine` says so, and plans llama.cpp
+}
 _UNNAMED = Engine(
     title="a well-tuned engine",
     version="",
@@ -33,9 +38,15 @@ def get_engine(name: EngineName | None) -> Engine:
     """With no name, this is an ideal, well-tuned engine that has every method and writes no settings."""
     if name is None:
         return _UNNAMED
-    engine: Engine = import_module(f"specplan.engines.{_MODULES[name]}").ENGINE
+    engine: Engine = import_module(f"specplan.engines.{(_MODULES | _ON_LLAMA_CPP)[name]}").ENGINE
     return engine
 
 
+def inner_engine(name: EngineName | None) -> EngineName | None:
+    """The engine that does the work, whose timings and drafters therefore apply."""
+    return EngineName.LLAMA_CPP if name in _ON_LLAMA_CPP else name
+
+
 def all_engines() -> dict[EngineName, Engine]:
+    """Those that do their own work."""
     return {name: get_engine(name) for name in _MODULES}

@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from specplan.core.dtypes import WEIGHT_FORMATS, Dtype, WeightFormat
 from specplan.core.methods import Method
+from specplan.core.names import EngineName
 
 
 class Role(StrEnum):
@@ -182,6 +183,20 @@ class DrafterSpec:
     """Its config is as the speculators library writes it."""
 
 
+class Installed(NamedTuple):
+    """A model that a desktop app holds, and its files."""
+
+    app: EngineName
+    name: str
+    path: str
+    projector: str | None = None
+    draft: str | None = None
+    mlx: bool = False
+    """The app runs it with MLX, and `path` is its config."""
+    repacked: bool = False
+    """The app has its own layout of tensors in this file, which llama-server does not read."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The text decoder of a model. Equal layers should be one object, which keeps counting them cheap."""
@@ -215,6 +230,7 @@ class Architecture:
     """The model type of the design from which `design` derived it, whose typical acceptance it keeps."""
     made_from: str | None = field(default=None, compare=False)
     """The name that its config carries: its own, or that of the model from which it was made."""
+    installed: Installed | None = None
     has_own_code: bool = False
     """The config names Python files in the checkpoint, which an engine runs only with the user's consent."""
     unread_drafting_keys: tuple[str, ...] = ()

@@ -99,6 +99,10 @@ def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
     header, *later = _headers(source, open_file)
     metadata = header.metadata
     tensors = {name: tensor for part in (header, *later) for name, tensor in part.tensors.items()}
+    # Ollama's own conversions keep the image and sound encoders, and the MTP layer, in the same file.
+    inline = {
+        name: tensors.pop(name) for name in list(tensors) if name.startswith(("v.", "a.", "mm.", "mtp."))
+    }
     family = metadata.get("general.architecture")
     if family in (None, "clip") or metadata.get("general.type") == "adapter":
         raise SpecplanError(
@@ -122,6 +126,7 @@ def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
         own.get("nextn_predict_layers"), int
     ):
         config["num_hidden_layers"] -= own["nextn_predict_layers"]
+    config |= _from_inline(inline, str(family))
     if config.get("num_experts") and "enable_moe_block" in family_of(config, config).defaults:
         config["enable_moe_block"] = True  # GGUF has no such key, so the expert count implies it
     if "shared_expert_intermediate_size" in config:  # already the total
@@ -138,6 +143,19 @@ def gguf_config(source: str, open_file: Opener = _open_local) -> dict[str, Any]:
     if config.get("tie_word_embeddings") and Role.EMBEDDING in parts:
         parts[Role.HEAD] = parts[Role.EMBEDDING]
     return config | {"dtype": "float16", "quantization_config": {"quant_method": "gguf", "parts": parts}}
+
+
+def _from_inline(tensors: dict[str, Tensor], family: str) -> dict[str, Any]:
+    """What the tensors that are no part of the decoder show."""
+    values: dict[str, Any] = {"gguf_repacked": True} if tensors or family == "gptoss" else {}
+    if any(name.startswith("mtp.") for name in tensors):
+        values["num_nextn_predict_layers"] = 1
+    bits = [
+        math.prod(shape) * TENSOR_TYPES[_TYPE_NAMES.get(kind, "F16")].bits
+        for name, (shape, kind) in tensors.items()
+        if not name.startswith("mtp.")
+    ]
+    return values | {"gguf_projector_bytes": int(sum(bits) / 8)} if bits else values
 
 
 def _headers(source: str, open_file: Opener) -> list[Header]:

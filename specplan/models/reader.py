@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.gguf_types import parse_gguf_type
 from specplan.core.methods import Method
-from specplan.models.architecture import Architecture, DrafterSpec
+from specplan.core.names import EngineName
+from specplan.models.architecture import Architecture, DrafterSpec, Installed
 from specplan.models.attention import shares_one_kv_head
 from specplan.models.config_warnings import uncounted_key, warn_about_config
 from specplan.models.drafters import drafter_spec, unread_drafting_keys, with_bundled_dspark
@@ -18,16 +20,30 @@ from specplan.models.fields import MAX_POSITIONS, Fields, as_number
 from specplan.models.keys import MEANINGS
 from specplan.models.quantization import read_precision
 from specplan.models.refusals import refuse_other_files
-from specplan.models.sources import load_config, model_name
+from specplan.models.sources import find_in_apps, load_config, model_name
 from specplan.models.stack import decoder_layers, encoder_layers
 
 
-def read_model(location: str) -> Architecture:
-    """The model or drafter in a config file, a GGUF file, a model folder or a hub repository."""
+def read_model(location: str, engine: EngineName | None = None) -> Architecture:
+    """The model or drafter in a config file, a GGUF file, a model folder, a hub repository or an app."""
+    if installed := find_in_apps(location, engine):
+        return _read_installed(installed)
     config = load_config(location)
     model = _named_model(_Read(repr(config), str(location), model_name(config, location), config))
     warnings = tuple(_gguf_warnings(config, model, location))
     return replace(model, warnings=model.warnings + warnings) if warnings else model
+
+
+def _read_installed(installed: Installed) -> Architecture:
+    config = load_config(installed.path)
+    if installed.projector:
+        config["gguf_projector_bytes"] = Path(installed.projector).stat().st_size
+    model = _named_model(_Read(repr(config), installed.name, installed.name, config))
+    return replace(
+        model,
+        installed=installed._replace(repacked=bool(config.get("gguf_repacked"))),
+        warnings=model.warnings + tuple(_gguf_warnings(config, model, installed.path)),
+    )
 
 
 @dataclass(frozen=True)
@@ -67,8 +83,8 @@ def _gguf_warnings(config: Mapping[str, Any], model: Architecture, location: str
         )
 
 
-def read_target(location: str) -> Architecture:
-    model = read_model(location)
+def read_target(location: str, engine: EngineName | None = None) -> Architecture:
+    model = read_model(location, engine)
     if model.drafter:
         raise SpecplanError(
             f"{location} is a drafter ({model.drafter.method}), not a model to serve. "

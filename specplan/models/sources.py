@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from specplan.core.errors import SpecplanError, did_you_mean
 from specplan.core.files import at_home, open_binary, parse_mapping, read_mapping, read_text
 from specplan.core.inline_config import InlineConfig
+from specplan.core.names import EngineName
 from specplan.core.syntax import looks_like_json
+from specplan.models.architecture import Installed
 from specplan.models.config_warnings import UNMODELLED
 from specplan.models.fields import as_number
 from specplan.models.keys import DECODER_SECTIONS, MEANINGS, flatten, intended, respell, spellings_used
@@ -34,6 +36,8 @@ _HUB_GGUF = re.compile(
     r"|/(?:blob|resolve)/(?P<branch>[\w.-]+)/(?P<file>[\w./-]+\.gguf)(?:\?download=true)?)",
     re.ASCII,
 )
+_APP_NAME = re.compile(r"(?i)(:[\w.-]+|@(ud-)?[it]?q\d\w*)$")
+"""Ollama's MODEL:TAG, and LM Studio's KEY@TYPE."""
 
 
 class HubGguf(NamedTuple):
@@ -50,6 +54,8 @@ def load_config(location: str) -> dict[str, Any]:
     if isinstance(location, InlineConfig):
         config = deepcopy(location.config)
         return config if _is_whole_config(config) else from_sketch(config, location)
+    if installed := find_in_apps(location, None):
+        return _load_file(Path(installed.path))
     if named := hub_gguf(location):
         from specplan.models.hub import read_gguf_config
 
@@ -60,6 +66,18 @@ def load_config(location: str) -> dict[str, Any]:
         return _load_file(download_config(*reference, CONFIG_FILES))
     path = at_home(location)
     return _load_folder(path) if _is_folder(path) else _load_file(path)
+
+
+def find_in_apps(location: str, engine: EngineName | None) -> Installed | None:
+    """The model that Ollama or LM Studio has under this name, if it is no path."""
+    is_apps = engine in (EngineName.OLLAMA, EngineName.LM_STUDIO) or _APP_NAME.search(location)
+    if not is_apps or isinstance(location, InlineConfig) or location.lower().endswith(FILE_SUFFIXES):
+        return None
+    if os.path.lexists(at_home(location)):
+        return None
+    from specplan.models.installed import find_installed
+
+    return find_installed(location, engine)
 
 
 def hub_gguf(location: str) -> HubGguf | None:

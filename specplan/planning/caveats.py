@@ -14,9 +14,12 @@ from specplan.core.notes import Notes
 from specplan.cost.passes import Part
 from specplan.engines.backends import packing_backend
 from specplan.engines.build import build
+from specplan.engines.export import app_refusal
+from specplan.engines.plan import DraftRange
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Attention
 from specplan.planning.ceiling import group_size
+from specplan.planning.engine_settings import engine_plan
 from specplan.planning.recommendation import (
     Candidate,
     Memory,
@@ -35,6 +38,10 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_backend(setup, length, notes)
     _note_depth(setup, length, notes)
     _note_graphs(setup, length, notes)
+    if get_engine(setup.engine).app:
+        plan = engine_plan(setup, [DraftRange(1, setup.batch, length)], is_schedule=False)
+        if reason := plan and app_refusal(setup.engine, plan):
+            notes.warn("app-lacks", reason)
     _note_hits(setup, notes)
 
 

@@ -145,7 +145,7 @@ def compare(**settings: Any) -> Comparison:
         raise SpecplanError(
             "At draft_length 0 no drafter runs, so there is nothing to compare: leave it out."
         )
-    target = read_target(shared.model)
+    target = read_target(shared.model, shared.engine)
     scenarios = [
         CompareSettings.parse({**settings, "draft": draft, "method": method, "gpu": gpu})
         for gpu in gpus or [None]

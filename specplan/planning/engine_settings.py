@@ -16,7 +16,7 @@ from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, En
 from specplan.engines.table import get_engine
 from specplan.hardware.profile import NODE_GPUS
 from specplan.hardware.rates import gpus_in_node
-from specplan.models.architecture import Architecture, Recurrent, Role
+from specplan.models.architecture import Architecture, Installed, Recurrent, Role
 from specplan.models.sources import hub_gguf, hub_reference
 from specplan.setup.setup import Setup
 from specplan.speculation.lengths import verified_tokens
@@ -87,11 +87,11 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     requests = int(room(setup.context))
     if requests < setup.load.streams * (1 if is_schedule else ranges[-1].max_batch):
         return None
-    target, target_revision, target_on_hub = _checkpoint(scenario.model)
+    target, target_revision, target_on_hub = _checkpoint(scenario.model, setup.target)
     separate = drafter.method.traits.weights and not (drafter.bundled and scenario.draft is None)
-    head, head_revision, head_on_hub = _checkpoint(scenario.draft if separate else None)
     deployed = scenario.deployed
     draft = setup.inputs.draft if separate else None
+    head, head_revision, head_on_hub = _checkpoint(scenario.draft if separate else None, draft)
     lowered = get_engine(server.engine).limits.context_limit(setup.spec) if depth else None
     limit = lowered or setup.target.max_positions
     # A server that runs is known to hold its longest request, unless a drafter takes the room.
@@ -102,6 +102,10 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         target_revision=target_revision,
         drafter_revision=head_revision,
         hub_ids=tuple(name for name, on in ((target, target_on_hub), (head, head_on_hub)) if name and on),
+        installed=_as_gguf(setup.target),
+        installed_drafter=_as_gguf(draft),
+        model_type=setup.target.model_type,
+        layers=len(setup.target.layers),
         method=drafter.method,
         variant=draft.drafter.variant if draft and draft.drafter else None,
         bundled=drafter.bundled,
@@ -184,8 +188,14 @@ def _cache_dtype(setup: Setup) -> Dtype | None:
     return precision.dtype if precision.kv_dtype or limits.own_cache(setup.spec) else None
 
 
-def _checkpoint(location: str | None) -> tuple[str | None, str | None, bool]:
+def _as_gguf(model: Architecture | None) -> Installed | None:
+    return model.installed if model and model.installed and not model.installed.mlx else None
+
+
+def _checkpoint(location: str | None, model: Architecture | None) -> tuple[str | None, str | None, bool]:
     """The name that an engine loads, its revision, and whether it is on the hub."""
+    if model and model.installed:
+        return None if model.installed.mlx else model.installed.path, None, False
     if location is None or isinstance(location, InlineConfig):
         return None, None, False
     if gguf := hub_gguf(location):

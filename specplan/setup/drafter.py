@@ -6,6 +6,7 @@ from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.engines.limits import has_method
+from specplan.engines.table import get_engine
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import DrafterInputs
 from specplan.speculation.methods.table import METHODS
@@ -30,7 +31,15 @@ def own_method(target: Architecture) -> Method | None:
 def usual_methods(engine: EngineName | None, target: Architecture) -> list[Method]:
     """The target's own method, then the common ones that need no layers in it, if the engine has them."""
     others = [method for method in common_methods() if not method.traits.part_of_target]
-    return [method for method in (own_method(target), *others) if method and has_method(engine, method)]
+    return apps_first(
+        engine, [one for one in (own_method(target), *others) if one and has_method(engine, one)]
+    )
+
+
+def apps_first(engine: EngineName | None, methods: list[Method]) -> list[Method]:
+    """In a desktop app, those that it can be set to come before those that need llama-server."""
+    app = get_engine(engine).app
+    return sorted(methods, key=lambda one: one not in app.methods) if app else methods
 
 
 def choose_method(

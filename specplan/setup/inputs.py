@@ -12,7 +12,7 @@ from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
-from specplan.models.reader import read_target
+from specplan.models.reader import read_model, read_target
 from specplan.setup.desktop import usual_type
 
 if TYPE_CHECKING:
@@ -78,13 +78,19 @@ def read_inputs(
     With `one_card`, a desktop card is taken to be the user's only one.
     """
     notes = Notes(scenario.deployed.notes if scenario.deployed else ())
-    target = target or read_target(scenario.model)
+    target = target or read_target(scenario.model, scenario.engine)
     if scenario.deployed and (longest := scenario.deployed.limits.max_context):
         target = replace(target, max_positions=longest)
+    app = target.installed
+    if app and app.draft and not scenario.draft:
+        own = replace(read_model(app.draft), name=f"the drafter of {app.name}")
+        if own.drafter and scenario.method in (None, own.drafter.method):
+            notes.assume("drafter-choice", f"Drafter: the one that comes with {app.name} (--draft).")
+            scenario, draft = scenario.model_copy(update={"draft": app.draft}), own
     if draft is None and scenario.draft is not None:
         from specplan.setup.listed import read_draft
 
-        draft = read_draft(scenario.draft, target, notes)
+        draft = read_draft(scenario.draft, target, notes, app.app if app else scenario.engine)
     if published and (target.mtp_layers or target.precision.from_gguf_file):
         target = _with_real_mtp(target, scenario, notes)
     host_memory_bytes = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
+from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.models.architecture import Architecture, Attention, DrafterSpec, Mlp
 from specplan.models.catalogue.names import find_drafter
@@ -32,10 +33,12 @@ _DOWNLOADED_TYPE = "Q4_K_M"
 """What llama.cpp takes from a repository of GGUF files."""
 
 
-def read_draft(location: str, target: Architecture, notes: Notes) -> Architecture:
+def read_draft(
+    location: str, target: Architecture, notes: Notes, engine: EngineName | None = None
+) -> Architecture:
     """The drafter's own config or, for a listed id that the hub does not send, the catalogue's shape."""
     try:
-        return read_model(location)
+        return read_model(location, engine)
     except SpecplanError as error:
         listed = find_drafter(location)
         if not (listed and listed.id.lower() == location.lower() and hub_reference(location)):

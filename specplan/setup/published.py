@@ -9,11 +9,11 @@ from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
-from specplan.engines.table import get_engine
+from specplan.engines.table import get_engine, inner_engine
 from specplan.models.catalogue.names import Identity, find_drafter, identify
 from specplan.models.catalogue.table import ListedDrafter, ListedTarget, drafters, drafters_for
 from specplan.setup.acceptance import typical_for
-from specplan.setup.drafter import own_method, usual_methods
+from specplan.setup.drafter import apps_first, own_method, usual_methods
 from specplan.setup.inputs import Inputs
 from specplan.setup.listed import listed_architecture, shape_note
 from specplan.setup.workloads import read_load
@@ -53,12 +53,14 @@ def _loads(listed: ListedDrafter, engine: EngineName | None) -> bool:
         return False
     if engine is None or listed.method.traits.weights == "model":
         return True
-    return (listed.publisher, listed.method, listed.variant, listed.format) in _formats_shown(engine)
+    return (listed.publisher, listed.method, listed.variant, listed.format) in _formats_shown(
+        inner_engine(engine)
+    )
 
 
 def _is_shown(listed: ListedDrafter, engine: EngineName | None) -> bool:
     return listed.method is Method.DRAFT_MODEL or (
-        engine in listed.engines if engine else bool(listed.engines)
+        inner_engine(engine) in listed.engines if engine else bool(listed.engines)
     )
 
 
@@ -129,7 +131,9 @@ def available_methods(inputs: Inputs, engine: EngineName | None) -> list[Method]
     ready = [
         one for one in order if one in listed or (one in usual and (one is own or not one.traits.weights))
     ]
-    return sorted(ready, key=lambda one: (one.traits.weights != "head", not one.traits.weights))
+    return apps_first(
+        engine, sorted(ready, key=lambda one: (one.traits.weights != "head", not one.traits.weights))
+    )
 
 
 def with_listed(inputs: Inputs, listed: ListedDrafter, *reasons: str) -> Inputs:
@@ -155,7 +159,9 @@ def candidates(inputs: Inputs, *, needs_method: bool) -> Iterator[Inputs]:
         given = inputs.acceptance or scenario.acceptance_keys
         methods = usual_methods(engine, inputs.target) if given else available_methods(inputs, engine)
         own = own_method(inputs.target)
-        method = next((one for one in methods if one is own or not one.traits.block), None)
+        app = get_engine(engine).app
+        ready = (own, *(app.methods if app and not given else ()))
+        method = next((one for one in methods if one in ready or not one.traits.block), None)
         default = [f"Method: {method}, since none was given (--method or --draft)."]
     found = ranked(inputs, engine, method) if method else []
     # An acceptance that names its drafter was measured on that one.

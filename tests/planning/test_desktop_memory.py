@@ -4,7 +4,7 @@ import pytest
 
 import specplan
 from specplan.core.settings import Scenario
-from specplan.cost.budget import MIB
+from specplan.cost.budget import GIB, MIB
 from specplan.setup.resolve import resolve
 
 HYBRID = {
@@ -92,3 +92,14 @@ def test_a_desktop_gets_the_type_that_people_run(examples, model, settings, plan
 def test_a_command_says_that_the_file_must_have_kept_its_mtp_layer():
     notes = specplan.recommend(model=HYBRID, gpu="4090", method="mtp").engine_settings.notes
     assert "kept its MTP layer" in " ".join(notes)
+
+
+def test_a_deployments_projector_is_read(tmp_path, examples):
+    with (tmp_path / "mmproj.gguf").open("wb") as file:
+        file.truncate(GIB // 4)
+    given = {"model": examples / "llama-3.1-8b.json", "gpu": "4090", "method": "ngram"}
+    command = f"llama-server -m x-Q4_K_M.gguf --mmproj {tmp_path}/mmproj.gguf"
+    assert specplan.recommend(**given, deployment=command).scenario.projector_gib == 0.25
+    assert (
+        specplan.recommend(**given, deployment=f"{command} --no-mmproj-offload").scenario.projector_gib == 0
+    )

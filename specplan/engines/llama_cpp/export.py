@@ -4,6 +4,8 @@ Left to itself, llama.cpp shrinks the context and moves layers to the CPU until 
 always given.
 """
 
+from dataclasses import replace
+
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.engines.engine import Lookup
@@ -15,6 +17,7 @@ from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, Engin
 _CONTEXT_STEP = 256  # it pads each slot's context to a multiple of this
 _NGRAM_MATCH = 3
 _PROJECTOR = f"{TARGET_PLACEHOLDER}_MMPROJ.gguf"
+_REPACKED = f"{TARGET_PLACEHOLDER}.gguf"
 _VARIANTS = ("dflash2", "lilicorr")
 
 
@@ -24,20 +27,25 @@ def lookup(_method: Method, length: int, _release: object = None) -> Lookup:
     return Lookup(match=range(match, match + 1), latest=True, hides_last_token=True, shortest_draft=match)
 
 
-def _is_file(name: str) -> bool:
-    return name.lower().endswith(".gguf")
+def is_file(plan: EnginePlan, name: str) -> bool:
+    """Ollama's files have no suffix."""
+    known = (
+        path for one in (plan.installed, plan.installed_drafter) if one for path in (one.path, one.draft)
+    )
+    return name.lower().endswith(".gguf") or name in known
 
 
-def _hub_gguf(plan: EnginePlan, name: str | None) -> bool:
+def is_hub_gguf(plan: EnginePlan, name: str | None) -> bool:
     """Whether `name` is a hub repository of GGUF files, which llama-server downloads itself."""
     return name is not None and name in plan.hub_ids and ("gguf" in name.lower() or ":" in name)
 
 
 def _target_flags(plan: EnginePlan) -> Flags:
-    if not _hub_gguf(plan, plan.target):
-        return {"model": plan.target, "projector": _PROJECTOR if plan.projector else None}
+    if not is_hub_gguf(plan, plan.target):
+        projector = (plan.installed and plan.installed.projector) or _PROJECTOR
+        return {"model": plan.target, "projector": projector if plan.projector else None}
     repository, _, tag = plan.target.partition(":")
-    if _is_file(tag):
+    if is_file(plan, tag):
         return {"repository": repository, "file": tag}
     names_mix = plan.weight_dtype and not isinstance(plan.weight_dtype, Dtype) and not tag
     return {"repository": f"{plan.target}:{plan.weight_dtype}" if names_mix else plan.target}
@@ -46,7 +54,7 @@ def _target_flags(plan: EnginePlan) -> Flags:
 def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
     kind = f"draft-{plan.variant}" if plan.variant in _VARIANTS else METHODS[plan.method]
     flags: Flags = {
-        "draft_repository" if _hub_gguf(plan, plan.drafter) else "draft": plan.drafter,
+        "draft_repository" if is_hub_gguf(plan, plan.drafter) else "draft": plan.drafter,
         "method": kind,
     }
     if plan.method is Method.NGRAM:
@@ -71,14 +79,17 @@ def mtp_notes(plan: EnginePlan) -> list[str]:
 
 def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list[str]:
     notes = mtp_notes(plan)
+    if plan.target == _REPACKED:
+        notes.append(f"Put a GGUF from the hub in place of {_REPACKED}.")
+        notes.append("llama-server cannot read Ollama's own layout of this model: download the same type.")
     if _target_flags(plan).get("projector") == _PROJECTOR:
         notes.append(f"Put the model's vision projector in place of {_PROJECTOR}.")
     models = [name for name in (plan.target, plan.drafter) if name and name != DRAFTER_PLACEHOLDER]
-    others = [name for name in models if not _is_file(name) and not _hub_gguf(plan, name)]
+    others = [name for name in models if not is_file(plan, name) and not is_hub_gguf(plan, name)]
     if others:
         names = " and ".join(dict.fromkeys(others))
         notes.append(f"llama-server reads GGUF files: put yours in place of {names}.")
-    if plan.drafter and _hub_gguf(plan, plan.drafter) and _is_file(plan.drafter):
+    if plan.drafter and is_hub_gguf(plan, plan.drafter) and is_file(plan, plan.drafter):
         notes.append("-hfd takes a type and not a file's name: download the drafter, and give it with -md.")
     if {plan.target_revision, plan.drafter_revision} - {None, "main"}:
         notes.append("llama-server cannot download a revision: download it yourself, and give the file.")
@@ -95,7 +106,7 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list
     return notes
 
 
-def _context(plan: EnginePlan, slots: int) -> tuple[int, bool]:
+def context_of(plan: EnginePlan, slots: int) -> tuple[int, bool]:
     """The tokens that a request may reach, and whether the slots share them: if not each can have so many."""
     longest, capacity = plan.longest_request_tokens, (plan.room or slots) * plan.context
     tokens = rounded_up((longest or plan.sequence_tokens) + plan.draft_length + 1, _CONTEXT_STEP)
@@ -105,15 +116,17 @@ def _context(plan: EnginePlan, slots: int) -> tuple[int, bool]:
 
 
 def write(plan: EnginePlan) -> Written:
+    if plan.installed and plan.installed.repacked:
+        plan = replace(plan, target=_REPACKED, from_gguf_file=False)
     cache_type = plan.kv_dtype and KV_DTYPES[plan.kv_dtype]
     speculation = _speculation_flags(plan, cache_type) if plan.draft_length else {}
     slots = min(plan.running_batch, MOST_SLOTS)
-    slot_tokens, shared = _context(plan, slots)
+    slot_tokens, shared = context_of(plan, slots)
     cards = max(plan.tp, plan.layer_split)
     offloaded = 0 if plan.on_cpu else plan.gpu_layers
     flags: Flags = {
         **_target_flags(plan),
-        "no_projector": plan.projector is False and _hub_gguf(plan, plan.target),
+        "no_projector": plan.projector is False and is_hub_gguf(plan, plan.target),
         "cache_tokens": slot_tokens if shared else slots * slot_tokens,
         "max_requests": slots,
         "unified": shared,

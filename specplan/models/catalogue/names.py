@@ -15,6 +15,8 @@ _PACKAGING = re.compile(
     r"(?![a-z0-9])"
 )
 """Words that tell copies of one model apart, and not one model from another."""
+_WORD = re.compile(r"(?<![a-z])[ae]?\d+(?:\.\d+)?[be]\b|\d+(?:\.\d+)?|[a-z]+")
+_LEFT_OUT = re.compile(r"instruct|it|chat|distill|qwen|llama|[ae]?[\d.]+[be]")
 _FILES = re.compile(r"\.(json|jsonc|ya?ml|gguf)$")
 _NOT_A_NAME = re.compile(r"|\.|snapshots|resolve|blob|tree|main|params|[0-9a-f]{40}")
 
@@ -67,6 +69,13 @@ def _kv_heads(block: Attention) -> tuple[int, ...]:
     return (block.kv_heads, block.query_heads) if block.value_in_key else (block.kv_heads,)
 
 
+def _is_short_for(short: str, name: str) -> bool:
+    """Whether an app's name, such as gemma4:26b, is `name` less the words that apps leave out."""
+    short = short.removesuffix(":latest").rpartition("/")[2].partition("@")[0]
+    ours, theirs = (set(_WORD.findall(_PACKAGING.sub("", one.lower()))) for one in (short, name))
+    return ours <= theirs and all(_LEFT_OUT.fullmatch(word) for word in theirs - ours)
+
+
 def identify(model: Architecture, location: str) -> Identity:
     """`location` is where the user said that the model is."""
     if model.variant_of:
@@ -87,6 +96,9 @@ def _identify(model: Architecture, spellings: tuple[str, ...]) -> Identity:
         for one in targets()
         if family in one.families and "layers" in one.sizes and _has_sizes(model, one)
     ]
+    meant = [one for one in alike if model.installed and _is_short_for(model.installed.name, one.name)]
+    if len(meant) == 1:
+        return Identity(meant[0])
     alike.sort(key=lambda one: -SequenceMatcher(None, names[0], _bare(one.name)).ratio())
     return Identity(same_shape=tuple(alike), misnamed=named[0][1] if named else None)
 

@@ -1,0 +1,217 @@
+"""Ollama and LM Studio: models found in folders laid out as theirs are, and their own settings."""
+
+import hashlib
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+import specplan
+from specplan import SpecplanError
+from specplan.models import installed
+from specplan.models.catalogue.names import identify
+from specplan.models.reader import read_model
+
+gguf = pytest.importorskip("gguf")
+MAC = {"gpu": "m4-pro"}
+
+
+def write_gguf(path, family="llama", sizes=(32, 4096, 32, 14336, 128_256), extra=None, **keys):
+    """The header of a dense model in Q4_K."""
+    layers, hidden, heads, width, vocabulary = sizes
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, family)
+    keys |= {"block_count": layers + keys.get("nextn_predict_layers", 0), "embedding_length": hidden}
+    keys |= {"feed_forward_length": width, "attention.head_count": heads, "attention.head_count_kv": 8}
+    for key, value in (keys | {"attention.key_length": 128}).items():
+        writer.add_uint32(f"{family}.{key}", value)
+    layer = {"attn_qkv": ((heads + 16) * 128, hidden), "attn_output": (hidden, heads * 128)}
+    layer |= {"ffn_gate": (width, hidden), "ffn_up": (width, hidden), "ffn_down": (hidden, width)}
+    tensors = {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    tensors |= dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)) | (extra or {})
+    for name, shape in tensors.items():
+        writer.add_tensor_info(
+            f"{name}.weight", shape, np.dtype("float32"), 0, gguf.GGMLQuantizationType.Q4_K
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setattr(installed, "_SERVICE_FOLDER", tmp_path / "service")
+    return tmp_path
+
+
+@pytest.fixture
+def pull(home):
+    def install(name, root=home / ".ollama/models", **files):
+        layers = []
+        for kind, file in (files or {"model": write_gguf(home / "m.gguf")}).items():
+            digest = hashlib.sha256(file.read_bytes()).hexdigest()
+            (root / "blobs").mkdir(parents=True, exist_ok=True)
+            (root / f"blobs/sha256-{digest}").write_bytes(file.read_bytes())
+            media = f"application/vnd.ollama.image.{kind}"
+            layers.append({"mediaType": media, "digest": f"sha256:{digest}", "name": file.name})
+        parts = name.replace(":", "/").split("/")
+        manifest = root.joinpath("manifests", *["registry.ollama.ai", "library"][: 4 - len(parts)], *parts)
+        manifest.parent.mkdir(parents=True, exist_ok=True)
+        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+        return str(root / "blobs" / layers[0]["digest"].replace(":", "-"))
+
+    return install
+
+
+def words(plan):
+    return shlex.split(plan.engine_settings.command.replace("\\\n", ""))
+
+
+def test_ollama_is_planned_on_llama_cpps_costs_and_gets_a_modelfile(pull, home):
+    file = write_gguf(home / "mtp.gguf", nextn_predict_layers=1)
+    pull("tuned:8b", model=file)
+    given = {"gpu": "4090", "method": "mtp", "alpha": 0.8, "kv_dtype": "q8_0", "batch": 2}
+    plan, same = (
+        specplan.recommend(model="tuned:8b", **given),
+        specplan.recommend(model=file, **given),
+    )
+    assert (plan.scenario.engine, plan.draft_length, plan.speedup) == (
+        "ollama",
+        same.draft_length,
+        same.speedup,
+    )
+    assert plan.engine_settings.file.content.splitlines() == [
+        "# Start the server with OLLAMA_NUM_PARALLEL=2 OLLAMA_KV_CACHE_TYPE=q8_0",
+        "FROM tuned:8b",
+        f"PARAMETER draft_num_predict {plan.draft_length}",
+        "PARAMETER num_ctx 2304",
+        "PARAMETER num_gpu 999",
+    ]
+    assert words(plan)[:5] == ["ollama", "create", "tuned:8b-specplan", "-f", plan.engine_settings.file.name]
+
+
+@pytest.mark.parametrize("settings", [{"method": "ngram"}, {"method": "mtp", "tp": 2}])
+def test_what_an_app_cannot_do_gets_llama_servers_command_for_the_same_file(pull, home, settings):
+    blob = pull("tuned:8b", model=write_gguf(home / "mtp.gguf", nextn_predict_layers=1))
+    plan = specplan.recommend(model="tuned:8b", gpu="4090", alpha=0.8, **settings)
+    assert words(plan)[:3] == ["llama-server", "-m", blob]
+    assert "Ollama cannot" in " ".join(plan.warnings)
+    assert "put yours" not in " ".join(plan.engine_settings.notes)
+
+
+def test_ollamas_own_layout_holds_a_projector_and_an_mtp_layer(pull, home):
+    inline = {"v.blk.0.ffn_up": (4096, 4096), "mtp.fc": (4096, 8192)}
+    pull("seeing:8b", model=write_gguf(home / "own.gguf", extra=inline))
+    model = read_model("seeing:8b")
+    assert (model.mtp_layers, model.projector_bytes, model.warnings) == (1, 4096 * 4096 * 4.5 / 8, ())
+    plan = specplan.recommend(model="seeing:8b", gpu="4090", method="ngram", alpha=0.8)
+    assert words(plan)[2] == "YOUR_MODEL.gguf"
+    assert "cannot read Ollama's own layout" in " ".join(plan.engine_settings.notes)
+
+
+def test_the_drafter_that_comes_with_a_model_is_planned_and_can_be_turned_off(pull, home):
+    drafter = write_gguf(home / "d.gguf", "dflash", (5, 4096, 32, 14336, 128_256), block_size=16)
+    pull("paired:8b", model=write_gguf(home / "m.gguf"), draft=drafter)
+    for alpha, drafts in ((0.9, True), (0.01, False)):
+        plan = specplan.recommend(model="paired:8b", gpu="4090", alpha=alpha)
+        assert (plan.method, bool(plan.draft_length)) == ("dflash", drafts)
+        assert (
+            f"FROM paired:8b\nPARAMETER draft_num_predict {plan.draft_length}\n" in plan.engine_settings.text
+        )
+
+
+def test_names_and_folders_are_resolved_as_ollama_does(pull, home, monkeypatch):
+    blob = pull("llama3.1:latest", home / "service")
+    assert read_model("Llama3.1", specplan.core.names.EngineName.OLLAMA).installed.path == blob
+    monkeypatch.setenv("OLLAMA_MODELS", str(home / "big disk"))
+    for name in ("me/mine:v1", "hf.co/org/Repo-GGUF:Q4_K_M"):
+        assert pull(name, home / "big disk") == read_model(name).installed.path
+    with pytest.raises(SpecplanError, match=r"no such model in .*big disk.*me/mine:v1.*ollama pull"):
+        read_model("llama3.1:latest")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "said"),
+    [
+        ('{"layers": null}', "cloud model"),
+        (
+            '{"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "../../x"}]}',
+            "is missing",
+        ),
+        ('{"layers": [', "odd/1b"),
+    ],
+)
+def test_a_manifest_without_weights_is_explained(pull, home, manifest, said):
+    pull("odd:1b")
+    next(home.glob(".ollama/models/manifests/*/*/odd/1b")).write_text(manifest)
+    with pytest.raises(SpecplanError, match=said):
+        read_model("odd:1b")
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"),
+    [
+        ("llama3.1:8b", "Llama-3.1-8B-Instruct"),
+        ("llama3:8b-instruct-q4_K_M", "Meta-Llama-3-8B-Instruct"),
+        ("llama3.1:latest", "Llama-3.1-8B-Instruct"),
+        ("llama3.1:8b-text-q4_0", None),
+        ("dolphin3:8b", None),
+    ],
+)
+def test_an_apps_name_reaches_the_catalogue(pull, name, listed):
+    pull(name)
+    found = identify(read_model(name), name).target
+    assert (found and found.name) == listed
+
+
+def test_lm_studio_drafts_with_a_model_of_its_own_folder(home):
+    models = home / "elsewhere"
+    (home / "app").mkdir()
+    (home / ".lmstudio-home-pointer").write_text(f"{home / 'app'}\n")
+    (home / "app/settings.json").write_text(json.dumps({"downloadsFolder": str(models)}))
+    for kind in ("Q4_K_M", "Q8_0"):
+        file = write_gguf(models / f"community/Big-8B-Instruct-GGUF/Big-8B-Instruct-{kind}.gguf")
+    (file.parent / "mmproj-F16.gguf").write_bytes(bytes(1000))
+    write_gguf(models / "community/Small-GGUF/Small-Q8_0.gguf", sizes=(4, 1024, 8, 2048, 128_256))
+    given = {"engine": "lmstudio", "gpu": "4090", "alpha": 0.8}
+    plan = specplan.recommend(model="maker/big-8b@q8_0", draft="small", draft_length=4, **given)
+    assert " ".join(words(plan)) == (
+        "lms load maker/big-8b@q8_0 --gpu max --context-length 2304 --parallel 1 --speculative-draft-simple "
+        "--speculative-draft-model small --speculative-draft-max-tokens 4 "
+        "--speculative-draft-min-continue-probability 0"
+    )
+    lookup = specplan.recommend(model="big-8b-instruct@q8_0", method="ngram", **given)
+    assert words(lookup)[:5] == [
+        "llama-server",
+        "-m",
+        str(file),
+        "--mmproj",
+        str(file.parent / "mmproj-F16.gguf"),
+    ]
+    with pytest.raises(SpecplanError, match="big-8b-instruct@q4_k_m or big-8b-instruct@q8_0"):
+        specplan.recommend(model="big-8b-instruct", **given)
+    with pytest.raises(SpecplanError, match="Did you mean small"):
+        specplan.recommend(model="smal", **given)
+
+
+def test_mlx_is_said_not_to_be_modelled_and_the_mac_is_planned_with_llama_cpp(pull, home, examples):
+    config = home / ".lmstudio/models/mlx-community/Some-8B-4bit/config.json"
+    config.parent.mkdir(parents=True)
+    config.write_bytes((examples / "llama-3.1-8b.json").read_bytes())
+    pull("some:8b-mlx", json=config)
+    given = MAC | {"method": "ngram", "alpha": 0.8}
+    same = specplan.recommend(model=examples / "llama-3.1-8b.json", **given)
+    for named in (
+        {"model": config, "engine": "mlx-lm"},
+        {"model": "some:8b-mlx"},
+        {"model": "some-8b", "engine": "lmstudio"},
+    ):
+        plan = specplan.recommend(**named, **given)
+        assert "MLX is not modelled" in " ".join(plan.warnings)
+        assert (plan.speedup, words(plan)) == (same.speedup, words(same))
