@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.fit_acceptance import METHODS, read_series, source_of
+from benchmarks.acceptance_data import read_series
+from benchmarks.fit_acceptance import short_series
 from benchmarks.public_data import data_folder, read_rows
-from specplan.core.methods import Method
 from specplan.planning.sources import NAMES
-from specplan.speculation.typical import TYPICAL
 
 _STEP_TIMINGS = ("ai-dynamo/aiconfigurator", "casys-kaist/LLMServingSim")
 
@@ -22,7 +21,7 @@ def source_names(data: Path) -> dict[str, dict[str, list[str]]]:
     servers = rows("published/speedups", "serving/cases", "serving/steps", "rigs/serving")
     logs = rows("serving/kv_capacity")
     return {
-        "acceptance": _acceptance(data, rows("published/acceptance", "serving/cases", "desktop/cases")),
+        "acceptance": _acceptance(data),
         "overheads": {"servers": [*_STEP_TIMINGS, *_projects(servers)], "llama.cpp": _projects(desktop)},
         "memory": {
             engine: _projects(row for row in logs if row["engine"] == engine)
@@ -31,20 +30,15 @@ def source_names(data: Path) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def _acceptance(data: Path, rows: list[dict[str, str]]) -> dict[str, list[str]]:
-    """For each method, and each family that has a curve of its own. A thread or a post is named too."""
-    urls = {(source_of(row["source_url"]), METHODS.get(row["method"])): row["source_url"] for row in rows}
-    names = defaultdict(
-        set, {"medusa": {_project(url) for key, url in urls.items() if key[1] is Method.MEDUSA}}
-    )
-    for series in read_series(data):
-        name = _project(urls[series.source, series.method])
-        if " " in series.source and name != series.source:
-            name += f" ({series.source.split(' ', 1)[1]})"
-        names[series.method].add(name)
-        if (series.method, series.family) in TYPICAL.by_family:
-            names[f"{series.method} {series.family}"].add(name)
-    return {key: sorted(found, key=str.lower) for key, found in sorted(names.items())}
+def _acceptance(data: Path) -> dict[str, list[str]]:
+    """For each method. A thread or a post is named too."""
+    names = defaultdict(dict)
+    for one in short_series(read_series(data)):
+        name, post = _project(one.of.url), one.of.source.partition(" ")[2]
+        names[one.of.method][one.of.source] = f"{name} ({post})" if post and post not in name else name
+    rows = read_rows(data / "published" / "acceptance.csv")
+    names["medusa"] = {"": next(_project(row["source_url"]) for row in rows if row["method"] == "medusa")}
+    return {key: sorted(found.values(), key=str.lower) for key, found in sorted(names.items())}
 
 
 def _projects(rows: Iterable[dict[str, str]]) -> list[str]:
@@ -52,7 +46,9 @@ def _projects(rows: Iterable[dict[str, str]]) -> list[str]:
 
 
 def _project(url: str) -> str:
-    owner, name = url.split("#")[0].split("/")[3:5]
+    host, owner, name = url.split("#")[0].split("/")[2:5]
+    if owner == "blog":
+        return host
     return f"arXiv {name}" if owner == "abs" else f"{owner}/{name}"
 
 

@@ -270,6 +270,7 @@ def capacity(
     gpu: GpuLike | Iterable[GpuLike] | None = ...,
     requests_per_s: float | None = ...,
     context: int | str | None = ...,
+    temperature: float | None = ...,
     max_time_per_token_ms: float | None = ...,
     max_time_to_first_token_ms: float | None = ...,
     percentile: float | None = ...,
@@ -294,6 +295,7 @@ def capacity(
         gpu: A name from `specplan gpus`, a cloud instance type, a profile file, or cpu. Default: the local GPU, else h100-sxm.
         requests_per_s: The request rate to serve. Default: the peak of --traffic, if any.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
+        temperature: Of the requests. It lowers typical acceptance.
         max_time_per_token_ms: A goal for the time between a request's tokens.
         max_time_to_first_token_ms: A goal for the time to a request's first token.
         percentile: The percentile of the requests that the goals are for, as 99. Default: the mean.
@@ -371,6 +373,7 @@ def compare(
     requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
+    temperature: float | None = ...,
     training_tokens: int | str | None = ...,
     **scenario: Unpack[_Scenario],
 ) -> Comparison:
@@ -392,6 +395,7 @@ def compare(
         requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
+        temperature: Of the requests. It lowers typical acceptance.
         training_tokens: Tokens to train each drafter on, such as 2e9. Default: 3e12 for a draft model, 5e9 for a head.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
@@ -405,6 +409,7 @@ def design(
     batch: int | Iterable[int] | None = ...,
     context: int | str | Iterable[int | str] | None = ...,
     kv_tokens: int | str | None = ...,
+    temperature: float | None = ...,
     vary: _VaryName | Iterable[_VaryName] | str | None = ...,
     fix: _VaryName | Iterable[_VaryName] | str | None = ...,
     parameter_tolerance: float | None = ...,
@@ -427,6 +432,7 @@ def design(
         batch: Requests in flight on one server.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
+        temperature: Of the requests. It lowers typical acceptance.
         vary: Search only these axes: kv_heads, query_heads, head_dim, hidden_size, intermediate_size, layers, sliding_layers, mtp_layers, experts, top_k, shared_experts, linear_layers, latent_rank. Default: all.
         fix: Keep these axes as they are.
         parameter_tolerance: How far total and active parameters may each be from the original's: 0.03 or 3%.
@@ -471,6 +477,7 @@ def recommend(
     requests_per_s: float | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
+    temperature: float | None = ...,
     **scenario: Unpack[_Scenario],
 ) -> Recommendation:
     """The draft length for one model, GPU and load.
@@ -492,6 +499,7 @@ def recommend(
         requests_per_s: Random arrivals at one server, in place of batch.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
+        temperature: Of the requests. It lowers typical acceptance.
         **scenario: The server, its load and its acceptance. `help` lists these keywords too.
     """
 
@@ -505,6 +513,7 @@ def schedule(
     batch: int | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
+    temperature: float | None = ...,
     max_batch: int | None = ...,
     max_time_per_token_ms: float | None = ...,
     dynamic: bool | None = ...,
@@ -525,6 +534,7 @@ def schedule(
         batch: Requests in flight on one server.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
+        temperature: Of the requests. It lowers typical acceptance.
         max_batch: The largest batch to plan for.
         max_time_per_token_ms: A latency goal. Adds the largest batch that meets it.
         dynamic: Also simulate choosing each sequence's depth every round.
@@ -542,9 +552,9 @@ def validate(
     batch: int | Iterable[int] | str | None = ...,
     context: int | str | None = ...,
     kv_tokens: int | str | None = ...,
+    temperature: float | None = ...,
     prompts: StrPath | None = ...,
     max_new_tokens: int | str | None = ...,
-    temperature: float | None = ...,
     top_k: int | None = ...,
     top_p: float | None = ...,
     seed: int | None = ...,
@@ -589,9 +599,9 @@ def validate(
         batch: Batch sizes to run, as 1,8.
         context: Tokens cached for each sequence (32k works). Default: the prompt and half of the reply, else 2048.
         kv_tokens: The KV capacity that the engine logged, in place of specplan's estimate.
+        temperature: The sampling temperature; 0 is greedy.
         prompts: A text file, one prompt a line, or JSONL. Default: a varied built-in set.
         max_new_tokens: New tokens for each prompt (validate on a CPU: 40).
-        temperature: The sampling temperature; 0 is greedy.
         top_k: Sample among this many of the likeliest tokens.
         top_p: Sample among the likeliest tokens, up to this total probability.
         seed: The seed for sampling and for random prompts.

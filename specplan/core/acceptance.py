@@ -63,6 +63,8 @@ class MeasuredAcceptance(Record):
     lookup_of: EngineName | None = None
     """The engine whose matching rule a replayed lookup followed."""
     rounds: int | None = None
+    on_random_tokens: bool = Field(default=False, exclude=True, repr=False)
+    """The source is a benchmark whose prompts were random tokens."""
     rounds_assumed: bool = Field(default=False, exclude=True, repr=False)
     """The source counts only steps, each of which was taken for a round. `draft_length` follows from that."""
     kv_tokens: Annotated[int, Field(ge=1)] | None = None

@@ -36,3 +36,7 @@ def require_extra(extra: str, purpose: str, *, modules: Iterable[str] = ()) -> N
             f"{purpose} needs {' and '.join(missing)}. Install specplan[{extra}]: "
             f"run pip install '.[{extra}]' in a checkout of specplan."
         )
+
+
+class HubError(SpecplanError):
+    """The hub did not send what was asked for."""

@@ -338,6 +338,7 @@ class Scenario(Settings):
     task: Annotated[Task, one_of(Task)] | None = Field(
         None, description=f"{', '.join(Task)}: which published acceptance is typical. Default: chat."
     )
+    temperature: float = Field(0, ge=0, description="Of the requests. It lowers typical acceptance.")
     alpha: float | None = Field(
         None, ge=0, le=1, description="Chance that a draft token is accepted, if those before it were."
     )

@@ -30,7 +30,7 @@ from huggingface_hub.utils.tqdm import (
     tqdm,
 )
 
-from specplan.core.errors import SpecplanError, summary
+from specplan.core.errors import HubError, SpecplanError, summary
 from specplan.core.gguf_types import type_in_file_name
 from specplan.core.progress import listener
 from specplan.models.gguf import gguf_config, model_files, projector_files
@@ -38,7 +38,7 @@ from specplan.models.gguf import gguf_config, model_files, projector_files
 Answer = TypeVar("Answer")
 
 # The bases of the hub's error are OSError and the error of whichever HTTP library this release of it uses.
-_FAILURES: tuple[type[Exception], ...] = (ValueError, *errors.HfHubHTTPError.__bases__)
+FAILURES: tuple[type[Exception], ...] = (ValueError, *errors.HfHubHTTPError.__bases__)
 _REQUEST_BYTES = 2**21
 """How much of a GGUF file each request fetches. A header with a large tokenizer takes about four."""
 _QUIET_S, _ANSWER_S, _TRANSFER_S = 2.0, 15.0, 120.0
@@ -60,8 +60,8 @@ def download_config(repository: str, revision: str | None, names: Sequence[str])
         require_hub(repository, revision)
         with _no_progress_bars():
             return _within(_TRANSFER_S, repository, lambda: _download(repository, revision, names))
-    except _FAILURES as error:
-        raise SpecplanError(_explain(repository, revision, error)) from None
+    except FAILURES as error:
+        raise HubError(_explain(repository, revision, error)) from None
 
 
 class _LateBar(tqdm):
@@ -116,9 +116,9 @@ def require_hub(repository: str, revision: str | None) -> None:
 
     try:
         _within(_ANSWER_S, repository, ask)
-    except _FAILURES as error:
+    except FAILURES as error:
         if _status(error) in _LIMITS:  # any other fault is for the real request to explain
-            raise SpecplanError(_explain(repository, revision, error)) from None
+            raise HubError(_explain(repository, revision, error)) from None
 
 
 def _within(limit_s: float, repository: str, work: Callable[[], Answer]) -> Answer:
@@ -135,7 +135,7 @@ def _within(limit_s: float, repository: str, work: Callable[[], Answer]) -> Answ
     if wait([answer], _QUIET_S).not_done:
         listener().note(f"Waiting for the hub to send {repository}, for up to {limit_s:g} s...")
     if wait([answer], limit_s - _QUIET_S).not_done:
-        raise SpecplanError(
+        raise HubError(
             f"The hub did not send {repository} within {limit_s:g} s. Check the network, any proxy and "
             "HF_ENDPOINT, or pass a local copy."
         )
@@ -162,13 +162,13 @@ def _read_header(repository: str, revision: str | None, tag: str) -> dict[str, A
             return gguf_config(chosen, open_part) | {
                 "gguf_projector_bytes": 0 if projector_files(names) else None
             }
-    except _FAILURES as error:
-        raise SpecplanError(_explain(repository, revision, error)) from None
+    except FAILURES as error:
+        raise HubError(_explain(repository, revision, error)) from None
     types = sorted(set(filter(None, map(type_in_file_name, model_files(names)))))
     remedy = (
         f"It has {', '.join(types)}." if types else "Pass a repository of GGUF files, or leave out the type."
     )
-    raise SpecplanError(f"The hub repository {repository} has no GGUF file of {tag}. {remedy}")
+    raise HubError(f"The hub repository {repository} has no GGUF file of {tag}. {remedy}")
 
 
 def _cached_gguf(repository: str, revision: str | None, tag: str) -> str | None:
@@ -214,7 +214,7 @@ def _download(repository: str, revision: str | None, names: Sequence[str]) -> Pa
                 with suppress(errors.RemoteEntryNotFoundError):
                     hf_hub_download(repository, "hf_quant_config.json", revision=revision)
             return path
-    raise SpecplanError(
+    raise HubError(
         f"The hub repository {repository} has no config.json or params.json. "
         f"Pass the model that it was made from, or add the type of a GGUF file: {repository}:Q4_K_M."
     )

@@ -84,6 +84,7 @@ class Entry(Record):
     """False for a drafter that was made for another model, or that the engine would refuse."""
     hypothetical: bool = False
     """The method needs layers that the model does not have."""
+    acceptance_guessed: bool = False
     training: Training | None
 
     @property
@@ -321,6 +322,7 @@ def _entry(
         fits=memory.fits,
         matches=setup.obstacle is None,
         hypothetical=bool(setup.drafter.hypothetical),
+        acceptance_guessed=bool(setup.expectation and setup.expectation.guessed),
         training=training.training(setup, training_tokens, float(saved_gpu_s)),
     )
 

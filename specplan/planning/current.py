@@ -14,14 +14,15 @@ from specplan.core.names import Origin
 from specplan.core.notes import Notes, Severity
 from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH
 from specplan.engines.readers.meter import CLEAR_FALL
-from specplan.models.catalogue.names import find_drafter
 from specplan.planning import caveats, explain
 from specplan.planning.recommendation import Current, Finding, Measured
 from specplan.setup.measured import running_length, with_running_drafter
 from specplan.setup.observed import runs_now
-from specplan.setup.resolve import deploy
+from specplan.setup.resolve import deploy, listed_id
 from specplan.setup.setup import Setup
+from specplan.setup.typical import reach_of
 from specplan.speculation.prediction import Prediction, predict
+from specplan.speculation.typical import USUAL_TRAINED_CONTEXT
 
 Found = tuple[float, str, str]
 """What it costs, as a log ratio of speeds, then the key and the text."""
@@ -32,7 +33,7 @@ _FAR_BELOW = 0.75
 _USUAL_FALLBACK = log(1.15)
 """Only ranks a fallback whose cost we cannot predict. Public reports put lost graphs near this."""
 _FULL_CACHE = 0.9
-_FAULT_NOTES = ("broken-setup", "low-acceptance")
+_FAULT_NOTES = ("broken-setup",)
 
 
 def measured(setup: Setup) -> Measured | None:
@@ -201,10 +202,11 @@ class _Server:
             )
 
     def _context(self) -> Iterator[Found]:
-        setup, draft = self.setup, self.setup.spec.draft
-        listed = find_drafter(self.now.draft) if self.now.draft else None
-        trained = (listed and listed.trained_context) or (draft and draft.max_positions)
-        if not trained or setup.context <= trained:
+        setup = self.setup
+        assert setup.drafter
+        reach = reach_of(setup.drafter.method, setup.target, setup.spec.draft, listed_id(setup))
+        trained = (reach and reach.trained) or USUAL_TRAINED_CONTEXT
+        if not (reach and reach.full_share) or setup.context <= trained:
             return
         usual = self._published(context=trained)
         yours = self.prediction.accept_length[self.index]
@@ -214,7 +216,8 @@ class _Server:
         yield (
             log(usual.speedup[-1] / self.speedup),
             "past-trained-context",
-            f"The context of {setup.context:,} tokens is past the {trained:,} that the drafter was trained "
+            f"The context of {setup.context:,} tokens is past the {trained:,} that "
+            f"{'the drafter was' if reach.trained else 'most heads are'} trained "
             f"on. A round gives {yours:.2f} tokens, and {usual.accept_length[-1]:.2f} is usual within it. "
             "Use a drafter that was trained on long text, or the model's own MTP layers.",
         )

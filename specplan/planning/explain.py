@@ -154,6 +154,8 @@ def acceptance(expectation: Expectation, length: int) -> Acceptance:
         per_position=survival.tolist(),
         drafting_share=expectation.curve.drafting_share,
         drafting_share_known=expectation.drafting_share_known,
+        guessed=expectation.guessed,
+        looks_broken=expectation.looks_broken,
     )
 
 

@@ -56,9 +56,10 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
     errors, exchange_s = setup.server.errors, one.verify.part_s(Part.COMMUNICATION)
     return {
         **dict.fromkeys(
-            ("typical-acceptance", "compared-acceptance", "acceptance-past-limit", "acceptance-depth"),
+            ("typical-acceptance", "compared-acceptance", "acceptance-depth"),
             acceptance,
         ),
+        "acceptance-context": 0.95 * acceptance,
         "tree-acceptance": acceptance / 2,
         "drafter-choice": 0.9 * acceptance if setup.drafter else 2 * _DOUBLED,
         "method": acceptance / 2,

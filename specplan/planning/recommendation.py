@@ -115,6 +115,10 @@ class Acceptance(Record):
     drafting_share: float = 1.0
     """The share of steps that have a draft. The other figures describe only those steps."""
     drafting_share_known: bool = True
+    guessed: bool = False
+    """It is typical of published results: the user gave none."""
+    looks_broken: bool = False
+    """It shows a fault in the drafter's setup, which a warning names."""
 
 
 class MethodGain(Record):

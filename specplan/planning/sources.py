@@ -8,10 +8,9 @@ from specplan.core import units
 from specplan.core.names import Origin
 from specplan.cost.graphs import GraphMode
 from specplan.engines.table import get_engine
-from specplan.models.architecture import generation_of
 from specplan.planning.ceiling import attention_tile
 from specplan.setup.setup import Setup
-from specplan.speculation.typical import STAND_INS, TYPICAL
+from specplan.speculation.typical import STAND_INS
 
 NAMES = Path(__file__).with_name("source_names.json")
 
@@ -26,6 +25,7 @@ def sources(setup: Setup) -> dict[str, str]:
     texts = {
         "GPU rates": _rates(setup),
         "Overheads": _overheads(setup),
+        "Drafter": _drafter(setup),
         "Acceptance": _acceptance(setup),
         "Tile": _tile(setup),
         "Memory": _memory(setup),
@@ -68,17 +68,27 @@ def _overheads(setup: Setup) -> str:
 
 
 def _acceptance(setup: Setup) -> str | None:
-    expectation, drafter, target = setup.expectation, setup.drafter, setup.target
+    expectation, drafter = setup.expectation, setup.drafter
     if expectation is None or drafter is None:
         return None
-    if not setup.notes.has("typical-acceptance"):
+    if not expectation.guessed:
         return f"From {expectation.source}."
-    method, family = (
-        STAND_INS.get(drafter.method, drafter.method),
-        generation_of(target.variant_of or target.model_type),
-    )
-    names = _names()["acceptance"][f"{method} {family}" if (method, family) in TYPICAL.by_family else method]
+    names = _names()["acceptance"][STAND_INS.get(drafter.method, drafter.method)]
     return f"It is {expectation.source}, fitted to figures from: {', '.join(names)}."
+
+
+def _drafter(setup: Setup) -> str | None:
+    if not setup.scenario.draft:
+        return None
+    from specplan.models.catalogue.names import find_drafter
+
+    if (listed := find_drafter(setup.scenario.draft)) is None:
+        return None
+    credit = f" from {'its card' if listed.credit == 'card' else listed.credit}" if listed.credit else ""
+    figures = (
+        f" Published accept lengths: {', '.join(map(str, listed.published))}." if listed.published else ""
+    )
+    return f"The catalogue has {listed.id}{credit}.{figures}"
 
 
 def _tile(setup: Setup) -> str | None:

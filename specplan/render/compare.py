@@ -4,7 +4,18 @@ from specplan.core import units
 from specplan.planning.compare import Comparison, Entry
 from specplan.render.detail import Detail, ending, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_engine_settings
-from specplan.render.phrases import drafter_name, gain_text, host_text, lead_text, load_text, rate_text, scope
+from specplan.render.phrases import (
+    MEASURE,
+    drafter_name,
+    gain_text,
+    guess_text,
+    host_text,
+    lead_text,
+    load_text,
+    may_lose,
+    rate_text,
+    scope,
+)
 from specplan.render.terminal import Page, gpus, rounded
 from specplan.render.working import show_working
 
@@ -72,15 +83,21 @@ def _headline(result: Comparison) -> str:
         f"Fastest: {name} at length {best.draft_length}, "
         f"{gain_text(best.speedup, best.speedup_range, result.with_prefill, best.chat_speedup)}"
         f"{'. Plain decoding is faster' if best.speedup < 1 else ''}"
+        f"{may_lose(best.acceptance_guessed, best.speedup, best.speedup_range)}"
     )
 
 
 def _why_first(result: Comparison) -> str:
     best, *rest = result.entries
     rivals = [one for one in rest if one.gpu == best.gpu and one.runs and one.draft_length]
-    if not (best.runs and best.draft_length and rivals):
+    if not (best.runs and best.draft_length and best.speedup and best.accept_length):
         return ""
-    return lead_text(best, rivals[0], rivals[0].draft or rivals[0].method).lstrip()
+    text = lead_text(best, rivals[0], rivals[0].draft or rivals[0].method) if rivals else ""
+    if best.acceptance_guessed:
+        text += f" {guess_text(best.draft_length, best.accept_length, best.break_even_accept_length)}"
+    if may_lose(best.acceptance_guessed, best.speedup, best.speedup_range):
+        text += f" {MEASURE}"
+    return text.lstrip()
 
 
 def _cards(result: Comparison, entry: Entry) -> str:

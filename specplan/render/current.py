@@ -9,10 +9,11 @@ _WORTH_A_CHANGE = 1.01
 
 
 def lead(result: Recommendation) -> str | None:
-    """None unless the server already speculates."""
+    """None unless the server already speculates, or its acceptance shows a fault."""
     now, batch, rate = result.current, result.scenario.batch, result.scenario.requests_per_s
     if now is None or now.best_draft_length is None or result.obstacle:
-        return None
+        broken = result.acceptance and result.acceptance.looks_broken
+        return "The drafter's setup looks broken: mend that first. As it runs now:" if broken else None
     load = "with one request" if batch == 1 else f"at your {batch:,} requests"
     load = f"at {rate:g} requests/s" if rate else load
     if now.speedup is None:

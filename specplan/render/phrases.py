@@ -7,6 +7,7 @@ from specplan.core.traffic import Lengths, Traffic
 from specplan.planning.recommendation import Acceptance, Interval, Working
 from specplan.render.detail import ending
 from specplan.render.terminal import counted, rounded
+from specplan.speculation.prediction import TIE
 
 
 def scope(whole_requests: bool) -> str:
@@ -30,6 +31,18 @@ def load_text(batch: int, requests_per_s: float | None) -> str:
 
 def prompt_text(tokens: int, cached_share: float | None) -> str:
     return f"{tokens:,} tokens in" + (f" ({cached_share:.0%} cached)" if cached_share else "")
+
+
+def may_lose(guessed: bool, speedup: float, interval: Interval | None) -> str:
+    """For a headline whose gain rests on a guess at the acceptance."""
+    return ". It may lose: measure first" if guessed and interval and interval[0] < 1 <= speedup else ""
+
+
+def guess_text(length: int, guess: float, needed: float) -> str:
+    return f"Acceptance is a guess: {guess:.2f} tokens a round at length {length}. {needed:.2f} breaks even."
+
+
+MEASURE = "Next, measure it with `specplan acceptance` or on a server, and give --acceptance-from."
 
 
 def host_text(working: Working | None) -> str:
@@ -93,6 +106,8 @@ def lead_text(first: _Ranked, second: _Ranked, name: str) -> str:
     if not (first.accept_length and first.decode_speedup and second.accept_length and second.decode_speedup):
         return ""
     steps, others = first.accept_length / first.decode_speedup, second.accept_length / second.decode_speedup
+    if abs(first.decode_speedup / second.decode_speedup - 1) < TIE:
+        return f" It ties with {name}."
     why = "more of its tokens are accepted" if first.accept_length > second.accept_length else "it costs less"
     return (
         f" It leads because {why}: {first.accept_length:.2f} tokens a round in {steps:.2f} plain steps, "

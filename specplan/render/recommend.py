@@ -11,13 +11,16 @@ from specplan.render.current import lead, show_findings, show_measured
 from specplan.render.detail import FULL, Detail, bar, print_page, show_assumptions, show_table, show_warnings
 from specplan.render.engine import ADD_ENGINE, show_bench_step, show_engine_settings, show_launch_step
 from specplan.render.phrases import (
+    MEASURE,
     acceptance_text,
     drafter_name,
     gain_text,
+    guess_text,
     host_text,
     lead_text,
     load_text,
     marked,
+    may_lose,
     prompt_text,
     rate_text,
     scope,
@@ -38,7 +41,7 @@ def print_recommendation(result: Recommendation, explain: bool = True) -> None:
             page.text(line, "bold")
         page.text(subject(result))
         if result.speedup and not result.failure:
-            page.text(_meaning(result))
+            page.text(f"{_meaning(result)} {guess_sentences(result)}".rstrip())
         show_measured(page, result, detail)
         if result.scenario.requests_per_s and not result.failure:
             show_latencies(page, result)
@@ -79,6 +82,7 @@ def headline(result: Recommendation) -> str:
     if (accepted := result.acceptance) and not accepted.drafting_share_known:
         gain += f", if {accepted.drafting_share:.0%} of steps have a draft"
     verdict = ". Do not speculate at this length" if result.speedup < 1 else ""
+    verdict += may_lose(bool(accepted and accepted.guessed), result.speedup, result.speedup_range)
     return marked(f"{what}: {gain}{verdict}", result.hypothetical)
 
 
@@ -173,6 +177,17 @@ def _meaning(result: Recommendation) -> str:
     if result.break_even_batch:
         text += f" It loses from batch {result.break_even_batch:,}."
     return text if result.scenario.draft_length is None else f"{text} {result.reason}"
+
+
+def guess_sentences(result: Recommendation) -> str:
+    """The break-even of a guessed acceptance, and the next step if its range holds a gain and a loss."""
+    drafts = [one for one in result.candidates if one.draft_length and one.speedup_range]
+    if not (result.acceptance and result.acceptance.guessed and drafts):
+        return ""
+    one = result.chosen if result.draft_length else drafts[0]
+    low, high = one.speedup_range or (1, 1)
+    text = guess_text(one.draft_length, one.accept_length or 1, one.break_even_accept_length)
+    return f"{text} {MEASURE}" if low < 1 < high else text
 
 
 def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
@@ -276,6 +291,8 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
         f"Add --method {gain.method}{given}: {counted(gain.draft_length, 'token')} from {drafter}. It gives "
         f"about {gain_text(gain.speedup or 1, None, whole, gain.chat_speedup)}{more}."
     )
+    if may_lose(True, gain.speedup or 1, gain.speedup_range):
+        text += " It may lose, so measure its acceptance first."
     if fastest is not gain:
         text += f" {fastest.method} is faster still, but few models have such a drafter."
     elif gaining[1:] and not any(one.assumed for one in gains):

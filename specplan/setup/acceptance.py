@@ -8,11 +8,12 @@ import numpy as np
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
-from specplan.core.names import Origin, Task, Workload
+from specplan.core.names import Origin
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.engines.table import get_engine
-from specplan.models.architecture import Architecture, generation_of
+from specplan.models.architecture import Architecture
+from specplan.setup.typical import context_text, guess, reach_of, typical_for
 from specplan.speculation.acceptance import (
     Expectation,
     Spread,
@@ -24,9 +25,13 @@ from specplan.speculation.acceptance import (
     through_positions,
 )
 from specplan.speculation.tree import best_tree
-from specplan.speculation.typical import STAND_INS, TYPICAL, Typical
+from specplan.speculation.typical import Typical
 
 _SUSPECT_ACCEPT_LENGTH = 1.2
+_FAR_BELOW = 3
+"""The power of the typical range's low end below which no published drafter lies."""
+_DEAD_POSITION = 0.1
+_SURE_COUNT = 5
 _SUSPECT_SHARE = 0.95
 _NEARLY_EVERY_STEP = 0.8
 """A log's count of steps includes the prefills, so it gives even a constant drafter a share below 1."""
@@ -46,6 +51,7 @@ def expect(
     *,
     target: Architecture | None = None,
     draft: Architecture | None = None,
+    listed: str | None = None,
     context: int = 0,
 ) -> Expectation | None:
     """None when nothing was given and nothing is published."""
@@ -56,35 +62,22 @@ def expect(
             "`specplan acceptance` measures this.",
         )
     measured = _given(scenario) or measured
+    if measured and not _is_real(measured := _of_method(measured, method, notes), notes):
+        measured = None
     if scenario.task and (measured or scenario.alpha is not None):
         notes.warn("unused-setting", "task selects a typical acceptance, so it does nothing beside your own.")
     if scenario.alpha is not None:
         return Expectation(
             SurvivalCurve(scenario.alpha), Origin.ASSUMED, f"alpha = {scenario.alpha:g}, as given"
         )
-    model_type = (target.variant_of or target.model_type) if target else None
-    family = generation_of(model_type)
-    typical = TYPICAL.lookup(STAND_INS.get(method, method), scenario.task or Task.CHAT, family)
+    typical = typical_for(scenario, method, target, draft, listed, context)
+    past_training = context_text(reach_of(method, target, draft, listed), context)
     if measured:
-        return _from_measurement(scenario, method, _of_method(measured, method, notes), typical, notes)
-    if typical is None:
-        return None
-    if draft and draft.max_positions and context > draft.max_positions:
-        return _past_position_limit(typical, draft.max_positions, context, notes)
-    own_family = (STAND_INS.get(method, method), family) in TYPICAL.by_family
-    return _typical(scenario, method, typical, model_type if own_family else None, notes)
-
-
-def typical_for(
-    scenario: Scenario,
-    method: Method,
-    target: Architecture | None,
-    draft: Architecture | None,
-    listed: str | None,
-    context: int,
-) -> Typical | None:
-    family = generation_of((target.variant_of or target.model_type) if target else None)
-    return TYPICAL.lookup(STAND_INS.get(method, method), scenario.task or Task.CHAT, family)
+        found = _from_measurement(scenario, method, measured, typical, past_training, notes)
+        return replace(found, looks_broken=notes.has("broken-setup"))
+    if typical and past_training:
+        notes.assume("acceptance-context", past_training)
+    return guess(scenario, method, typical, target, listed, notes) if typical else None
 
 
 def _given(scenario: Scenario) -> MeasuredAcceptance | None:
@@ -102,48 +95,45 @@ def _given(scenario: Scenario) -> MeasuredAcceptance | None:
     return given.model_copy(update={"drafting_share_known": False})
 
 
-def _typical(
-    scenario: Scenario, method: Method, typical: Typical, model_type: str | None, notes: Notes
-) -> Expectation:
-    """`model_type` is given where the figures are those of the target's own family."""
-    low, curve, high = (
-        SurvivalCurve(first, typical.fade) for first in (typical.low, typical.median, typical.high)
-    )
-    kind = "typical"
-    if scenario.workload is Workload.AGENT and method.traits.copies_text:
-        curve, kind = high, "the top tenth"  # agents repeat their context: file names, edits, tool calls
-    if scenario.workload is Workload.IMAGE:
+def _is_real(measured: MeasuredAcceptance, notes: Notes) -> bool:
+    if measured.on_random_tokens:
+        figure = f" of {measured.accept_length:.2f}" if measured.accept_length else ""
         notes.warn(
-            "image-acceptance",
-            "Published acceptance is for text. Image tokens are far less predictable: give --alpha.",
+            "random-tokens",
+            f"The accept length{figure} was measured on random tokens, so it is not used. It says nothing of "
+            "real text: measure on your own prompts, and keep only that run in the file.",
         )
-    results = f"published {STAND_INS.get(method, method)} results"
-    if model_type:
-        results += f" for {model_type} models"
-    if method in STAND_INS:
-        results += f", as none are published for {method}"
-    sources = "1 source" if typical.sources == 1 else f"{typical.sources} sources"
-    task = scenario.task or Task.CHAT
-    notes.assume(
-        "typical-acceptance",
-        f"Acceptance is {kind} of {results} ({sources}), on {task} (--task). Yours may differ widely: give "
-        "--accept-length, --alpha or --acceptance-from.",
-    )
-    return Expectation(curve, Origin.ASSUMED, f"{kind} of {results} on {task}", spread=(low, high))
+    return not measured.on_random_tokens
 
 
-def _past_position_limit(typical: Typical, limit: int, context: int, notes: Notes) -> Expectation:
-    """A drafter fails on distances that it never saw, so its chance falls with the share that it knows."""
-    notes.assume(
-        "acceptance-past-limit",
-        f"Typical acceptance does not apply past the drafter's {limit:,} positions. We scale it by the share "
-        "of the context within them, and the range goes down to nothing accepted. Measure it at this "
-        "context, and give --acceptance-from.",
+def _setup_fault(
+    curve: SurvivalCurve, depth: float, rounds: int | None, typical: Typical | None
+) -> str | None:
+    """The sign, if there is one, that a trained drafter is not running as it was trained to."""
+    first, second = curve.survival(2)
+    accept_length = curve.accept_lengths(math.ceil(depth))[-1]
+    counted = first**3 * (rounds or math.inf) > _SURE_COUNT  # even a weak drafter gets so many second tokens
+    if depth >= 2 and len(curve.measured) >= 2 and counted and second < _DEAD_POSITION * first**2:
+        return f"{first:.0%} of first tokens are accepted, and {'almost ' * bool(second)}none after them"
+    if accept_length < _SUSPECT_ACCEPT_LENGTH:
+        return f"An accept length of {accept_length:.2f} is near 1"
+    if typical and first < typical.low**_FAR_BELOW:
+        return f"Only {first:.0%} of first tokens are accepted, where {typical.median:.0%} is typical"
+    return None
+
+
+def _note_fault(
+    sign: str, typical: Typical | None, depth: float, past_training: str | None, notes: Notes
+) -> None:
+    cause = (
+        "Check that it was trained for this target, the chat template, and that the engine loads it whole."
     )
-    usual = SurvivalCurve(typical.median, typical.fade)
-    curve = replace(usual, first=typical.median * limit / context)
-    source = "a guess, past the drafter's position limit"
-    return Expectation(curve, Origin.ASSUMED, source, spread=(replace(usual, first=0), usual))
+    if past_training:
+        cause = f"{past_training} If it fails on short prompts too, {cause[0].lower()}{cause[1:]}"
+    elif typical:
+        usual = SurvivalCurve(typical.median, typical.fade).accept_lengths(math.ceil(depth))[-1]
+        cause += f" A working one gives about {usual:.1f} tokens a round here."
+    notes.warn("broken-setup", f"{sign}: that points to a setup fault, not a weak drafter. {cause}")
 
 
 def _of_method(measured: MeasuredAcceptance, method: Method, notes: Notes) -> MeasuredAcceptance:
@@ -168,7 +158,12 @@ def _logged_method(measured: MeasuredAcceptance) -> Method | None:
 
 
 def _from_measurement(
-    scenario: Scenario, method: Method, measured: MeasuredAcceptance, typical: Typical | None, notes: Notes
+    scenario: Scenario,
+    method: Method,
+    measured: MeasuredAcceptance,
+    typical: Typical | None,
+    past_training: str | None,
+    notes: Notes,
 ) -> Expectation:
     if measured.rounds_assumed and not method.traits.always_drafts:
         raise SpecplanError(
@@ -185,13 +180,8 @@ def _from_measurement(
         )
     fade = typical.fade if typical else 1.0
     curve, depth, accept_length = _measured_curve(scenario, measured, fade, notes)
-    if accept_length < _SUSPECT_ACCEPT_LENGTH and not method.traits.copies_text:
-        notes.warn(
-            "low-acceptance",
-            f"An accept length of {accept_length:.2f} is near 1, which is more likely a setup fault than a "
-            "weak drafter: check that it was trained for this target, the chat template, and its position "
-            "limit.",
-        )
+    if not method.traits.copies_text and (sign := _setup_fault(curve, depth, measured.rounds, typical)):
+        _note_fault(sign, typical, depth, past_training, notes)
     share = measured.drafting_share
     if method.traits.always_drafts and measured.gated_length:
         return _from_gated(measured, measured.gated_length, curve, accept_length, notes)

@@ -140,14 +140,14 @@ def _with_real_mtp(target: Architecture, scenario: Scenario, notes: Notes) -> Ar
     listed = [identity.target] if identity.target else identity.same_shape
     if not target.mtp_layers:
         wants_mtp = not scenario.draft and (method is None or method.traits.part_of_target)
-        if listed and all(one.has_mtp for one in listed) and wants_mtp:
+        if listed and all(one.holds == "mtp" for one in listed) and wants_mtp:
             notes.warn(
                 "mtp-dropped",
                 f"This GGUF was made without the MTP layer of {listed[0].id}. To draft with MTP, download "
                 "one that kept it: look for MTP in its name.",
             )
         return target
-    if not listed or not all(one.lacks_mtp for one in listed):
+    if not listed or not all(one.holds == "nothing" for one in listed):
         return target
     notes.assume("mtp", f"The config counts MTP layers, but {listed[0].id} was published without them.")
     return replace(target, mtp_layers=0)

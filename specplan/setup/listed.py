@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from specplan.core.errors import SpecplanError
+from specplan.core.errors import HubError
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.notes import Notes
@@ -13,7 +13,6 @@ from specplan.models.catalogue.names import find_drafter
 from specplan.models.catalogue.table import ListedDrafter
 from specplan.models.drafters import head_spec
 from specplan.models.reader import read_config, read_model
-from specplan.models.sources import hub_reference
 from specplan.speculation.drafter import DrafterInputs
 from specplan.speculation.methods.table import METHODS
 
@@ -39,9 +38,9 @@ def read_draft(
     """The drafter's own config or, for a listed id that the hub does not send, the catalogue's shape."""
     try:
         return read_model(location, engine)
-    except SpecplanError as error:
+    except HubError as error:
         listed = find_drafter(location)
-        if not (listed and listed.id.lower() == location.lower() and hub_reference(location)):
+        if not (listed and listed.id.lower() == location.lower()):
             raise
         notes.assume("drafter-shape", f"The drafter's shape is from specplan's catalogue. {error}")
         return listed_architecture(listed, target)

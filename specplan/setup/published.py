@@ -12,10 +12,10 @@ from specplan.engines.limits import has_method
 from specplan.engines.table import get_engine, inner_engine
 from specplan.models.catalogue.names import Identity, find_drafter, identify
 from specplan.models.catalogue.table import ListedDrafter, ListedTarget, drafters, drafters_for
-from specplan.setup.acceptance import typical_for
 from specplan.setup.drafter import apps_first, own_method, usual_methods
 from specplan.setup.inputs import Inputs
 from specplan.setup.listed import listed_architecture, shape_note
+from specplan.setup.typical import typical_for
 from specplan.setup.workloads import read_load
 from specplan.speculation.acceptance import SurvivalCurve
 from specplan.speculation.typical import STAND_INS
@@ -224,4 +224,15 @@ def note_assumed(inputs: Inputs, method: Method | None, notes: Notes) -> None:
             "drafter-choice",
             f"The drafter is assumed. {', '.join(ids)} {'have' if ids[1:] else 'has'} this shape, but a head "
             "suits only its own model: if yours is one, give that id as --model or as its _name_or_path.",
+        )
+
+
+def note_other_target(inputs: Inputs, location: str, notes: Notes) -> None:
+    """Models of one shape each have their own heads, which no config tells apart."""
+    target, head = identity_of(inputs).target, find_drafter(location)
+    if target and head and target.name not in head.targets:
+        notes.warn(
+            "drafter-mismatch",
+            f"{head.id} was trained for {head.targets[0]}, not for {target.name}, so it may accept far less "
+            "than is typical. Leave out --draft to see this model's own.",
         )

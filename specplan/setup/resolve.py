@@ -211,6 +211,10 @@ def _expectation(setup: Setup, notes: Notes) -> Expectation | None:
             "training such layers could give.",
         )
     notes.assume("drafter-shape", *drafter.assumptions)
+    if setup.inputs.published and spec.scenario.draft and drafter.method.traits.weights == "head":
+        from specplan.setup.published import note_other_target
+
+        note_other_target(setup.inputs, spec.scenario.draft, notes)
     measured = setup.inputs.acceptance
     return expect(
         spec.scenario,
@@ -219,8 +223,23 @@ def _expectation(setup: Setup, notes: Notes) -> Expectation | None:
         notes,
         target=spec.target,
         draft=spec.draft,
+        listed=listed_id(setup),
         context=spec.context,
     )
+
+
+def listed_id(setup: Setup) -> str | None:
+    """The catalogue's id for the setup's drafter or, for layers in the target's checkpoint, the target's."""
+    scenario, drafter = setup.scenario, setup.drafter
+    if not (drafter and drafter.method.traits.weights == "head") or setup.assumes_drafter:
+        return None
+    from specplan.models.catalogue.names import find_drafter, identify
+
+    if drafter.bundled:
+        target = identify(setup.inputs.target, scenario.model).target if setup.inputs.published else None
+        return target.id if target else None
+    found = find_drafter(scenario.draft) if scenario.draft else None
+    return found.id if found and found.method is drafter.method else None
 
 
 def _note_limits(setup: Setup, notes: Notes) -> None:

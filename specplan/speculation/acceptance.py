@@ -74,6 +74,9 @@ class Expectation:
     spread: Spread | None = None
     """The 10th and 90th percentile, for a typical acceptance or a measurement that leaves doubt."""
     drafting_share_known: bool = True
+    guessed: bool = False
+    """It is typical of published results, and nothing that the user measured or gave."""
+    looks_broken: bool = False
 
 
 def solve_first(

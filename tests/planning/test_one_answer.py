@@ -43,8 +43,8 @@ def test_plain_decoding_keeps_the_layouts_that_the_method_cannot_use(data):
 
 def test_following_a_bare_plans_advice_gives_what_it_promised(qwen):
     load = qwen | {"prompt_tokens": "8k", "output_tokens": 128, "batch": 16}
-    promised = {one.method: one for one in recommend(**load).methods}["eagle3"]
-    plan = recommend(**load, method="eagle3")
+    promised = {one.method: one for one in recommend(**load).methods}["draft-model"]
+    plan = recommend(**load, method="draft-model")
     assert promised.speedup == plan.speedup == plan.end_to_end.speedup < 1.2 < 1.5 < plan.decode_speedup
     assert compare(**load).entries[0].speedup < 1.3
 
@@ -150,7 +150,7 @@ def test_compare_takes_the_methods_of_the_engine_that_a_type_implies(llama):
 
 
 def test_a_latency_goal_in_a_check_is_judged_on_chat(qwen, tmp_path):
-    server = qwen | {"model": str(qwen["model"]), "method": "eagle3", "batch": 64}
+    server = qwen | {"model": str(qwen["model"]), "method": "ngram", "batch": 64}
     (tmp_path / "specplan.yaml").write_text(json.dumps(server | {"checks": {"max_time_per_token_ms": 25}}))
     (finding,) = specplan.check(tmp_path).findings
     assert finding.value == pytest.approx(

@@ -256,7 +256,7 @@ def test_stored_plans_still_render(path):
 
 def test_each_typical_acceptance_names_as_many_sources_as_were_fitted():
     names = json.loads(NAMES.read_text())["acceptance"]
-    fitted = TYPICAL.by_method | {" ".join(key): typical for key, typical in TYPICAL.by_family.items()}
+    fitted = TYPICAL.by_method
     assert {key: len(found) for key, found in names.items()} == {
         key: one.sources for key, one in fitted.items()
     }

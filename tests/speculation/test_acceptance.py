@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.fit_acceptance import held_out_weights, leave_sources_out, read_series, shipped_tables
+from benchmarks.acceptance_accuracy import held_out_weights, leave_sources_out
+from benchmarks.acceptance_data import read_series
+from benchmarks.fit_acceptance import shipped_tables, short_series
 from specplan.core.methods import Method
 from specplan.speculation.acceptance import (
     SurvivalCurve,
@@ -64,8 +66,8 @@ def test_the_typical_table_is_the_fit_to_the_published_figures(data):
 
 
 def test_the_typical_range_holds_sources_that_were_left_out(data):
-    results = leave_sources_out(read_series(data))
-    assert len({result.series.source for result in results}) > 30
+    results = leave_sources_out(data, short_series(read_series(data)))
+    assert len({result.series.of.source for result in results}) > 30
     assert 0.7 <= held_out_weights(results) @ [result.inside for result in results] <= 0.9
 
 

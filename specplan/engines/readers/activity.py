@@ -11,10 +11,11 @@ from specplan.core.activity import Activity, merged
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
 from specplan.core.syntax import parse_value, without_colour
-from specplan.engines.readers.documents import OWN_REPORT, Documents
+from specplan.engines.readers.documents import OWN_REPORT, RANDOM_DATASETS, Documents
 from specplan.engines.readers.meter import Meter
 from specplan.engines.readers.metered import with_metrics
 from specplan.engines.readers.prometheus import Scrape, query_samples
+from specplan.engines.readers.rate_tables import FIRST_COLUMN, RateTable
 from specplan.engines.readers.sources import (
     ask_json,
     first_line,
@@ -28,6 +29,7 @@ from specplan.engines.readers.table import ALL_FORMATS, ENGINE_FORMATS, OBJECT_R
 from specplan.engines.table import get_engine
 
 _FORCED = re.compile("|".join(one.forced for one in ALL_FORMATS if one.forced))
+_RANDOM_PROMPTS = re.compile(rf"dataset[-_]name\W{{1,4}}(?:{RANDOM_DATASETS})|\bdataset=random")
 _CONVERSATION = re.compile(
     r"Received request|Generated response|Request \S+ details|(?:Receive|Finish).{0,8}: obj="
     r"|request: +[{\[]|response: +[{\[]"
@@ -113,7 +115,8 @@ class _Readers:
         }
         self.printed = Documents(place, OBJECT_READERS)
         """Of the JSON objects that a log or a terminal's transcript prints over several lines."""
-        self._forced = False
+        self.table = RateTable()
+        self._forced = self._random = False
 
     def activity(self) -> Activity:
         """Of the engine that the most lines are from. A file may hold both its log and its metrics."""
@@ -139,6 +142,7 @@ class _Readers:
             partial(metrics_acceptance, self.scrape),
             *(log.acceptance for log in self.logs),
             self.printed.acceptance,
+            self.table.acceptance,
         ]
         # In broken JSON only the objects that sit on one line were parsed, so their total would mislead.
         for find in candidates if not_json else [self.documents.acceptance, *candidates]:
@@ -154,11 +158,13 @@ class _Readers:
         return None
 
     def _with_warnings(self, found: MeasuredAcceptance) -> MeasuredAcceptance:
-        if not self._forced:
-            return found
         forced = "The server was set to simulate an acceptance, so its figures say nothing about the drafter."
-        others = [self._with_warnings(one) for one in found.others]
-        return found.model_copy(update={"warnings": [forced, *found.warnings], "others": others})
+        changes = {
+            "warnings": [forced] * self._forced + found.warnings,
+            "on_random_tokens": self._random or self.documents.saw_random or self.printed.saw_random,
+            "others": [self._with_warnings(one) for one in found.others],
+        }
+        return found.model_copy(update=changes)
 
     def read_json(self, value: Any) -> None:
         self.documents.read(value)
@@ -167,7 +173,7 @@ class _Readers:
 
     def read_lines(self, lines: Iterable[str]) -> None:
         """One test for keywords skips nearly all the lines of a large log."""
-        words = {"schema_v"}  # it is in specplan's own reports
+        words = {"dataset", "schema_v"}  # the last is in specplan's own reports
         words.update(*(one.keywords for one in ALL_FORMATS), *(log.keywords for log in self.logs))
         words.update(*(watcher.keywords for watcher in self.watchers.values()))
         keywords = [word for word in words if not _has_any(word, words - {word})]
@@ -175,6 +181,8 @@ class _Readers:
         for raw in lines:
             if printed or raw.endswith("{"):
                 printed = self._read_printed(printed, raw)
+            if self.table.is_open or FIRST_COLUMN in raw:
+                self.table.read(without_colour(raw))
             if " HTTP/1." in raw and len(raw) < _LONGEST_ACCESS_LINE:  # most of a busy server's lines
                 for watcher in self.watchers.values():
                     watcher.read_access(raw)
@@ -202,6 +210,7 @@ class _Readers:
                     one[max(one.rfind("'meta_info'"), 0) :] if "'meta_info'" in one else one[: quotes.start()]
                 )
             self._forced = self._forced or bool(_FORCED.search(one))
+            self._random = self._random or bool(_RANDOM_PROMPTS.search(one))
             for log in self.logs:
                 if _has_any(one, log.keywords):
                     log.read(one)

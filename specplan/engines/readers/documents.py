@@ -1,6 +1,7 @@
 """Acceptance in JSON: benchmark results, the engines' own responses, and specplan's reports."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from specplan.engines.readers.runs import Runs
 from specplan.engines.readers.tally import Tally
 
 OWN_REPORT = "specplan report"
+RANDOM_DATASETS = "random|prefix_repetition|generated-shared-prefix"
+"""How the names begin of the benchmarks' data sets whose prompts are random tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,7 @@ class Documents:
         """By the kind of object, as messages name it."""
         self.histogram: list[float] = []
         """Rounds by the number of tokens accepted, from responses that do not give their draft length."""
+        self.saw_random = False
         self._place, self._readers = place, readers
         self._report: MeasuredAcceptance | None = None
 
@@ -119,6 +123,7 @@ class Documents:
             self._report = self._from_report(values)
             return True
         item = JsonObject(values, self._place)
+        self.saw_random = self.saw_random or bool(re.match(RANDOM_DATASETS, str(values.get("dataset_name"))))
         return any(read(item, self) for read in self._readers)
 
     def _from_report(self, report: Mapping[str, Any]) -> MeasuredAcceptance:

@@ -106,6 +106,9 @@ def _read_object(item: JsonObject, pool: Documents) -> bool:
     if item.number("spec_accept_length") or item.number("spec_verify_ct"):
         _add_request(pool.runs["SGLang responses"].averages(), item.number)
         return True
+    if "steps" in values and isinstance(values.get("metrics"), list):
+        _read_specforge(item, pool)
+        return True
     length = next((item.number(key) for key in _RESULT_KEYS if values.get(key) not in (None, -1)), 0)
     if length:
         server = item.child("server_info").values or values
@@ -116,6 +119,18 @@ def _read_object(item: JsonObject, pool: Documents) -> bool:
         )
         _set_result(runs, shape, length)
     return bool(length)
+
+
+def _read_specforge(item: JsonObject, pool: Documents) -> None:
+    """One benchmark at one setting. That of 0 steps is its baseline."""
+    shape = DraftShape(int(item.number("steps")), int(item.number("num_draft_tokens")))
+    runs = pool.runs["SpecForge result"]
+    for result in item.values["metrics"] if shape.draft_length else ():
+        if isinstance(result, dict) and (length := JsonObject(result, item.place).number("accept_length")):
+            averages = runs.averages(shape)
+            if any(abs(earlier / length - 1) > _SAME_SERVER for earlier, _ in averages.means):
+                runs.warnings = ["Unlike benchmarks are pooled. Keep only those that are like your prompts."]
+            averages.add(length)
 
 
 def _read_response(item: JsonObject, pool: Documents) -> None:

@@ -63,9 +63,8 @@ class ListedTarget:
     families: tuple[str, ...]
     """Its model types, as `generation_of` spells them."""
     sizes: dict[str, int]
-    has_mtp: bool
-    lacks_mtp: bool
-    """Its config counts MTP layers, but its checkpoint has no weights for them."""
+    holds: str
+    """The method of the drafter in its own checkpoint. `nothing` if its config counts one in vain."""
     published: tuple[Published, ...]
     """Of the drafter in its own checkpoint."""
 
@@ -99,8 +98,7 @@ def targets() -> tuple[ListedTarget, ...]:
             row["id"],
             tuple(row["types"].split()),
             _sizes(row, _TARGET_SIZES),
-            row["holds"] == "mtp",
-            row["holds"] == "nothing",
+            row["holds"],
             _published(row["accepts"]),
         )
         for row in read_table(TARGETS)

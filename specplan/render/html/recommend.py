@@ -7,6 +7,7 @@ from specplan.render.current import lead, show_findings, show_measured
 from specplan.render.html import lengths
 from specplan.render.html.page import HtmlPage, Tone
 from specplan.render.html.roofline import roofline_chart
+from specplan.render.phrases import may_lose
 from specplan.render.terminal import rounded
 
 
@@ -21,6 +22,8 @@ def draw(result: Recommendation) -> HtmlPage:
         page.figures(*_figures(result))
         if result.scenario.requests_per_s:
             words.show_latencies(page, result)
+        if guess := words.guess_sentences(result):
+            page.text(guess)
         # A plan of version 1 may lack the speedups of its other lengths.
         known = (
             result.speedup
@@ -47,6 +50,8 @@ def _tone(result: Recommendation) -> Tone:
         return "unsure"
     if result.speedup is None:
         return "neutral"
+    if may_lose(bool(result.acceptance and result.acceptance.guessed), result.speedup, result.speedup_range):
+        return "unsure"
     return "good" if result.speedup > 1 else "bad"
 
 
