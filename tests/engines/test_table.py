@@ -22,9 +22,7 @@ def test_an_engine_writes_settings_for_all_that_it_claims(name):
                 target="my/model", method=method, ranges=(DraftRange(1, 1, 1),), kv_dtype=kv_dtype
             )
             settings = export(name, plan)
-            assert (
-                "my/model" in (settings.file.content if name is EngineName.OLLAMA else "") + settings.command
-            )
+            assert "my/model" in (settings.text if settings.engine is EngineName.OLLAMA else settings.command)
             assert settings.text
     assert bool(engine.api.metrics_prefix) <= bool(engine.readers_module)
 
