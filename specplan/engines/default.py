@@ -26,12 +26,7 @@ def choose_engine(
     ]
     settings = [key for key, default in _LLAMA_CPP_SETTINGS.items() if getattr(scenario, key) != default]
     installed = target.installed
-    on_mac = profile.architecture == APPLE and scenario.engine is None
-    if (
-        scenario.engine is EngineName.MLX
-        or (installed and installed.mlx)
-        or (on_mac and _MLX.search(target.name))
-    ):
+    if _means_mlx(scenario, target, profile):
         notes.warn(
             "mlx",
             f"MLX is not modelled, and its speedups can differ widely. This plan is what the {profile.name} "
@@ -66,6 +61,17 @@ def choose_engine(
         return None
     notes.assume("engine", f"Engine: llama.cpp, {reason} (--engine).")
     return EngineName.LLAMA_CPP
+
+
+def _means_mlx(scenario: Scenario, target: Architecture, profile: Profile) -> bool:
+    installed = target.installed
+    if scenario.engine is EngineName.MLX or (installed and installed.mlx):
+        return True
+    if profile.architecture != APPLE:
+        return False
+    if installed:
+        return installed.also_mlx and scenario.engine in (None, installed.app)
+    return scenario.engine is None and not target.precision.is_gguf and bool(_MLX.search(scenario.model))
 
 
 def _object(

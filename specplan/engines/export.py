@@ -18,9 +18,8 @@ _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 
 def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
     """What to paste into the engine. The notes say where the engine cannot follow the plan."""
-    if reason := app_refusal(name, plan):
-        settings = export(EngineName.LLAMA_CPP, plan)
-        return settings.model_copy(update={"notes": [reason, *settings.notes]})
+    if app_refusal(name, plan):
+        name = EngineName.LLAMA_CPP
     engine, written = get_engine(name), write_settings(name, plan)
     return EngineSettings(
         engine=name,
@@ -82,7 +81,9 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
         notes.append(f"The checkpoint has code of its own. If the engine asks, and you trust it, add {flag}.")
     if plan.tp > plan.node_gpus:
         notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
-    if (version := plan.engine_version) and not (is_current(version) or engine.version.startswith(version)):
+    if (version := plan.engine_version) and not (
+        engine.app or is_current(version) or engine.version.startswith(version)
+    ):
         notes.append(f"The plan follows release {version}, whose flags may differ from these.")
     return notes
 

@@ -193,6 +193,8 @@ class Installed(NamedTuple):
     draft: str | None = None
     mlx: bool = False
     """The app runs it with MLX, and `path` is its config."""
+    also_mlx: bool = False
+    """It has an MLX copy too, which it prefers on a Mac."""
     repacked: bool = False
     """The app has its own layout of tensors in this file, which llama-server does not read."""
 

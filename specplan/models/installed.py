@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +47,15 @@ def _ollama_folders() -> list[Path]:
 
 
 def _in_ollama(name: str) -> Installed | None:
-    """A manifest lies at manifests/HOST/NAMESPACE/MODEL/TAG, and names its files in blobs/ by digest."""
-    folders, manifests = _ollama_folders(), {}
-    for folder in reversed(folders):
-        for path in filter(
-            os.path.isfile, folder.glob("manifests/*/*/*/[!.]*") if os.access(folder, os.R_OK) else ()
-        ):
-            manifests[_LIBRARY.sub("", f"{'/'.join(path.parts[-4:-1])}:{path.name}")] = path
+    """A manifest lies at HOST/NAMESPACE/MODEL/TAG, and names its files in blobs/ by their digests."""
+    folders = _ollama_folders()
+    manifests = {
+        _LIBRARY.sub("", f"{'/'.join(path.parts[-4:-1])}:{path.name}"): path
+        for folder in reversed(folders)
+        for layout in ("manifests", "manifests-v2")  # a later one wins
+        if os.access(folder / layout, os.R_OK)
+        for path in filter(os.path.isfile, (folder / layout).glob("*/*/*/[!.]*"))
+    }
     wanted = _LIBRARY.sub("", name.lower()).removeprefix("library/") + ("" if ":" in name else ":latest")
     found = next((one for one in manifests if one.lower() == wanted), None)
     if found:
@@ -64,34 +66,49 @@ def _in_ollama(name: str) -> Installed | None:
     raise _missing(name, "Ollama", next(filter(os.path.isdir, folders), folders[0]), manifests, remedy)
 
 
-def _from_manifest(name: str, manifest: Path) -> Installed:
-    listed = read_mapping(manifest).get("layers")
-    layers: list[dict[str, Any]] = (
-        [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+def _entries(manifest: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    listed = manifest.get(key)
+    return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+
+
+def _blob(blobs: Path, entry: Mapping[str, Any]) -> Path | None:
+    name = str(entry.get("digest")).replace(":", "-")
+    return (
+        blobs / name if re.fullmatch(r"sha256-[0-9a-fA-F]{64}", name) and (blobs / name).is_file() else None
     )
 
-    def blob(kind: str, file: str | None = None) -> str | None:
-        digests = [
-            str(one.get("digest"))
-            for one in layers
+
+def _from_manifest(name: str, path: Path) -> Installed:
+    """Newer releases list a manifest for each runner, of which only some are downloaded."""
+    blobs, manifest = path.parents[4] / "blobs", read_mapping(path)
+    runners = {
+        str(one.get("runner")): child
+        for one in _entries(manifest, "manifests")
+        if (child := _blob(blobs, one))
+    }
+    if runners:
+        manifest = read_mapping(
+            runners.get("llamacpp") or runners.get("ggml") or next(iter(runners.values()))
+        )
+
+    def files(kind: str, file: str | None = None) -> list[str]:
+        found = [
+            _blob(blobs, one)
+            for one in _entries(manifest, "layers")
             if one.get("mediaType") == _LAYER + kind and file in (None, one.get("name"))
         ]
-        if not digests:
-            return None
-        path = manifest.parents[4] / "blobs" / digests[-1].replace(":", "-")
-        if not (re.fullmatch(r"sha256[:-][0-9a-fA-F]{64}", digests[-1]) and os.path.isfile(path)):  # noqa: PTH113
+        if None in found:
             raise SpecplanError(
                 f"Ollama lists {name}, but its {kind} file is missing. Run `ollama pull {name}`."
             )
-        return str(path)
+        return [str(one) for one in found]
 
-    if weights := blob("model"):
-        return Installed(EngineName.OLLAMA, name, weights, blob("projector"), blob("draft"))
-    if config := blob("json", "config.json"):
-        return Installed(EngineName.OLLAMA, name, config, mlx=True)
-    raise SpecplanError(
-        f"Ollama has no language model's weights for {name}, as for a cloud model. Name one that runs here."
-    )
+    if weights := files("model"):
+        projector, draft = (next(iter(files(kind)), None) for kind in ("projector", "draft"))
+        return Installed(EngineName.OLLAMA, name, weights[0], projector, draft, also_mlx="mlx" in runners)
+    if configs := files("json", "config.json"):
+        return Installed(EngineName.OLLAMA, name, configs[0], mlx=True)
+    raise SpecplanError(f"Ollama has no weights for {name}, as for a cloud model. Name one that runs here.")
 
 
 def _lm_studio_folder() -> Path:

@@ -215,3 +215,33 @@ def test_mlx_is_said_not_to_be_modelled_and_the_mac_is_planned_with_llama_cpp(pu
         plan = specplan.recommend(**named, **given)
         assert "MLX is not modelled" in " ".join(plan.warnings)
         assert (plan.speedup, words(plan)) == (same.speedup, words(same))
+
+
+def test_a_newer_ollama_lists_a_manifest_for_each_runner(pull, home):
+    blob, root = pull("both:8b"), home / ".ollama/models"
+    old = root / "manifests/registry.ollama.ai/library/both/8b"
+    old.rename(root / f"blobs/sha256-{'a' * 64}")
+    runners = {"ggml": "b", "mlx": "c", "llamacpp": "a"}
+    listing = [{"runner": runner, "digest": f"sha256:{digit * 64}"} for runner, digit in runners.items()]
+    new = root / "manifests-v2/ollama.com/library/both/8b"
+    new.parent.mkdir(parents=True)
+    new.write_text(json.dumps({"manifests": listing}))
+    assert read_model("both:8b").installed.path == blob
+    assert "MLX" not in " ".join(specplan.recommend(model="both:8b", method="ngram", **MAC).warnings)
+    (root / f"blobs/sha256-{'c' * 64}").write_text("{}")
+    assert "MLX" in " ".join(specplan.recommend(model="both:8b", method="ngram", **MAC).warnings)
+
+
+def test_an_older_ollama_has_an_older_llama_cpp_inside(home):
+    given = MAC | {
+        "model": write_gguf(home / "mtp.gguf", nextn_predict_layers=1),
+        "alpha": 0.8,
+        "draft_length": 4,
+    }
+
+    def speedup(engine, version):
+        return specplan.recommend(**given, engine=engine, engine_version=version).speedup
+
+    assert speedup("ollama", "0.32.14") == speedup("llama.cpp", "b10353") < speedup("ollama", "0.40.1")
+    with pytest.raises(SpecplanError, match=r"came in 0\.30"):
+        speedup("ollama", "0.24.0")

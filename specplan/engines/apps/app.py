@@ -2,19 +2,40 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
+from specplan.core.notes import Notes
+from specplan.core.settings import Scenario
+from specplan.cost.layout import Layout
 from specplan.engines.engine import App, Engine, ServerApi
+from specplan.engines.llama_cpp.costing import costing
 from specplan.engines.llama_cpp.engine import ENGINE as LLAMA_CPP
 from specplan.engines.plan import EnginePlan, Written
+from specplan.engines.spec import Costing, ServerSpec
 
 
-def app_engine(title: str, version: str, app: App, write: Callable[[EnginePlan], Written]) -> Engine:
-    """llama.cpp's record, less its flags, logs and server, which an app keeps to itself."""
+def app_engine(
+    title: str,
+    version: str,
+    app: App,
+    write: Callable[[EnginePlan], Written],
+    as_run: Callable[[Scenario], dict[str, Any]] = lambda _: {},
+) -> Engine:
+    """llama.cpp's record, less its flags, logs and server. `as_run` gives what the app sets in llama.cpp."""
+
+    def app_costing(spec: ServerSpec, layout: Layout, notes: Notes) -> Costing:
+        scenario = spec.scenario
+        if spec.drafter is None and not (scenario.method or scenario.draft):
+            own = " and ".join(app.methods)
+            notes.warn("app-lacks", f"{title} can be set up for {own}. Other methods need llama-server.")
+        return costing(replace(spec, scenario=scenario.model_copy(update=as_run(scenario))), layout, notes)
+
     return replace(
         LLAMA_CPP,
         title=title,
         version=version,
         app=app,
+        costing=app_costing,
         write=write,
         flags=None,
         readers_module=None,

@@ -7,9 +7,12 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
+from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
+from specplan.core.settings import Scenario
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
 from specplan.engines.llama_cpp.export import context_of, is_file, is_hub_gguf, mtp_notes
@@ -19,6 +22,8 @@ from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
 _ALL_LAYERS = 999
+_BUILDS = {30: "b9452", 31: "b9840", 32: "b10353", 33: "b10488"}
+_FIRST_RELEASE = min(_BUILDS)
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 _ONE_AT_A_TIME = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh")
 """The families for which it ignores OLLAMA_NUM_PARALLEL."""
@@ -36,6 +41,19 @@ def _lacks(plan: EnginePlan) -> Iterator[str]:
         yield "several requests at once on this model"
     if not f"{plan.target}{plan.drafter}".isprintable():  # a line of a Modelfile has no escapes
         yield "a path with such characters"
+
+
+def _as_run(scenario: Scenario) -> dict[str, Any]:
+    """The build of llama.cpp in a release. Any after 0.33 is taken to have a current one."""
+    numbers = re.search(r"(?<![\d.])0\.(\d+)", scenario.engine_version or "")
+    if numbers is None:
+        return {}
+    if int(numbers[1]) < _FIRST_RELEASE:
+        raise SpecplanError(
+            f"Ollama {scenario.engine_version} cannot speculate with a GGUF file: that came in 0.30.0. "
+            "Upgrade it, or use --engine llama.cpp."
+        )
+    return {"engine_version": _BUILDS.get(int(numbers[1]))}
 
 
 def _source(plan: EnginePlan, notes: list[str]) -> tuple[str, str]:
@@ -94,4 +112,4 @@ def _write(plan: EnginePlan) -> Written:
     return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes)
 
 
-ENGINE = app_engine("Ollama", "0.30 and later", App((Method.MTP, Method.DFLASH), _lacks), _write)
+ENGINE = app_engine("Ollama", "0.30 and later", App((Method.MTP, Method.DFLASH), _lacks), _write, _as_run)
