@@ -1,6 +1,6 @@
 """Ollama, which starts a llama-server with the flags that a Modelfile and its own environment imply.
 
-The settings are from its docs/modelfile.mdx, llm/llama_server.go and server/sched.go at v0.33.
+The settings are from its Modelfile reference, llm/llama_server.go and server/sched.go at v0.33.
 """
 
 import re
