@@ -21,7 +21,7 @@ from specplan.engines.table import get_engine
 from specplan.render.engine import print_engine_settings, show_engine_settings, show_launch_step
 from specplan.render.terminal import Page
 
-VLLM, SGLANG, TRTLLM, LLAMA_CPP, TRANSFORMERS, _ = EngineName
+VLLM, SGLANG, TRTLLM, LLAMA_CPP, *_, TRANSFORMERS, _ = EngineName
 SERVERS = [VLLM, SGLANG, TRTLLM, LLAMA_CPP]
 AWKWARD = """my "best" $(touch pwned) `id`; it's a: #drafter\\"""
 
