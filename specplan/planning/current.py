@@ -59,7 +59,7 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     if not (now and now.drafts):
         return None, [], notes
     setup: Setup | None = planned
-    if not (runs_now(planned.scenario, now) and planned.drafter):
+    if not (runs_now(planned.inputs, now) and planned.drafter):
         setup = _with_own_drafter(planned)
     length = running_length(setup, now) if setup else now.draft_length
     named = planned.drafter and (planned.scenario.method or planned.scenario.draft)

@@ -28,8 +28,10 @@ def lead(result: Recommendation) -> str | None:
         return text
     if result.method is not now.method or result.draft_length != now.best_draft_length:
         return text  # the plan is for another drafter
-    if now.speedup >= 1 and now.speedup * _WORTH_A_CHANGE >= (result.speedup or 1):
+    if result.draft_length == now.draft_length:
         return f"{text} Keep that."
+    if now.speedup >= 1 and now.speedup * _WORTH_A_CHANGE >= (result.speedup or 1):
+        return f"{text} No other length is clearly faster."
     edge = now.break_even_batch if now.speedup < 1 else None
     above = f" above {edge - 1:,}" if edge and edge > 1 else ""
     if not result.draft_length:

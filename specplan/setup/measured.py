@@ -157,7 +157,7 @@ def running_length(setup: Setup, now: Speculation | None) -> int:
 def with_running_drafter(inputs: Inputs) -> Inputs:
     """The scenario with the drafter that the server has now, or with none."""
     now = speculation_now(inputs)
-    if runs_now(inputs.scenario, now):
+    if runs_now(inputs, now):
         return inputs.changed(draft_length=None)
     drafts = bool(now and now.drafts)
     other = inputs.changed(

@@ -10,6 +10,7 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.activity import Activity, merged
 from specplan.core.deployment import Reading, Speculation
 from specplan.core.errors import SpecplanError
+from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.notes import Note, Notes, Severity
 from specplan.core.settings import ReadLocation, Scenario, as_list
@@ -109,7 +110,7 @@ def with_observed(inputs: Inputs) -> Inputs:
     scenario, notes, deployed = inputs.scenario, inputs.notes, inputs.scenario.deployed
     assert deployed
     now, activity = deployed.speculation, deployed.activity
-    if now and now.draft and not runs_now(scenario, now):
+    if now and now.draft and not runs_now(inputs, now):
         with suppress(SpecplanError):  # then its method's usual shape stands in
             inputs = replace(inputs, running_draft=read_model(now.draft))
     if activity is None:
@@ -118,33 +119,30 @@ def with_observed(inputs: Inputs) -> Inputs:
     traffic = inputs.traffic
     if traffic.activity and not traffic.activity.shape if traffic else not scenario.workload:
         traffic = _traffic(scenario, activity, inputs.target, notes) or traffic
-    acceptance = inputs.acceptance or _acceptance(scenario, activity, notes)
+    acceptance = inputs.acceptance or _acceptance(inputs, activity, notes)
     return replace(inputs, activity=activity, acceptance=acceptance, traffic=traffic)
 
 
-def runs_now(scenario: Scenario, now: Speculation | None) -> bool:
-    """Whether the scenario's drafter is the server's. It may name a local copy, in a folder of that name."""
+def runs_now(inputs: Inputs, now: Speculation | None) -> bool:
+    """Whether the plan's drafter is the server's. A config or a local copy may stand in for it."""
+    scenario, draft = inputs.scenario, inputs.draft
     if not (now and now.drafts):
         return False
-    if now.method and scenario.method not in (None, now.method):
-        return False
-    if (
-        scenario.draft is None
-        or now.method is None
-        or (scenario.deployed and scenario.deployed.keeps_drafter)
-    ):
+    named = (draft.drafter.method if draft.drafter else Method.DRAFT_MODEL) if draft else None
+    if now.method is None or (scenario.method or named or now.method) is not now.method:
+        return now.method is None
+    if scenario.draft is None or now.draft is None or (scenario.deployed and scenario.deployed.keeps_drafter):
         return True
-    if now.draft is None:
-        return scenario.method is now.method
-    return PurePath(now.draft).stem.lower() in scenario.draft.lower()
+    return PurePath(now.draft).name.lower() in scenario.draft.lower()
 
 
-def _acceptance(scenario: Scenario, activity: Activity, notes: Notes) -> MeasuredAcceptance | None:
+def _acceptance(inputs: Inputs, activity: Activity, notes: Notes) -> MeasuredAcceptance | None:
     """The server's own, if the plan is for its drafter and the user gives no other."""
+    scenario = inputs.scenario
     now = scenario.deployed and scenario.deployed.speculation
     if scenario.acceptance_keys or not (now and now.drafts):
         return None
-    if not runs_now(scenario, now):
+    if not runs_now(inputs, now):
         if activity.acceptance:
             notes.assume(
                 "other-drafter",
