@@ -11,7 +11,7 @@ import pytest
 import specplan
 from specplan import SpecplanError
 from specplan.core.methods import Method
-from specplan.engines.deployments.sources import read_source
+from specplan.engines.deployments.sources import read_sources
 from specplan.engines.readers.printed import printed_settings
 from specplan.engines.readers.traffic import read_traffic
 
@@ -20,11 +20,15 @@ LLAMA = Path(__file__).parents[2] / "examples" / "llama-3.1-8b.json"
 REPLY = 'INFO:     10.0.0.1:5000 - "POST /v1/chat/completions HTTP/1.1" 200 OK'
 
 
+def read_source(source, stored=False):
+    return read_sources([source], None, None, stored=stored)[0]
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(*lines):
         (tmp_path / "server.log").write_text("\n".join(lines))
-        return read_source(str(tmp_path / "server.log"), stored=False)
+        return read_source(str(tmp_path / "server.log"))
 
     return read
 
@@ -114,11 +118,11 @@ def test_the_last_start_holds_and_its_lost_hits_are_seen(read):
 
 
 def test_a_real_vllm_log_and_its_metrics():
-    log = read_source(str(FIXTURES / "vllm-cpu" / "schedule.log"), stored=False)
+    log = read_source(str(FIXTURES / "vllm-cpu" / "schedule.log"))
     expected = {"engine_version": "0.32.0", "max_requests": 8, "max_context": 1024, "eager": True}
     assert values(log).items() >= expected.items()
     assert log.speculation.schedule == ((1, 1, 4), (2, 4, 2), (5, 8, 0))
-    seen = read_source(str(FIXTURES / "vllm-cpu" / "schedule-metrics.txt"), stored=False).observed
+    seen = read_source(str(FIXTURES / "vllm-cpu" / "schedule-metrics.txt")).observed
     assert (seen.kv_tokens, seen.shape.requests, seen.running.requests) == pytest.approx((11648, 6, 37 / 18))
     assert (seen.timing.time_s, seen.time_to_first_token_s) == pytest.approx(
         (139.754 / 116, 51.698 / 6), rel=1e-4
@@ -343,13 +347,13 @@ def test_an_address_gives_the_model_the_release_and_the_load(monkeypatch):
 def test_an_address_without_metrics_still_gives_its_settings():
     info = {"model_path": "m", "tp_size": 4, "speculative_algorithm": None, "max_total_num_tokens": 9000}
     with server({"/v1/models": {"data": [{"owned_by": "sglang"}]}, "/get_server_info": info}) as (address, _):
-        reading = read_source(address, stored=False)
+        reading = read_source(address)
     assert (values(reading)["tp"], reading.observed.kv_tokens, reading.speculation.drafts) == (4, 9000, False)
     assert "--enable-metrics" in reading.observed.warnings[0]
 
 
 def test_what_is_no_engine_is_refused(read):
     with server({"/metrics": "up 1"}) as (address, _), pytest.raises(SpecplanError, match="not of a gateway"):
-        read_source(address, stored=False)
+        read_source(address)
     with pytest.raises(SpecplanError, match="shows nothing of"):
         read("2026-01-01 09:00:00 INFO nginx started")
