@@ -1,8 +1,15 @@
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
+
+import specplan
+from specplan.engines.readers.acceptance import read_acceptance
+from specplan.validation.launch.commands import ServerCommand, free_port
+from specplan.validation.launch.process import running
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +46,37 @@ def pair(tmp_path_factory):
         prompt_ids=[tokenizer.encode(f"<{text}>") for text in texts],
         profile=Path(__file__).parents[1] / "fixtures/v1/cpu-profile.yaml",
     )
+
+
+@pytest.fixture
+def patch_and_restart(tmp_path, monkeypatch):
+    """Start a real server from a script, plan from both, apply the patch, and start it again.
+
+    It gives the plan, and the longest draft that the metrics of each server counted.
+    """
+
+    def run(script, start_s, **settings):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "serve.sh").write_text(script)
+        plan, lengths = None, []
+        for log in ("before.log", "after.log"):
+            port = free_port()
+            command = ServerCommand(["sh", "serve.sh"], {"PORT": str(port)}, port, None)
+            with running(command, tmp_path / log) as server:
+                server.wait_until_ready("The server", {}, start_s)
+                model = httpx.get(f"{server.url}/v1/models").json()["data"][0]["id"]
+                request = {"model": model, "prompt": "one two three four five six. " * 4, "max_tokens": 24}
+                httpx.post(f"{server.url}/v1/completions", json=request | {"temperature": 0}, timeout=start_s)
+                now = specplan.recommend(deployment=["serve.sh", server.url], **settings)
+                lengths.append(
+                    read_acceptance(
+                        server.url if now.scenario.engine == "vllm" else str(tmp_path / log)
+                    ).draft_length
+                )
+            if plan is None:
+                plan = now
+                subprocess.run(["git", "apply"], input=plan.diff.encode(), check=True)
+        assert (now.diff, now.current.draft_length) == ("", plan.draft_length)
+        return plan, lengths
+
+    return run

@@ -42,7 +42,8 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
         plan.method.traits.weights is not None or _text(theirs.get("method")) == _text(ours.get("method"))
     )
     found: list[Change] = []
-    for key, flag in table.flags.items():
+    for key in ours | theirs:
+        flag = table.flags[key]
         old, new, setting = theirs.get(key), ours.get(key), setting_of(key, flag)
         is_active = old is not None and (
             start.values.get(key) not in (None, False, 0.0)
@@ -84,6 +85,8 @@ def _drafting(
         yield from [change._replace(reason="")] if old else []
     elif same_drafter and table.flags[key].role is Role.DRAFTER:
         yield from [change] if key == "method" and "lacks_method" in start.values else []
+    elif same_drafter and key == "draft_length" and not old and start.values.get(key) == plan.draft_length:
+        return  # the engine's default
     elif same_drafter:
         yield from (
             [change] if (old and new) or is_active or (new and table.needs(key, plan, start.values)) else []

@@ -159,3 +159,14 @@ def test_forced_acceptance_is_taken_and_its_failure_on_a_cpu_is_explained(untrai
     keep("forced.log", process.log.path.read_text())
 
     assert "This build cannot force acceptance" in explanation
+
+
+def test_a_patched_script_drafts_the_planned_length(patch_and_restart):
+    script = f"""#!/bin/sh
+exec {os.environ["VLLM"]} serve {MODEL} {ON_A_CPU} \\
+    --speculative-config '{{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 3}}' \\
+    --host 127.0.0.1 --port $PORT
+"""
+    plan, lengths = patch_and_restart(script, START_S, gpu="l4", draft_length=2)
+    assert plan.current.draft_length == 5
+    assert lengths == pytest.approx([5, 2], rel=0.2)  # the end of a reply cuts a draft short

@@ -133,3 +133,16 @@ def test_launch_under_load_sends_requests_of_the_given_shape(launch):
 def test_a_flag_that_the_server_refuses_is_quoted_from_its_log(launch):
     with pytest.raises(SpecplanError, match=r"(?s)invalid argument: --no-such-flag.*Check --server-args"):
         specplan.validate(**launch | {"server_args": "--no-such-flag"})
+
+
+def test_a_patched_script_drafts_the_planned_length(llama, models, patch_and_restart):
+    script = f"""#!/bin/sh
+MODEL={models["model"]}
+TOKENS=5
+exec {llama.find_server()} -m "$MODEL" -md "$MODEL" --spec-type draft-simple \\
+    --spec-draft-n-max $TOKENS --spec-draft-p-min 0 \\
+    -c 512 -np 1 --threads 1 --metrics --no-warmup --host 127.0.0.1 --port $PORT
+"""
+    plan, (before, after) = patch_and_restart(script, 120, gpu="l4", draft_length=2)
+    assert (plan.current.draft_length, "+TOKENS=2\n" in plan.diff) == (5, True)
+    assert (before, after) == pytest.approx((5, 2), rel=0.2)  # the end of a reply cuts a draft short

@@ -1,0 +1,90 @@
+"""The server that each command costs is the user's."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import specplan
+from specplan import SpecplanError
+
+LOAD = {"gpu": "h100", "method": "eagle3", "alpha": 0.7}
+DRAFTS = """-sc '{"method": "eagle3", "model": "/x/head", "num_speculative_tokens": %d}'"""
+
+
+def plan(flags="", **settings):
+    return specplan.recommend(deployment=f"vllm serve m.json {flags}", **LOAD | settings)
+
+
+def test_flags_cost_what_the_same_settings_do():
+    theirs = plan("-tp 2 -q fp8 --kv-cache-dtype fp8 --gpu-memory-utilization 0.5", batch=8)
+    same = {"tp": 2, "weight_dtype": "fp8", "kv_dtype": "fp8", "memory_fraction": 0.5, "batch": 8}
+    ours = specplan.recommend(model="m.json", engine="vllm", **LOAD, **same)
+    assert (theirs.candidates, theirs.memory) == (ours.candidates, ours.memory)
+
+
+def test_an_unstated_tp_is_one_and_is_not_searched():
+    assert not specplan.recommend(deployment="vllm serve big.json", **LOAD).memory.fits
+
+
+def test_the_servers_limits_are_costed():
+    assert plan("--enforce-eager").baseline_step_s > plan().baseline_step_s
+    wide = {"batch": 16, "draft_length": 3}
+    small_graphs = plan("--max-cudagraph-capture-size 16", **wide)
+    assert small_graphs.baseline_step_s == plan(**wide).baseline_step_s
+    assert small_graphs.speedup < plan(**wide).speedup
+    assert plan("--max-num-batched-tokens 131072").memory.kv_tokens < plan().memory.kv_tokens
+    long = plan("--max-model-len 4096", prompt_tokens=8000, output_tokens=10)
+    assert long.diff is None
+    assert any("the deployment's limit of 4,096" in warning for warning in long.warnings)
+
+
+def test_schedule_compare_and_capacity_keep_the_limit_on_requests():
+    settings = LOAD | {"deployment": "vllm serve m.json --max-num-seqs 12"}
+    assert specplan.schedule(**settings).ranges[-1].max_batch == 12
+    fleet = specplan.capacity(**settings, requests_per_s=100)
+    assert max(one.batch for one in fleet.frontier) <= 12
+    assert fleet.best.tp == 1
+    assert "--max-num-seqs 12" in fleet.engine_settings.command
+    ranking = specplan.compare(**settings | {"method": ["eagle3", "ngram"]})
+    assert (
+        next(one for one in ranking.entries if one.method == "eagle3").speedup
+        == specplan.recommend(**settings).speedup
+    )
+
+
+def test_a_launch_has_the_servers_limits_and_none_of_its_other_flags():
+    command = "vllm serve m.json --max-num-seqs 12 --max-model-len 9000 --enforce-eager --middleware a.b"
+    report = specplan.validate(deployment=command, launch=True, dry_run=True, **LOAD)
+    for launch in report.launches:
+        assert "--max-model-len 9000 --max-num-seqs 12" in launch.command
+        assert ("--enforce-eager" in launch.command, "middleware" in launch.command) == (True, False)
+    assert len(report.launches) > 1
+
+
+def test_check_guards_the_manifests_own_length(cli, write):
+    Path("ci").mkdir()
+    write("run.sh", f"vllm serve m.json --max-num-seqs 256 {DRAFTS % 2}")
+    load = ["--gpu", "h100", "--batch", 128, "--alpha", 0.7, "--context", 256]
+    assert cli("init", "ci/specplan.yaml", "--deployment", "run.sh", *load).code == 0
+    assert "model" not in Path("ci/specplan.yaml").read_text().partition("checks:")[0]
+    assert specplan.check("ci/specplan.yaml").scenarios[0].draft_length == 2
+    assert cli("check", "ci/specplan.yaml").code == 0
+    for flags in (
+        f"--max-num-seqs 256 {DRAFTS % 12}",
+        "--max-num-seqs 256",
+        f"--max-num-seqs 8 {DRAFTS % 2}",
+    ):
+        write("run.sh", f"vllm serve m.json {flags}")
+        assert cli("check", "ci/specplan.yaml").code == 1
+
+
+def test_a_design_file_names_no_address(write):
+    design = {"deployment": "http://127.0.0.1:9", "checks": {"fits_memory": True}}
+    with pytest.raises(SpecplanError, match="a check depends on files alone"):
+        specplan.check(write("specplan.yaml", json.dumps(design)))
+
+
+def test_a_diff_needs_what_starts_the_server(cli):
+    run = cli("recommend", "--model", "m.json", "--engine", "vllm", "--method", "ngram", "--format", "diff")
+    assert (run.code, "as --deployment" in run.err) == (2, True)

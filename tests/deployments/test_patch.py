@@ -1,0 +1,192 @@
+"""The user's own file comes back with the least change, and without its secrets."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import specplan
+
+NGRAM = '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_min":2,"prompt_lookup_max":4}'
+OWN = """'{"method": "eagle3", "model": "/x/head", "num_speculative_tokens": 5}'"""
+ADD = {"method": "ngram", "draft_length": 3}
+
+
+def changed(plan):
+    return [line for line in plan.diff.split("\n")[2:] if line.startswith(("+", "-"))]
+
+
+def test_a_manifest_gains_the_speculation_and_nothing_else(apply, write, examples):
+    name = write("llm.yaml", (examples / "llm.yaml").read_text().replace("qwen3-32b", "m"))
+    assert changed(apply(name, batch=16, **ADD)) == [f"+            - '--speculative-config={NGRAM}'"]
+
+
+@pytest.mark.parametrize(
+    ("before", "settings", "after"),
+    [
+        (f"vllm serve m.json -sc {OWN} # ours", {"draft_length": 2}, ("5", "2")),
+        (f"vllm serve m.json \\\n  -sc {OWN} \\\n  --seed 1", {"draft_length": 0}, (f"  -sc {OWN} \\\n", "")),
+        (
+            'K="${K:-5}"\nllama-server -m m.json -md d.json --spec-type draft-simple --spec-draft-n-max $K',
+            {"draft_length": 2},
+            ("5", "2"),
+        ),
+        (
+            "llama-server -m m.json -md d.json --draft-max 16 --draft-p-min 0",
+            {"draft_length": 2, "p_min": 0},
+            ("16", "2"),
+        ),
+        (
+            "sglang serve --model m.json --speculative-algo NGRAM --speculative-num-draft-tokens=12 "
+            "--speculative-ngram-max-bfs-breadth 1",
+            {"draft_length": 3},
+            ("12", "4"),
+        ),
+        (f"vllm serve m.json -sc {OWN} -tp 2", {"draft_length": 5, "tp": 4}, ("-tp 2", "-tp 4")),
+        (f"vllm serve m.json -sc {OWN} -pp 2 -tp 2", {"draft_length": 5, "tp": 2}, (" -pp 2", "")),
+        (f"vllm serve m.json -sc {OWN} --max-num-seqs 8", {"draft_length": 5, "batch": 9}, ("8", "9")),
+        (f"vllm serve /mnt/x -sc {OWN} -tp $TP", {"draft_length": 5, "model": "m.json", "tp": 2}, ("", "")),
+        (
+            "llama-server -m m.json -md /x/d.gguf --spec-type draft-simple",
+            {"draft_length": 3, "draft": "d.json", "p_min": 0},
+            ("", ""),
+        ),
+    ],
+)
+def test_a_value_changes_where_it_is_written(apply, write, before, settings, after):
+    apply(write("run.sh", before), **settings)
+    assert Path("run.sh").read_text() == before.replace(*after)
+
+
+def test_a_further_change_has_its_reason(apply, write):
+    plan = apply(write("run.sh", "vllm serve m.json --max-num-seqs 8"), batch=16, **ADD)
+    assert "--max-num-seqs goes from 8 to 16, so that the server takes" in plan.engine_settings.notes[0]
+
+
+def test_new_flags_stay_out_of_a_variables_default(apply, write):
+    apply(
+        write("c.yaml", "services:\n a:\n  image: vllm/vllm-openai\n  command: m.json --seed ${S:-1}"), **ADD
+    )
+    assert Path("c.yaml").read_text().endswith(f"--seed ${{S:-1}} --speculative-config '{NGRAM}'")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: m.json\nmax-num-seqs: 8 # few\n",
+        "model-path: m.json\n",
+        "servingEngineSpec:\n  modelSpec:\n  - modelURL: m.json\n",
+        "servingEngineSpec:\n  modelSpec:\n  - modelURL: m.json\n    vllmConfig:\n      extraArgs: []\n",
+        "kind: LLMInferenceService\nspec:\n  template:\n    containers:\n    - name: main\n",
+        "kind: InferenceService\nspec:\n  predictor:\n    model:\n      modelFormat: {name: vLLM}\n",
+        "services:\n  a:\n    image: ghcr.io/ggml-org/llama.cpp:server-cuda\n    environment: "
+        "[LLAMA_ARG_MODEL=m.json]",
+        "max_num_tokens: 4096\nkv_cache_config:\n  dtype: fp8\n",
+    ],
+)
+def test_a_file_with_no_command_line_gets_the_flags_and_loses_them(apply, read, write, text):
+    name = write("values.yaml", text)
+    before = read(name, model="m.json")
+    apply(name, model="m.json", method="eagle3", draft_length=2)
+    assert read(name, model="m.json") == before | {"drafts": ("eagle3", "YOUR_DRAFTER", 2)}
+    apply(name, model="m.json", draft_length=0)
+    assert read(name, model="m.json") == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sglang serve --model m.json\n",
+        "sudo docker run --gpus all lmsysorg/sglang sglang serve --model m.json\n",
+        "[Service]\nExecStart=sglang serve --model m.json\n",
+        "services:\n  a:\n    command: sglang serve --model m.json\n",
+        "kind: Pod\nspec:\n  containers:\n  - command: [sglang, serve, --model, m.json]\n    env:\n  "
+        "  - name: A\n      value: b\n",
+    ],
+)
+def test_a_variable_that_the_drafter_needs_is_added(apply, write, config, text):
+    settings = {"draft": config("short", max_position_embeddings=4096), "draft_length": 2}
+    assert "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN" in apply(write("llm", text), **settings).diff
+    assert apply("llm", **settings).diff == ""
+
+
+@pytest.mark.parametrize("engine", ["vllm serve", "sglang serve --model", "trtllm-serve"])
+def test_a_schedule_is_patched_in_and_read_back(apply, write, cli, engine):
+    name = write("run.sh", f"{engine} big.json --tensor-parallel-size 4\n")
+    load = ["--deployment", name, "--method", "eagle3", "--alpha", "0.6", "--gpu", "h100", "--context", "256"]
+    planned = cli("schedule", *load, "--format", "diff", "--output", "a.patch")
+    assert planned.out == Path("a.patch").read_text() != ""
+    subprocess.run(["git", "apply", "a.patch"], check=True)
+    again = specplan.schedule(deployment=name, alpha=0.6, gpu="h100", context=256)
+    assert again.engine_settings.diff == ""
+    running = again.scenario.deployed.speculation.schedule
+    assert len(again.ranges) > 1
+    assert [one[::2] for one in running][: len(again.ranges)] == [
+        (one.min_batch, one.draft_length) for one in again.ranges
+    ]
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("is_ended", [True, False])
+def test_a_file_keeps_its_line_ends(apply, write, ending, start, is_ended):
+    lines = [start + b"vllm serve m.json \\", b"  --seed 1"]
+    apply(write("run.sh", ending.join(lines) + ending * is_ended), **ADD)
+    lines[1:] = [b"  --seed 1 \\", f"  --speculative-config '{NGRAM}'".encode()]
+    assert Path("run.sh").read_bytes() == ending.join(lines) + ending * is_ended
+
+
+SECRET = "PLANTED-8f3a"
+POD = "kind: Pod\nspec:\n  containers:\n  - image: vllm/vllm-openai\n    args:\n    - m.json\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"vllm serve m.json \\\n  --seed 1 \\\n  --port 1 \\\n  --api-key {SECRET}\n",
+        f"export HF_TOKEN={SECRET}\nvllm serve m.json\n",
+        f"# the password: {SECRET}\nK=${{API_KEY:-{SECRET}}}\nvllm serve m.json\n",
+        f"curl -H 'Authorization: Bearer {SECRET}' https://u:{SECRET}@host/\nvllm serve m.json\n",
+        f"{POD}    env:\n    - name: VLLM_API_KEY\n      value: {SECRET}\n",
+        f"{POD}    - --seed=1\n    - --api-key\n    - {SECRET}\n",
+        f"{POD}  - args: [--admin-token, {SECRET}]\n",
+        "services:\n a:\n  image: vllm/vllm-openai\n  command:\n  - m.json\n  environment:\n  - "
+        f"HF_TOKEN={SECRET}\n",
+    ],
+)
+def test_a_patch_applies_and_shows_no_secret(apply, write, text):
+    plan = apply(write("llm", text), **ADD)
+    assert SECRET not in plan.model_dump_json()
+    assert Path("llm").read_text().count(SECRET) == text.count(SECRET)
+    assert NGRAM in Path("llm").read_text()
+
+
+def test_a_reference_to_a_secret_is_no_secret(apply, write):
+    plan = apply(write("run.sh", 'HF_TOKEN=$HF_TOKEN vllm serve m.json --api-key "${KEY}"\n'), **ADD)
+    assert '--api-key "${KEY}"' in plan.diff
+
+
+def test_a_line_with_a_secret_is_described_and_not_patched(cli, write):
+    name = write("run.sh", f"vllm serve m.json --api-key {SECRET}\n")
+    run = cli("recommend", "--deployment", name, "--method", "ngram", "--draft-length", 3, "--format", "diff")
+    assert (run.code, run.out) == (2, "")
+    assert "line 1 of run.sh, which holds a secret" in run.err
+    assert "num_speculative_tokens 3" in run.err
+    assert SECRET not in run.err
+
+
+@pytest.mark.parametrize("secret", [SECRET, "abc"])
+def test_a_pasted_command_comes_back_with_a_variable_for_its_secret(secret):
+    plan = specplan.recommend(deployment=f"vllm serve m.json  --api-key {secret} -q 'fp8'", **ADD)
+    mine = f"""vllm serve m.json  --api-key "${{API_KEY:?}}" -q 'fp8' --speculative-config '{NGRAM}'"""
+    assert plan.engine_settings.command == mine
+    assert secret not in plan.model_dump_json()
+
+
+def test_no_output_replaces_a_file_that_was_read(cli, write):
+    write("serve.yaml", "model: m.json\n")
+    name = write("run.sh", "vllm serve --config serve.yaml\n")
+    for output in (name, "serve.yaml"):
+        run = cli("recommend", "--deployment", f"{name}#1", "--method", "ngram", "--output", output)
+        assert (run.code, "would replace an input" in run.err) == (2, True)
+    assert Path("serve.yaml").read_text() == "model: m.json\n"
