@@ -116,6 +116,8 @@ class FlagTable:
     program: str
     """A regular expression for the words that start its server, joined by spaces."""
     usual_program: tuple[str, ...]
+    first_release: tuple[int, ...] = ()
+    """The first that takes speculation as we write it."""
     cpu_image: str = "(?!)"
     config_name: str = ""
     """Of the config file that we write for it."""

@@ -33,7 +33,7 @@ def test_a_manifest_gains_the_speculation_and_nothing_else(apply, write, example
         ),
         (
             "llama-server -m m.json -md d.json --draft-max 16 --draft-p-min 0",
-            {"draft_length": 2, "p_min": 0},
+            {"draft_length": 2},
             ("16", "2"),
         ),
         (
@@ -48,7 +48,7 @@ def test_a_manifest_gains_the_speculation_and_nothing_else(apply, write, example
         (f"vllm serve /mnt/x -sc {OWN} -tp $TP", {"draft_length": 5, "model": "m.json", "tp": 2}, ("", "")),
         (
             "llama-server -m m.json -md /x/d.gguf --spec-type draft-simple",
-            {"draft_length": 3, "draft": "d.json", "p_min": 0},
+            {"draft_length": 3, "draft": "d.json"},
             ("", ""),
         ),
     ],

@@ -36,6 +36,13 @@ def with_patch(
     start = deployment.start
     assert isinstance(start, Start)
     needed = changes(start, plan, written, deployment)
+    first = start.server.table.first_release
+    if plan.release and plan.release < first and any(one.key == "method" and one.new for one in needed):
+        old = (
+            f"Release {plan.engine_version} lacks these settings. Upgrade to {'.'.join(map(str, first))} "
+            "or later."
+        )
+        return settings.model_copy(update={"notes": [old, *settings.notes]})
     notes = [f"{_described(one, start)}, {one.reason}." for one in needed if one.reason]
     if any(one.new and not one.old for one in needed):
         notes += [note for note in settings.notes if not re.search(_NOT_FOR_A_PATCH, note)]
@@ -150,6 +157,7 @@ def _additions(
     """Each goes into the JSON or the mapping that it belongs to, and otherwise on the command line."""
     server, table = start.server, start.server.table
     top: dict[str, Any] = {}
+    variables = []
     for key, option in added.items():
         names = table.flags[key].names.split()
         name = (
@@ -162,7 +170,7 @@ def _additions(
         if name.startswith("$"):
             if server.add_variable is None:
                 raise UnpatchableError
-            yield server.add_variable(name[1:], "1" if value is True else str(value))
+            variables.append(server.add_variable(name[1:], "1" if value is True else str(value)))
         else:
             top[head] = {**top.get(head, {}), inner: value} if dot else value
     lines: list[list[str]] = []
@@ -188,6 +196,7 @@ def _additions(
         lines += _lines(start, table.name("config"), table.config_name)
     if lines:
         yield _inserted(start, lines, anchor)
+    yield from variables  # last, as a new key goes after the arguments that end its mapping
 
 
 def _typed(option: Option, *, is_text: bool) -> Any:

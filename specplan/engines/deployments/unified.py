@@ -32,9 +32,8 @@ def unified(document: Document, content: str, name: str) -> Diff:
     def reach(start: int, step: int) -> int:
         return next((count for count in range(_CONTEXT) if not can_show(start + step * count)), _CONTEXT)
 
-    ending = (
-"\r\n" if sum(bool(line and line.endswith("\r\n")) for line in saved) * 2 > "
-"document.content.count("\n") else "\n")
+    returns = sum(bool(line and line.endswith("\r\n")) for line in saved)
+    ending = "\r\n" if 2 * returns > document.content.count("\n") else "\n"
     mark = "\ufeff" if saved[:1] and str(saved[0]).startswith("\ufeff") else ""
     hunks: list[list[tuple[int, int, int, int]]] = []
     for tag, *change in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():

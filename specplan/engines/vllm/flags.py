@@ -172,6 +172,7 @@ TABLE = FlagTable(
     program=r"(\S*/)?vllm serve|-m vllm\.entrypoints\.(openai\.)?api_server"
     r"|-m vllm(\.entrypoints\.cli\.main)? serve",
     usual_program=("vllm", "serve"),
+    first_release=(0, 8, 5),
     cpu_image=r"vllm[\w-]*-cpu",
     image=r"vllm-openai|vllm-(\w+-)*release-repo",
     release=r"(?:\bvllm/vllm-openai[\w-]*|vllm-[\w-]*release-repo):v?(\d+\.\d+\.\d+)",
