@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,6 @@ import httpx
 import pytest
 
 import specplan
-from specplan.engines.readers.acceptance import read_acceptance
 from specplan.validation.launch.commands import ServerCommand, free_port
 from specplan.validation.launch.process import running
 
@@ -48,11 +48,22 @@ def pair(tmp_path_factory):
     )
 
 
+def _drafted_in_a_round(reply, metrics):
+    if counts := reply.get(
+        "timings"
+    ):  # llama.cpp's. Each round gives one token beside those that it accepts.
+        return counts["draft_n"] / (counts["predicted_n"] - 1 - counts["draft_n_accepted"])
+    tokens, rounds = (
+        re.search(rf"num_{name}_total{{.*}} (.*)", metrics)[1] for name in ("draft_tokens", "drafts")
+    )
+    return float(tokens) / float(rounds)
+
+
 @pytest.fixture
 def patch_and_restart(tmp_path, monkeypatch):
     """Start a real server from a script, plan from both, apply the patch, and start it again.
 
-    It gives the plan, and the longest draft that the metrics of each server counted.
+    It gives the plan, and the mean draft of each server, by its own counts.
     """
 
     def run(script, start_s, **settings):
@@ -65,14 +76,11 @@ def patch_and_restart(tmp_path, monkeypatch):
             with running(command, tmp_path / log) as server:
                 server.wait_until_ready("The server", {}, start_s)
                 model = httpx.get(f"{server.url}/v1/models").json()["data"][0]["id"]
-                request = {"model": model, "prompt": "one two three four five six. " * 4, "max_tokens": 24}
-                httpx.post(f"{server.url}/v1/completions", json=request | {"temperature": 0}, timeout=start_s)
+                request = {"model": model, "prompt": "one two three four five six. " * 4, "max_tokens": 19}
+                url = f"{server.url}/v1/completions"
+                reply = httpx.post(url, json=request | {"temperature": 0}, timeout=start_s).json()
+                lengths.append(_drafted_in_a_round(reply, httpx.get(f"{server.url}/metrics").text))
                 now = specplan.recommend(deployment=["serve.sh", server.url], **settings)
-                lengths.append(
-                    read_acceptance(
-                        server.url if now.scenario.engine == "vllm" else str(tmp_path / log)
-                    ).draft_length
-                )
             if plan is None:
                 plan = now
                 subprocess.run(["git", "apply"], input=plan.diff.encode(), check=True)

@@ -70,7 +70,9 @@ def read_values(
 ) -> tuple[Values, list[Unsettled]]:
     table, values = server.table, Values()
     values.gpus = gpus
-    unsettled = [Unsettled(_stray(word)) for word in options.unread]
+    # After a variable with no value, there is no telling what a word belongs to.
+    unread = [word for word in options.unread if word.text.unresolved] or options.unread
+    unsettled = [Unsettled(_stray(word)) for word in unread]
     last = latest(options.found, table)
     for key, option in last.items():
         flag = table.flags[key]

@@ -66,7 +66,7 @@ def servers_in(words: Sequence[Word], site: Site, depth: int = 0) -> Iterator[Fo
             site = replace(
                 site, environment={**site.environment, assignment[1]: Word(word.text[assignment.end() :])}
             )
-        elif not at and (variable := word.text.unresolved):
+        elif (not at or at == len(words) - 1) and (variable := word.text.unresolved):
             site.files.dead_ends.append(f"{word.text.place}: the command {no_value(variable)}")
         elif not at and not re.fullmatch(_WRAPPERS, name):
             return
@@ -115,6 +115,8 @@ def in_container(
             named and names_model and is_flag(first) and not re.search("router|bench|python", image)
         ):
             return [found_at(engine, words_of(*table.usual_program), arguments, site)]
+    if variable := site.image.unresolved:
+        site.files.dead_ends.append(f"{site.image.place}: the image {no_value(variable)}")
     return []
 
 
@@ -165,7 +167,7 @@ def _docker_run(words: Sequence[Word], host: Site, depth: int) -> list[Found]:
 
 def _hides_options(words: Sequence[Word]) -> bool:
     """A variable with no value that comes before an image with a tag."""
-    is_image = (re.match(r"[\w.-]+(/[\w.-]+)+:[\w.\ue000-]+$", word.value) for word in words[1:])
+    is_image = (re.match(r"[\w.-]+(/[\w.@-]+)+:[\w.\ue000-]+$", word.value) for word in words[1:])
     return bool(words[0].text.unresolved) and ":" not in words[0].value and any(is_image)
 
 
