@@ -163,7 +163,7 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
 
     For a listed model these are the methods whose drafter exists, fastest first.
     """
-    from specplan.setup.published import available_methods, identity_of
+    from specplan.setup.published import available_methods, identity_of, is_from_third_party
 
     gains, listed = [], identity_of(setup.inputs).target is not None
     for method in available_methods(setup.inputs, setup.engine):
@@ -182,6 +182,7 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
             method=method,
             draft=draft_location(drafting),
             assumed=drafting.assumes_drafter,
+            third_party=is_from_third_party(drafting.inputs),
             draft_length=length,
             accept_length=one.accept_length,
             speedup=one.speedup,

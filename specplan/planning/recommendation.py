@@ -131,6 +131,8 @@ class MethodGain(Record):
     # A stored plan of version 1 lacks some of these.
     assumed: bool | None = None
     """The method needs a drafter, and its usual shape stands in for one."""
+    third_party: bool | None = None
+    """`draft` is not from the model's publisher, an engine's project or a known vendor."""
     accept_length: float | None = None
     speedup: float | None = None
     speedup_range: Interval | None = None

@@ -273,6 +273,8 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
         for gain in gaining
         if gain.draft or gain.method.traits.may_be_bundled or not gain.method.traits.block
     ]
+    if any(gain.method.traits.weights and not gain.third_party for gain in easy):
+        easy = [gain for gain in easy if not gain.third_party]
     gain, fastest = (easy or gaining)[0], gaining[0]
     traits = gain.method.traits
     if gain.draft:
@@ -294,7 +296,8 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
     if may_lose(True, gain.speedup or 1, gain.speedup_range):
         text += " It may lose, so measure its acceptance first."
     if fastest is not gain:
-        text += f" {fastest.method} is faster still, but few models have such a drafter."
+        why = "its drafter is a third party's" if fastest.draft else "few models have such a drafter"
+        text += f" {fastest.method} is faster still, but {why}."
     elif gaining[1:] and not any(one.assumed for one in gains):
         text += lead_text(gain, gaining[1], gaining[1].method)
     return text

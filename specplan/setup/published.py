@@ -26,6 +26,7 @@ _KNOWN_PUBLISHERS = {
     "nvidia", "amd", "amazon", "AngelSlim", "deepseek-ai", "AQ-MedAI", "Snowflake",
 }  # fmt: skip
 _STANDINGS = ("the model's own publisher", "an engine's project or a known vendor", "a third party")
+_Kind = tuple[str, Method, str | None, str]
 _RANKED_AT = 3
 """The draft length at which drafters of one method are compared."""
 
@@ -40,22 +41,34 @@ def standing(listed: ListedDrafter, target: ListedTarget) -> int:
     return 0 if listed.publisher == target.publisher else 1 if listed.publisher in _KNOWN_PUBLISHERS else 2
 
 
+def is_from_third_party(inputs: Inputs) -> bool:
+    target, draft = identity_of(inputs).target, inputs.scenario.draft
+    listed = find_drafter(draft) if draft else None
+    return bool(target and listed and standing(listed, target) == len(_STANDINGS) - 1)
+
+
+def _kind(listed: ListedDrafter) -> _Kind:
+    return listed.publisher, listed.method, listed.variant, listed.format
+
+
 @cache
-def _formats_shown(engine: str) -> set[tuple[str, Method, str | None, str]]:
-    return {
-        (one.publisher, one.method, one.variant, one.format) for one in drafters() if engine in one.engines
-    }
+def _kinds_shown(engine: str | None) -> set[_Kind]:
+    return {_kind(one) for one in drafters() if (engine in one.engines if engine else one.engines)}
 
 
 def _loads(listed: ListedDrafter, engine: EngineName | None) -> bool:
-    """An engine is taken to load a head if a source shows it with that head, or with its publisher's like."""
-    if listed.format == "gguf" and not get_engine(engine).reads_gguf:
+    """An engine is taken to load a head if a source shows it with that head, or with its publisher's like.
+
+    With no engine, some engine must. Whether a head converts to GGUF depends on its own layers.
+    """
+    reads_gguf = get_engine(engine).reads_gguf
+    if listed.format == "gguf" and not reads_gguf:
         return False
-    if engine is None or listed.method.traits.weights == "model":
+    if listed.method.traits.weights == "model":
         return True
-    return (listed.publisher, listed.method, listed.variant, listed.format) in _formats_shown(
-        inner_engine(engine)
-    )
+    if reads_gguf and listed.format != "gguf":
+        return _is_shown(listed, engine)
+    return _kind(listed) in _kinds_shown(inner_engine(engine) if engine else None)
 
 
 def _is_shown(listed: ListedDrafter, engine: EngineName | None) -> bool:

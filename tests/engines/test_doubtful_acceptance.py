@@ -110,6 +110,8 @@ def test_a_tables_rows_weigh_by_their_rounds_and_must_add_up(saved):
     assert read_acceptance(saved(header + "300,2.2,0.8,0.5")).per_position == pytest.approx(
         [0.8, 0.4]
     )  # conditional
+    spreadsheet = header.upper() + '"3,000",2.4,8e-01,0.6\n"1,000",1.6,0.4,0.2\nTotal,4,1.2,0.8'
+    assert read_acceptance(saved(spreadsheet)).per_position == pytest.approx([0.7, 0.5])
     for row, cause in (("300,2.9,0.8,0.5", "do not add up"), ("300,2.3,0.8", "lacks a number")):
         with pytest.raises(SpecplanError, match=cause):
             read_acceptance(saved(header + row))

@@ -1,5 +1,6 @@
+import json
 import threading
-from http.server import ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -48,3 +49,27 @@ def serve_hub(tmp_path, monkeypatch):
     yield serve
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def serve_configs(serve_hub):
+    """Serve what `answer` gives for a request's path: a config, or a status with the hub's error code."""
+
+    def serve(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                found = answer(self.path)
+                status, code = found if isinstance(found, tuple) else (200, "")
+                body = json.dumps(found if status == 200 else {}).encode()
+                self.send_response(status)
+                headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"b"'}
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
+
+            do_HEAD = do_GET  # noqa: N815
+
+        serve_hub(Handler)
+
+    return serve

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -18,7 +17,7 @@ RETRAINED, SAME, ABSENT, GATED = (
 
 
 @pytest.fixture
-def answers(serve_hub, examples, tmp_path, monkeypatch):
+def answers(serve_configs, examples, tmp_path, monkeypatch):
     """What the stand-in says of each id: a config, or an error. The tables are copies."""
     for name in ("DRAFTERS", "TARGETS"):
         monkeypatch.setattr(table, name, tmp_path / shutil.copy(getattr(table, name), tmp_path))
@@ -27,26 +26,7 @@ def answers(serve_hub, examples, tmp_path, monkeypatch):
     head |= {"intermediate_size": 12288, "architectures": ["DFlashDraftModel"], "block_size": 8}
     found = {RETRAINED: head, SAME: qwen, ABSENT: (404, "RepoNotFound"), GATED: (403, "GatedRepo")}
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            answer = found.get("/".join(self.path.split("/")[1:3]), (404, "RepoNotFound"))
-            status, code = answer if isinstance(answer, tuple) else (200, "")
-            body = json.dumps(answer).encode()
-            self.send_response(status)
-            headers = {
-                "X-Error-Code": code,
-                "X-Repo-Commit": "a" * 40,
-                "ETag": '"b"',
-                "Content-Length": len(body),
-            }
-            for name, value in headers.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET  # noqa: N815
-
-    serve_hub(Handler)
+    serve_configs(lambda path: found.get("/".join(path.split("/")[1:3]), (404, "RepoNotFound")))
     return found
 
 

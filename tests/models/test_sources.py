@@ -61,37 +61,23 @@ def test_paths_that_hold_no_model(saved, small, tmp_path):
 
 
 @pytest.fixture
-def hub(small, serve_hub):
+def hub(small, serve_configs):
     """A local stand-in for the hub. Returns the paths that it was asked for."""
     asked = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            errors = {
-                "gated": (403, "GatedRepo"),
-                "absent": (404, "RepoNotFound"),
-                "busy": (429, ""),
-                "spent": (402, ""),
-                "bare": (404, "EntryNotFound"),
-            }
-            status, code = errors.get(self.path.split("/")[2], (200, ""))
-            body = json.dumps(small).encode()
-            self.send_response(status)
-            headers = {
-                "X-Error-Code": code,
-                "X-Repo-Commit": "a" * 40,
-                "ETag": '"b"',
-                "Content-Length": len(body),
-            }
-            for name, value in headers.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+    errors = {
+        "gated": (403, "GatedRepo"),
+        "absent": (404, "RepoNotFound"),
+        "busy": (429, ""),
+        "spent": (402, ""),
+        "bare": (404, "EntryNotFound"),
+    }
 
-        do_HEAD = do_GET  # noqa: N815
+    def answer(path):
+        asked.append(path)
+        return errors.get(path.split("/")[2], small)
 
-    serve_hub(Handler)
+    serve_configs(answer)
     return asked
 
 

@@ -123,6 +123,24 @@ def test_a_drafter_that_the_engine_refuses_is_not_chosen():
     assert plan(**padded, engine="vllm").draft is None  # vLLM wants the very same vocabulary size
 
 
+def test_the_advice_prefers_a_known_publisher_to_a_faster_third_party(cli, tmp_path):
+    sizes = {"num_hidden_layers": 64, "hidden_size": 5120, "vocab_size": 248320, "mtp_num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 24, "num_key_value_heads": 4, "intermediate_size": 17408}
+    (tmp_path / "Qwen3.6-27B.json").write_text(json.dumps(QWEN_32B | sizes))
+    flags = [
+        "--model",
+        tmp_path / "Qwen3.6-27B.json",
+        "--gpu",
+        "h200",
+        "--engine",
+        "llama.cpp",
+        "--task",
+        "math",
+    ]
+    page = " ".join(cli("recommend", *flags).out.split())
+    assert re.search("Add --method mtp.* dflash is faster still, but its drafter is a third party's", page)
+
+
 def test_compare_ranks_them_and_says_why(cli):
     settings = {"model": EXAMPLES / "qwen3-32b.json", "gpu": "h200", "engine": "vllm"}
     ranking = specplan.compare(**settings)

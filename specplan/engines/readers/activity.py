@@ -15,7 +15,7 @@ from specplan.engines.readers.documents import OWN_REPORT, RANDOM_DATASETS, Docu
 from specplan.engines.readers.meter import Meter
 from specplan.engines.readers.metered import with_metrics
 from specplan.engines.readers.prometheus import Scrape, query_samples
-from specplan.engines.readers.rate_tables import FIRST_COLUMN, RateTable
+from specplan.engines.readers.rate_tables import RateTable
 from specplan.engines.readers.sources import (
     ask_json,
     first_line,
@@ -181,7 +181,7 @@ class _Readers:
         for raw in lines:
             if printed or raw.endswith("{"):
                 printed = self._read_printed(printed, raw)
-            if self.table.is_open or FIRST_COLUMN in raw:
+            if self.table.is_open or "_0" in raw:
                 self.table.read(without_colour(raw))
             if " HTTP/1." in raw and len(raw) < _LONGEST_ACCESS_LINE:  # most of a busy server's lines
                 for watcher in self.watchers.values():

@@ -1,5 +1,6 @@
 """Acceptance in a table with a column for each position, as the speculators library's evaluation writes."""
 
+import csv
 import re
 from itertools import accumulate
 from operator import mul
@@ -9,9 +10,10 @@ import numpy as np
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 
-FIRST_COLUMN = "pos_0"
+_TOTALS = ("total", "average", "mean", "overall", "all")
 _POSITION = re.compile(r"(?:acceptance_at_)?pos_(\d{1,3})")
 _DELIMITERS = "|│\t;,"
+_LONGEST_ROW = 20_000
 _AGREEMENT = 0.05  # in tokens a round
 _UNLIKE = 1.15
 
@@ -26,12 +28,12 @@ class RateTable:
         self._rows: list[list[str]] = []
 
     def read(self, line: str) -> None:
-        """It is given each line that holds FIRST_COLUMN, and every line while it is open."""
-        if FIRST_COLUMN in line:
+        """It is given each line that holds `_0`, as a header does, and every line while it is open."""
+        if "pos_0" in line.lower():
             delimiter = next((one for one in _DELIMITERS if one in line), "|")
-            if sum(map(bool, map(_POSITION.fullmatch, header := _cells(line, delimiter)))):
+            if sum(map(bool, map(_POSITION.fullmatch, header := _cells(line.lower(), delimiter)))):
                 self.is_open, self._delimiter, self._header, self._rows = True, delimiter, header, []
-        elif self._delimiter in line and re.search(r"\d", line):
+        elif self.is_open and self._delimiter in line and re.search(r"\d", line):
             self._rows.append(_cells(line, self._delimiter))
         elif self._rows and re.search(r"\w", line):  # a blank line or a rule does not end it
             self.is_open = False
@@ -40,7 +42,8 @@ class RateTable:
         if not self._rows:
             return None
         source = f"the table in {place}"
-        rows = [self._survival(cells, source) for cells in self._rows]
+        parts = [cells for cells in self._rows if cells[0].lower() not in _TOTALS]
+        rows = [self._survival(cells, source) for cells in parts or self._rows]
         weights = [weight or 1 for _, weight in rows]
         rates = np.minimum.accumulate(np.average([one for one, _ in rows], axis=0, weights=weights))
         low, high = (1 + pick(sum(one) for one, _ in rows) for pick in (min, max))
@@ -70,7 +73,8 @@ class RateTable:
             if len(cells) != len(self._header):
                 raise ValueError
             rates = [_number(row[name]) for _, name in columns]
-            stated, rounds = (_number(row.get(key) or "0") for key in ("acceptance_length", "num_drafts"))
+            stated = _number(row.get("acceptance_length") or "0")
+            rounds = _number(re.sub(r"[,. ](?=\d{3}\b)", "", row.get("num_drafts") or "0"))
         except ValueError:
             raise SpecplanError(
                 f"{fault} lacks a number for one of the columns. Complete or remove it."
@@ -86,10 +90,13 @@ class RateTable:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip(' \t\r"*`') for cell in line.strip().strip("|│").split(delimiter)]
+    cells = next(
+        csv.reader([line.replace("\r", " ").strip().strip("|│")[:_LONGEST_ROW]], delimiter=delimiter), []
+    )
+    return [cell.strip(' \t"*`') for cell in cells]
 
 
 def _number(cell: str) -> float:
-    if not re.fullmatch(r"\d{1,15}([.,]\d+)?([eE]-\d+)? ?%?", cell):
+    if not re.fullmatch(r"\d{1,15}([.,]\d+)?([eE][-+]?\d{1,2})? ?%?", cell):
         raise ValueError
     return float(cell.replace(",", ".").rstrip("% ")) / (100 if cell.endswith("%") else 1)
