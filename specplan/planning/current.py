@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from math import inf, log
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH
 from specplan.engines.readers.meter import CLEAR_FALL
 from specplan.planning import caveats, explain
 from specplan.planning.recommendation import Current, Finding, Measured
+from specplan.setup.acceptance import expect
 from specplan.setup.measured import running_length, with_running_drafter
 from specplan.setup.observed import runs_now
 from specplan.setup.resolve import deploy, listed_id
@@ -33,7 +35,6 @@ _FAR_BELOW = 0.75
 _USUAL_FALLBACK = log(1.15)
 """Only ranks a fallback whose cost we cannot predict. Public reports put lost graphs near this."""
 _FULL_CACHE = 0.9
-_FAULT_NOTES = ("broken-setup",)
 
 
 def measured(setup: Setup) -> Measured | None:
@@ -116,13 +117,14 @@ class _Server:
         self.repeated_notes: list[str] = []
 
     def findings(self) -> Iterator[Found]:
-        """A fault or the context explains a low acceptance. Until a fault is mended, no length is right."""
+        """Until a fault is mended, nothing can be said of the length or the load."""
         if not self.length:
             return
-        fault, context = list(self._setup_fault()), list(self._context())
-        yield from (*fault, *context, *self._memory(), *self._fallbacks(), *self._graph_size(), *self._hits())
+        fault = list(self._setup_fault())
+        yield from (*self._context(), *fault, *self._memory(), *self._hits())
+        yield from (*self._fallbacks(), *self._graph_size())
         if not fault:
-            yield from (*self._load(), *self._length(), *(() if context else self._acceptance()))
+            yield from (*self._load(), *self._length(), *self._acceptance())
 
     def _load(self) -> Iterator[Found]:
         edge, batch = self.current.break_even_batch, self.setup.batch
@@ -167,20 +169,17 @@ class _Server:
 
     def _setup_fault(self) -> Iterator[Found]:
         for note in self.setup.notes:
-            if note.key in _FAULT_NOTES:
+            if note.key == "broken-setup":
                 self.repeated_notes.append(note.key)
                 yield inf, "setup-fault", note.text
 
-    def _published(self, context: int | None = None) -> Prediction | None:
-        """The same server with the acceptance that would be assumed of its drafter."""
-        setup = self.setup
-        inputs = replace(
-            setup.inputs.changed(**dict.fromkeys(ACCEPTANCE_KEYS)), acceptance=None, activity=None
-        )
+    def _published(self, context: int) -> Prediction | None:
+        """The same server with the acceptance that is typical of its drafter at `context`."""
+        setup, spec = self.setup, self.setup.spec
         assert setup.drafter
-        inputs = inputs.changed(method=setup.drafter.method, measured_time_per_token_ms=None)
-        inputs = inputs.changed(context=context or setup.context)
-        usual = deploy(replace(inputs, published=False), needs_method=True).expectation
+        unmeasured = setup.scenario.model_copy(update=dict.fromkeys(ACCEPTANCE_KEYS))
+        models: dict[str, Any] = {"target": spec.target, "draft": spec.draft, "listed": listed_id(setup)}
+        usual = expect(unmeasured, setup.drafter.method, None, Notes(), context=context, **models)
         return predict(setup.server, setup.load, [self.length], usual) if usual else None
 
     def _acceptance(self) -> Iterator[Found]:
@@ -188,7 +187,7 @@ class _Server:
         known = setup.expectation and setup.expectation.origin is Origin.MEASURED
         if not (known and setup.drafter) or setup.drafter.method.traits.copies_text:
             return
-        if not (usual := self._published()) or not usual.acceptance:
+        if not (usual := self._published(setup.context)) or not usual.acceptance:
             return
         yours, theirs = self.prediction.accept_length[self.index], usual.accept_length[-1]
         if yours - 1 < _FAR_BELOW * (theirs - 1):
@@ -208,13 +207,17 @@ class _Server:
         trained = (reach and reach.trained) or USUAL_TRAINED_CONTEXT
         if not (reach and reach.full_share) or setup.context <= trained:
             return
-        usual = self._published(context=trained)
+        usual, here = self._published(trained), self._published(setup.context)
         yours = self.prediction.accept_length[self.index]
-        if usual is None or usual.speedup[-1] < _WORTH_SAYING * self.speedup:
+        if (
+            not (usual and here)
+            or (gain := usual.speedup[-1] / max(here.speedup[-1], self.speedup)) < _WORTH_SAYING
+        ):
             return
+        collapses = here.accept_length[-1] - 1 < (usual.accept_length[-1] - 1) / 2  # as a fault would look
         self.repeated_notes.append("drafter-position-limit")
         yield (
-            log(usual.speedup[-1] / self.speedup),
+            inf if collapses else log(gain),
             "past-trained-context",
             f"The context of {setup.context:,} tokens is past the {trained:,} that "
             f"{'the drafter was' if reach.trained else 'most heads are'} trained "

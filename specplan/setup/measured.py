@@ -17,7 +17,7 @@ from specplan.core.deployment import Speculation
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
-from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH, Scenario
+from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH, MAX_DRAFT_LENGTH, Scenario
 from specplan.cost.budget import GIB
 from specplan.cost.device import Array
 from specplan.cost.layout import Layout
@@ -151,7 +151,7 @@ def running_length(setup: Setup, now: Speculation | None) -> int:
         return 0
     scheduled = [length for first, _, length in now.schedule if first <= setup.batch]
     length = scheduled[-1] if scheduled else now.draft_length or 0
-    return min(length, setup.drafter.max_draft_length or length)
+    return min(length, setup.drafter.max_draft_length or MAX_DRAFT_LENGTH)
 
 
 def with_running_drafter(inputs: Inputs) -> Inputs:

@@ -111,6 +111,7 @@ GRAPHS = (
     [
         ("low-acceptance", "1.40 tokens a round", {"rates": [0.3, 0.08, 0.02]}),
         ("setup-fault", "", {"rates": [0.02, 0.0, 0.0]}),
+        ("setup-fault", "none after them", {"rates": [0.25, *[0.0] * 6]}),
         ("drafts-too-short", "would give", {"rates": [0.9]}),
         ("lost-graphs", "FlashInfer cannot", {"lines": [GRAPHS]}),
         ("lost-graphs", "--enforce-eager", {"arguments": {"enforce_eager": True}}),

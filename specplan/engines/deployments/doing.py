@@ -20,7 +20,7 @@ def as_reading(activity: Activity) -> Reading:
         reading = read_arguments(engine, list(_flags(activity.options, table)), source)
     shown = {"engine_version": activity.version, "gpu": activity.gpu}
     settings = {**reading.settings, **{key: Stated(value, source) for key, value in shown.items() if value}}
-    now = reading.speculation
+    now = reading.speculation and reading.speculation._replace(where=source)
     if activity.all_options:
         now = now or Speculation(source)
     elif counted and counted.per_position and not counted.gated_length:
