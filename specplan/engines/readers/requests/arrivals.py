@@ -28,7 +28,7 @@ class Histogram:
 
     def add(self, values: Floats, counts: Floats) -> None:
         self._parts.append((values, counts))
-        if len(self._parts) > 16:
+        if len(self._parts) > 32:
             self.merged()
 
     def merged(self, step: float = 0) -> tuple[Floats, Floats]:

@@ -1,9 +1,11 @@
 """Traffic from a log with a row for each request, or for each minute's totals. Only counts are kept."""
 
+import gc
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -60,7 +62,7 @@ class _Requests:
         requests, prompts, outputs = counts.requests[rows], counts.prompt[rows], counts.output[rows]
         uncached = np.maximum(prompts - counts.cached[rows], 0)
         for histogram, tokens in zip(self._lengths.values(), (prompts, outputs, uncached), strict=True):
-            histogram.add(tokens if (requests == 1).all() else tokens / requests, requests)
+            histogram.add(tokens / requests, requests)
         self.arrivals.add({reading: times_s[rows] for reading, times_s in times.items()}, requests)
         self.rows, self.count = self.rows + len(requests), self.count + requests.sum()
         drawn = np.vstack(
@@ -101,8 +103,9 @@ class _Log:
         self._first_unread = ""
 
     def read(self, chunks: Iterable[Chunk]) -> Traffic:
-        for chunk in chunks:
-            self._add(chunk)
+        with _no_collection():
+            for chunk in chunks:
+                self._add(chunk)
         columns, requests = self._tokens.columns, self._requests
         self._check(columns)
         warnings = self._left_out() + self._models.warnings(self._place)
@@ -223,6 +226,18 @@ class _Log:
             return series.rates()
         except NoRateError as error:
             return {"rate_problem": f"{self._place} gives no request rate: {error}"}
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Rows hold no cycles, and searching them for some would take a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _lack(chunk: Chunk, counts: Counts, row: int) -> str:
