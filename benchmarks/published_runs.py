@@ -108,7 +108,7 @@ class Run:
 
 
 @cache
-def _model(data: Path, name: str) -> Architecture:
+def stored_model(data: Path, name: str) -> Architecture:
     folders = [data / folder for folder in _MODEL_FOLDERS]
     return read_model(str(next(folder / name for folder in folders if (folder / name).exists())))
 
@@ -183,7 +183,7 @@ def data_parallel_steps(data: Path) -> list[Run]:
     """Decode workers that prefill elsewhere. All run DeepSeek-V3's architecture."""
     runs = []
     for row in read_rows(data / "serving" / "attention_dp.csv"):
-        target = _model(data, row["model"])
+        target = stored_model(data, row["model"])
         setup = _setup(
             target,
             row,
@@ -202,7 +202,9 @@ def data_parallel_steps(data: Path) -> list[Run]:
 def amd_steps(data: Path) -> list[Run]:
     runs = []
     for row in read_rows(data / "serving" / "steps.csv"):
-        setup = _setup(_model(data, row["model"]), row, **_shape(row["prompt_tokens"], row["output_tokens"]))
+        setup = _setup(
+            stored_model(data, row["model"]), row, **_shape(row["prompt_tokens"], row["output_tokens"])
+        )
         labels = ("amd", row["sweep"].split("-")[0], row["sweep"])
         runs.append(Run(row, setup, "time per token", float(row["tpot_ms"]) / 1e3, *labels))
         if row["step_ms"]:
@@ -216,8 +218,8 @@ def notes_of(row: dict[str, str]) -> dict[str, str]:
 
 def _case(data: Path, row: dict[str, str], source: str, table: str, **given) -> Iterator[Run]:
     """A case's speedup, given its true accept length, and its plain step if that was published."""
-    draft = _model(data, row["draft"]) if row["draft"] else None
-    setup = _setup(_model(data, row["model"]), row, draft, **given)
+    draft = stored_model(data, row["draft"]) if row["draft"] else None
+    setup = _setup(stored_model(data, row["model"]), row, draft, **given)
     measure: Measure = "decode speedup"
     if setup.scenario.output_tokens:
         measure = "token speedup" if row["basis"] == "decode" else "request speedup"

@@ -5,7 +5,7 @@ from specplan.cost.graphs import GraphMode, Graphs
 from specplan.cost.serving import FrontEnd, Overheads, Serving
 from specplan.engines.fitted import LAUNCH_SHARE, ROUTING_NOVELTY, SERVER_OVERHEADS
 
-FRONT_END = FrontEnd(request_s=4e-3, token_s=2e-6)
+FRONT_END = FrontEnd(request_s=5.5e-3, token_s=2e-6)
 """See reports/arrivals.md: the first is fitted to vLLM's runs, and the second is assumed."""
 
 

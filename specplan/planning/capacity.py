@@ -163,7 +163,8 @@ def capacity(**settings: Any) -> Capacity:
     moves = influence(replica, prediction, shown.draft_length, on_speed=True)
     caveats.note_memory(replica, working.memory, notes)
     caveats.note_plan(setup, shown.draft_length, notes)
-    caveats.note_spread(setup, notes)
+    tail_goal = given[0].percentile and given[0].max_time_to_first_token_ms
+    caveats.note_spread(setup, notes, has_goal=bool(tail_goal))
     _note_method(given, setup, notes)
     settled = {key: getattr(setup.settings(), key) for key in _SETTLED}
     return Capacity(
@@ -384,11 +385,6 @@ def _note_method(given: list[CapacitySettings], setup: DraftingSetup, notes: Not
     if goals.percentile and not (goals.max_time_per_token_ms or goals.max_time_to_first_token_ms):
         notes.warn(
             "unused-setting", "percentile changes no count without a goal, such as --max-time-per-token-ms."
-        )
-    if goals.percentile and goals.max_time_to_first_token_ms and not setup.load.prompt_spread:
-        notes.warn(
-            "spread",
-            "The goal holds for prompts of one length. If yours vary, give a request log as --traffic.",
         )
     if len(given) > 1 and goals.gpu_price is None:
         notes.warn("gpu-price", "With no --gpu-price, the cards are ranked by their count alone.")

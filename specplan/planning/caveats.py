@@ -66,14 +66,14 @@ def note_arrivals(setup: Setup, prediction: Prediction, length: int, notes: Note
         )
 
 
-def note_spread(setup: Setup, notes: Notes) -> None:
+def note_spread(setup: Setup, notes: Notes, *, has_goal: bool = False) -> None:
     """Percentiles follow the lengths more than the load."""
     load = setup.load
-    if not (load.prompt_spread or load.output_spread):
-        notes.assume(
+    if not (load.prompt_spread or (load.prefilled and load.prefilled.variation == 0)):
+        (notes.warn if has_goal else notes.assume)(
             "spread",
-            "Requests are all of one length. If yours vary, the p99 to the first token can be three times "
-            "as long: give a request log as --traffic.",
+            "Prompts are taken to be of one length. If yours vary, the p99 to the first token can be three "
+            "times as long: give a request log as --traffic.",
         )
     if load.cached_share and not load.prefilled:
         notes.assume(

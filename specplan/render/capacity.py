@@ -22,6 +22,7 @@ from specplan.render.working import request_sum, show_working, worked
 
 _FRONTIER_ROWS = 8
 _CARD_COLUMNS = 12
+_CARDS_KEPT = 4
 _SAVINGS = 3
 _LEGEND = (
     "The range holds four outcomes in five, given our error on the card and in the acceptance. load is a "
@@ -34,9 +35,9 @@ def print_capacity(result: Capacity, explain: bool = True) -> None:
     def show(page: Page, detail: Detail) -> None:
         page.text(headline(result), "bold")
         page.text(subject(result))
-        if detail.body and not detail.full:
-            for _, text in traffic_field(result.traffic):
-                page.text(f"{text}.")
+        if (traffic := result.traffic) and detail.body and not detail.full:
+            columns = f", columns {', '.join(traffic.columns.values())}" if traffic.columns else ""
+            page.text(f"From {traffic.source}{columns}.")
         show_warnings(page, result.warnings, detail)
         show_answer(page, result, detail)
         if detail.full:
@@ -133,7 +134,7 @@ def dollars(fleet: Fleet) -> str:
 def _fleets(result: Capacity) -> list[Fleet]:
     """The answer and its baseline, then those of the other cards. Where a goal is missed, the nearest."""
     fleets = [result.best or result.nearest, result.baseline or result.baseline_nearest]
-    fleets += [fleet for card in result.cards for fleet in (card.best, card.baseline)]
+    fleets += [*(card.best for card in result.cards), *(card.baseline for card in result.cards)]
     return list(dict.fromkeys(filter(None, fleets)))
 
 
@@ -226,7 +227,8 @@ def _show_savings(page: Page, result: Capacity, detail: Detail) -> None:
     shown = result.savings[: None if detail.full else _SAVINGS if detail.rows else 1]
     if not shown:
         return
-    page.heading("Fewer GPUs" if result.best else "The goal can be met")
+    card = f" {result.scenario.gpu}" if len(result.cards) > 1 else ""
+    page.heading(f"Fewer{card} GPUs" if result.best else f"The{card} GPUs that would meet the goal")
     rows = []
     for one in shown:
         caveat = ", at its typical acceptance" if one.change.startswith("--method") else ""
@@ -236,7 +238,8 @@ def _show_savings(page: Page, result: Capacity, detail: Detail) -> None:
 
 
 def show_answer(page: Page, result: Capacity, detail: Detail = FULL) -> None:
-    if detail.body and (fleets := _fleets(result)[: None if detail.full else max(detail.rows, 2)]):
+    rows = max(detail.rows, 1 + min(len(result.cards), _CARDS_KEPT))
+    if detail.body and (fleets := _fleets(result)[: None if detail.full else rows]):
         _show_fleets(page, result, fleets, detail)
     if detail.body:
         _show_savings(page, result, detail)

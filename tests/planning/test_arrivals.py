@@ -3,7 +3,9 @@
 import pytest
 
 import specplan
+from benchmarks import arrivals
 from specplan import SpecplanError
+from specplan.engines.serving import FRONT_END
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +129,15 @@ def test_hits_that_a_release_loses_to_speculation_are_prefilled_again(data):
     )
     # A layer's state of 48 × 128 × 128 numbers in 32 bits is the KV entries of about 800 tokens.
     assert first_token_s("0.32.0")[0] / kept_s == pytest.approx(1 + 800 / 2048, abs=0.15)
+
+
+def test_public_runs_with_each_model_left_out(data):
+    runs = arrivals.read_runs(data)
+    assert FRONT_END.request_s == pytest.approx(arrivals.fit_request_s(runs), abs=3e-4)
+    runs = [run for run in runs if run.row["engine_version"]]  # the others are of an engine of 2024
+    fixed_s = arrivals.held_out(runs, lambda run: run.row["model"])
+    limits = {"tpot_mean_ms": (0.06, 0.15), "ttft_mean_ms": (0.1, 0.2), "tpot_p99_ms": (0.12, 0.35)}
+    for key, (median, worst) in (limits | {"ttft_p99_ms": (0.2, 0.6)}).items():
+        found = arrivals.errors(runs, key, fixed_s)
+        assert found[0] < median
+        assert found[1] < worst

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from specplan.planning.capacity import Capacity
 from specplan.render import capacity as words
 from specplan.render.html.page import Chart, HtmlPage, Tone
-from specplan.render.html.plotting import ORANGE, SERIES, chart, mark_x
+from specplan.render.html.plotting import INK, ORANGE, SERIES, chart, mark_x
 
 
 def draw(result: Capacity) -> HtmlPage:
@@ -15,7 +15,11 @@ def draw(result: Capacity) -> HtmlPage:
         if fleet and (fleet.draft_length or fleet is result.baseline):
             span = words.count_range(fleet)
             figures += [
-                (f"GPUs {label}" + (f" (range {span})" if span else ""), f"{fleet.gpus:,}"),
+                (
+                    f"GPUs {label}",
+                    f"{fleet.gpus:,}"
+                    + (f" ({span})" if fleet.gpus_range != (fleet.gpus,) * 2 and span else ""),
+                ),
                 (f"A month {label}", words.monthly(fleet)),
             ]
     if figures:
@@ -24,7 +28,7 @@ def draw(result: Capacity) -> HtmlPage:
     words.show_answer(page, result)
     page.notes(result.warnings, result.assumptions)
     words.show_command(page, result)
-    page.heading("Speed for each user against throughput for each GPU")
+    page.heading("Speed against throughput")
     page.charts(_frontier_chart(result))
     words.show_reasons(page, result)
     return page
@@ -55,7 +59,7 @@ def _frontier_chart(result: Capacity) -> Chart:
             mark_x(axes, 1e3 / goal_ms, "latency goal", ORANGE)
         if best := result.best:
             axes.plot(
-                1 / best.time_per_token_s, best.tokens_per_s_per_gpu, "D", color=ORANGE, label="the answer"
+                1 / best.time_per_token_s, best.tokens_per_s_per_gpu, "D", color=INK, label="the answer"
             )
         axes.set(xlabel="tokens/s for each user", ylabel="output tokens/s for each GPU")
         axes.set_xlim(left=0)
