@@ -165,6 +165,7 @@ def capacity(**settings: Any) -> Capacity:
     caveats.note_plan(setup, shown.draft_length, notes)
     tail_goal = given[0].percentile and given[0].max_time_to_first_token_ms
     caveats.note_spread(setup, notes, has_goal=bool(tail_goal))
+    caveats.note_request_limit(replica, prediction, shown.draft_length, notes)
     _note_method(given, setup, notes)
     settled = {key: getattr(setup.settings(), key) for key in _SETTLED}
     return Capacity(

@@ -50,6 +50,7 @@ def note_arrivals(setup: Setup, prediction: Prediction, length: int, notes: Note
         return
     index = prediction.lengths.index(length) if prediction.acceptance else 0
     note_spread(setup, notes)
+    note_request_limit(setup, prediction, length, notes)
     planned, plain = (at(prediction.served.utilization, one) for one in (index, 0))
     if planned >= 1:
         notes.warn(
@@ -63,6 +64,17 @@ def note_arrivals(setup: Setup, prediction: Prediction, length: int, notes: Note
             "nearly-full",
             f"{who} is at {fullest:.0%} of the rate that it can carry. There a small error in a step's time "
             "changes its latencies several times over.",
+        )
+
+
+def note_request_limit(setup: Setup, prediction: Prediction, length: int, notes: Notes) -> None:
+    """A deployment's own limit may be what sets the greatest rate."""
+    limit, room = setup.spec.limits.max_requests, at(prediction.room, prediction.lengths.index(length))
+    if limit and limit < min(room, _USUAL_REQUESTS) / 2 and not get_engine(setup.engine).reads_gguf:
+        notes.warn(
+            "request-limit",
+            f"Your server runs at most {limit:,} requests at once, and the plan keeps that. Its cache holds "
+            f"{room:,.0f}: with a higher limit it carries more.",
         )
 
 
@@ -148,6 +160,7 @@ _LEADING = (
 )
 _WORTH_A_BACKEND = 1.05
 _WORTH_A_WARNING = 0.25
+_USUAL_REQUESTS = 256
 
 
 def note_tile(setup: Setup, tile: Tile, notes: Notes) -> None:

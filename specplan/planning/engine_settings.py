@@ -28,20 +28,19 @@ _SPEECH_TYPES = re.compile("whisper|speech|moonshine|asr")
 
 def settings_at(setup: Setup, prediction: Prediction, length: int) -> EngineSettings | None:
     """For one load. Under arrivals, the command lets in as many requests as the prediction did."""
-    if prediction.arrivals is None:
-        return engine_settings(setup, [DraftRange(setup.batch, setup.batch, length)], is_schedule=False)
-    index = prediction.lengths.index(length)
-    most = int(prediction.arrivals.places[index])
-    plan = engine_plan(setup.with_load(batch=most), [DraftRange(most, most, length)], is_schedule=False)
-    carried = prediction.carried[index if prediction.acceptance else 0]
-    return export(setup.engine, plan) if plan and setup.engine and carried else None
+    if prediction.arrivals:
+        index = prediction.lengths.index(length)
+        if not prediction.carried[index if prediction.acceptance else 0]:
+            return None
+        setup = setup.with_load(batch=int(prediction.arrivals.places[index]))
+    return engine_settings(setup, [DraftRange(setup.batch, setup.batch, length)], is_schedule=False)
 
 
 def engine_settings(
     setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
 ) -> EngineSettings | None:
     """What to paste into the setup's engine, or None where `engine_plan` gives none."""
-    if setup.layout.disaggregated:
+    if setup.layout.disaggregated and not setup.load.requests_per_s:
         ranges = _decoding_ranges(setup, ranges)
     plan = engine_plan(setup, ranges, is_schedule=is_schedule)
     if not (plan and setup.engine):

@@ -64,6 +64,11 @@ def _overheads(setup: Setup) -> str:
             "They are fitted to public runs, and assumed where those do not settle them. The fit and its "
             f"checks use runs from: {', '.join(names.get(setup.engine or '', names['servers']))}."
         )
+    if setup.load.has_shape and (front_end := serving.front_end).request_s:
+        origin += (
+            f" The front end takes {units.seconds(front_end.request_s)} a request, fitted to public runs of "
+            f"vLLM, and an assumed {units.seconds(front_end.token_s)} a prompt token."
+        )
     return f"{listed or 'None'}. {origin}"
 
 

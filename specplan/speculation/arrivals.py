@@ -69,7 +69,8 @@ class Arrivals:
             wait, lead_s = self._before_prefill(
                 rate, 1 - idle, round_s, chunks_s, prompt_s, mean(steps.own_group)
             )
-            # The prompts that arrive during that wait are read while the request decodes.
+            # The prompts that arrive during that wait are read while the request decodes, as far as
+            # its steps have room: the backlog takes at most half of it, since the room comes and goes.
             backlog_s = rate * chunks_s * wait.mean_s * sensitivity * (1 - crowded)
             room_s = np.maximum(mean(self._slowest_s) - decode_s, 1e-12) if loaded.mixes_prefill else np.inf
             decode_s = decode_s + backlog_s / (1 + 2 * backlog_s / room_s)

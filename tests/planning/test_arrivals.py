@@ -141,3 +141,13 @@ def test_public_runs_with_each_model_left_out(data):
         found = arrivals.errors(runs, key, fixed_s)
         assert found[0] < median
         assert found[1] < worst
+
+
+def test_a_deployments_limit_on_requests_sets_its_greatest_rate_and_its_file_is_patched(server, tmp_path):
+    script = tmp_path / "serve.sh"
+    script.write_text(f"vllm serve {server['model']} --max-num-seqs 8\n")
+    own = specplan.recommend(**server, deployment=script, requests_per_s=0.3)
+    eight = specplan.recommend(**server, batch=8).end_to_end
+    assert own.end_to_end.baseline_max_requests_per_s == pytest.approx(8 / eight.baseline_request_s, rel=0.02)
+    assert any("at most 8 requests" in text for text in own.warnings)
+    assert "--speculative-config" in own.diff
