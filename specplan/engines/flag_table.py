@@ -85,7 +85,7 @@ class Flag(NamedTuple):
     unmodelled: str = ""
     """What it turns on, if we have no cost for that. Such a server is refused."""
     approximate: bool = False
-    """What it turns on moves the speedup less, so the plan goes on with a warning."""
+    """It moves the speedup less, so the plan goes on, with a warning of what is `unmodelled`."""
     in_file: bool = False
     """Its value names a file, and `read` takes that file's text."""
 

@@ -24,7 +24,7 @@ def gpu_of_label(value: str) -> str | None:
         return instance.gpu
     if re.search(r"(?i)mig|shared", value):
         return None
-    bare = re.sub(r"(?i)^(nvidia[-_])?(tesla[-_]|amd_instinct_)?|_oam$", "", value)
+    bare = re.sub(r"(?i)^(nvidia[-_])?(tesla[-_]|amd_instinct_)?|(_oam|-hbm3e?)$", "", value)
     if name := _GKE.get(value) or shipped_name(re.sub(r"(?i)(?<=\d)g$", "gb", bare)):
         return name
     profile = match_nvml_name(re.sub("[-_]", " ", value)) or match_nvml_name(value)

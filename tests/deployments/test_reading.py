@@ -302,7 +302,7 @@ POD = "kind: Pod\nspec:\n  containers: [{image: vllm/vllm-openai, %s}]\n"
         (
             "a.yaml",
             POD % "args: [m.json, -tp, '2'], resources: {limits: {nvidia.com/gpu: 1}}",
-            "spans machines",
+            "span machines",
         ),
         ("a.yaml", POD % "args: [m.json]" + "  nodeSelector: {accelerator: z9}", "z9.*--gpu"),
         ("a.yaml", "image: {{ .Values.image }}", "helm template"),

@@ -188,7 +188,7 @@ def as_reading(server: Invocation, values: Values, unsettled: Sequence[Unsettled
     notes = Notes()
     notes.assume("deployment", *values.remarks)
     for key, flag in server.table.flags.items():
-        if flag.approximate and values.get(key):
+        if flag.approximate and flag.unmodelled and values.get(key):
             notes.warn("unmodelled", f"The plan leaves out {values.where[key]}: {flag.unmodelled}.")
     settings = {
         key: Stated(value, values.where.get(key, source)) for key, value in values.items() if key in _OURS

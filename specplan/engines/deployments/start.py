@@ -113,13 +113,7 @@ def _start(files: Files, servers: list[Found], index: int) -> Start:
     if visible and re.fullmatch(r"[\w,-]+", visible.value) and visible.value != "all":
         gpus = visible.value.count(",") + 1
     values, unsettled = read_values(server, options, gpus)
-    if site.gpus and gpus and gpus < values.get("tp", 1) <= NODE_GPUS:
-        fact = (
-            f"{site.gpus.place or files.main.name} gives it {gpus} of its {values['tp']} GPUs, so it "
-            "spans machines."
-        )
-        warning = f"{fact} The plan is for GPUs in one machine, whose links are faster."
-        unsettled.append(Unsettled(f"{fact} To plan for one machine, give --tp.", "tp", warning))
+    unsettled += _spanning(values, site, gpus)
     if site.unread_variables and "$" in server.table.flags["model"].names:
         unsettled.append(
             Unsettled(
@@ -129,6 +123,15 @@ def _start(files: Files, servers: list[Found], index: int) -> Start:
             )
         )
     return Start(files, servers, index, options, values, [*site.unsettled, *unsettled])
+
+
+def _spanning(values: Values, site: Site, gpus: int | None) -> Iterator[Unsettled]:
+    """So few GPUs are costed as one machine's, whose links are faster than a network."""
+    tp = values.get("tp", 1)
+    if 1 < tp <= NODE_GPUS and (values.get("machines") or (site.gpus and gpus and gpus < tp)):
+        where = values.where.get("machines") or (site.gpus.place if site.gpus else "") or site.files.main.name
+        fact = f"By {where}, the server's {tp} GPUs span machines."
+        yield Unsettled(f"{fact} To plan for one machine, give --tp.", "tp", f"{fact} The plan is for one.")
 
 
 def _servers(files: Files) -> list[Found]:

@@ -143,6 +143,7 @@ TABLE = FlagTable(
             "tp",
             unmodelled="context parallelism",
         ),
+        "machines": Flag("--nnodes", lambda text: text != "1", approximate=True),
         "lora": Flag("--enable-lora", switch, setting="model", unmodelled="LoRA adapters"),
         "lora_paths": Flag("--lora-paths", setting="model", unmodelled="LoRA adapters"),
         "offload": Flag("--cpu-offload-gb", float, unmodelled="weights in the host's memory"),

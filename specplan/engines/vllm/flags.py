@@ -150,6 +150,7 @@ TABLE = FlagTable(
             "tp",
             unmodelled="context parallelism",
         ),
+        "machines": Flag("--nnodes -n", lambda text: text != "1", approximate=True),
         "lora": Flag("--enable-lora", switch, setting="model", unmodelled="LoRA adapters"),
         "offload": Flag(
             "--cpu-offload-gb --offload-group-size", float, unmodelled="weights in the host's memory"
