@@ -45,7 +45,7 @@ def test_schedule_compare_and_capacity_keep_the_limit_on_requests():
     fleet = specplan.capacity(**settings, requests_per_s=100)
     assert max(one.batch for one in fleet.frontier) <= 12
     assert fleet.best.tp == 1
-    assert "--max-num-seqs 12" in fleet.engine_settings.command
+    assert "+vllm serve m.json --max-num-seqs 12 --speculative-config" in fleet.engine_settings.diff
     ranking = specplan.compare(**settings | {"method": ["eagle3", "ngram"]})
     assert (
         next(one for one in ranking.entries if one.method == "eagle3").speedup

@@ -325,6 +325,11 @@ def test_the_remedies_settle_it(read, write):
     assert read(own, engine="vllm") == VLLM
 
 
+def test_a_log_settles_a_variable(read, write):
+    started = "INFO 12-30 09:00:00 [utils.py:2] non-default args: {'model': 'm.json', 'max_num_seqs': 24}\n"
+    assert read("vllm serve m.json --max-num-seqs $N", write("server.log", started))["max_requests"] == 24
+
+
 def test_an_unseen_file_gives_its_type_by_its_name(read):
     assert str(read("llama-server -m /x/Llama-8B-Q4_K_M.gguf", model="m.json")["weight_dtype"]) == "Q4_K_M"
 

@@ -80,7 +80,13 @@ def read_values(
         setting = setting_of(key, flag)
         if option.value and (variable := option.value.unresolved) and not flag.approximate:
             remedy = f" Or give {as_flag(setting)}." if setting else ""
-            unsettled.append(Unsettled(f"{option.where} {no_value(variable)}{remedy}", setting))
+            unsettled.append(
+                Unsettled(
+                    f"{option.where} {no_value(variable)}{remedy}", setting or (key if key in _OURS else None)
+                )
+            )
+            if key == "draft":  # so that a stand-in for it is no other drafter
+                values[key] = option.value.shown
             continue
         text = (
             option.value.value if option.value else "true" if flag.read is switch or option.children else ""

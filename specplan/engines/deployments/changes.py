@@ -45,10 +45,7 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
     for key in ours | theirs:
         flag = table.flags[key]
         old, new, setting = theirs.get(key), ours.get(key), setting_of(key, flag)
-        is_active = old is not None and (
-            start.values.get(key) not in (None, False, 0.0)
-            or (flag.role is Role.SETTING and start.values.get(key) == 0 and key == "gpu_layers")
-        )
+        is_active = bool(old and (start.values.get(key) or (key == "gpu_layers" and key in start.values)))
         same = bool(
             old
             and new

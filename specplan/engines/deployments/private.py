@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from specplan.core.secrets import remember_secrets, without_secrets
+from specplan.core.secrets import remember_secrets, without_echoes, without_secrets
 
 _HINT = re.compile(r"(?i)key|token|secret|pass|auth|cred|sig|hft|bearer|://\S*@")
 _REFERENCE = re.compile(
@@ -44,9 +44,8 @@ def remember_words(words: Iterable[str]) -> None:
 
 def is_private(line: str) -> bool:
     """It holds a secret, or what may be one under a name that does not say so."""
-    return without_secrets(line) != line or bool(
-        _LOOKS_RANDOM.search(re.sub(r"sha256:\w+|revision\W+\w+", "", line))
-    )
+    hidden = without_echoes(line) if re.match(r"\s*(export +)?\w+=\S*\s*$", line) else without_secrets(line)
+    return hidden != line or bool(_LOOKS_RANDOM.search(re.sub(r"sha256:\w+|revision\W+\w+", "", line)))
 
 
 def _without_references(text: str) -> str:

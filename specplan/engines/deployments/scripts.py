@@ -342,7 +342,10 @@ class _Script:
                     else one
                     for one in added
                 ]
-            variables.values[name[1]] = [*earlier, *added]
+            words = [*earlier, *added]
+            variables.values[name[1]] = (
+                words if len(words) < _MOST_COMMANDS else [Word(command[at].text.unknown(name[1]))]
+            )
             return end + 1
         variables.assign(
             name[1], Text.joined([*(word.text for word in earlier[:1]), joined(value, variables)])

@@ -84,7 +84,8 @@ def _read_source(
 
 def _is_printed(head: list[str]) -> bool:
     signs = (_PRINTED.match(line.strip()) or _PASTED.search(line) for line in head)
-    return not head[0].startswith("#!") and any(signs)
+    is_manifest = any(re.match(r"apiVersion:|services:|\[Service\]", line) for line in head)
+    return not (head[0].startswith("#!") or is_manifest) and any(signs)
 
 
 def _read_doing(lines: Iterator[str], place: str) -> Reading:

@@ -82,7 +82,10 @@ class Start:
 def read_start(files: Files, chosen: str | None, model: Any) -> Reading:
     """`chosen` and `model` tell a file's servers apart."""
     remember_in(files.main.content)
-    servers = _servers(files)
+    try:
+        servers = _servers(files)
+    except RecursionError:
+        raise SpecplanError(f"{files.main.name} is nested too deep. Give the server's own command.") from None
     start = _start(files, servers, _choose(servers, files.main.name, chosen, model))
     reading = as_reading(start.server, start.values, start.unsettled, start.name)
     notes = Notes(reading.notes)

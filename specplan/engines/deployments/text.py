@@ -8,6 +8,8 @@ from itertools import pairwise, repeat
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from specplan.core.errors import SpecplanError
+
 LARGEST_FILE_BYTES = 2**20
 PASTED = "the command"
 """The name of a document that is no file."""
@@ -61,7 +63,10 @@ class Text:
 
     @classmethod
     def joined(cls, parts: Iterable["Text"]) -> "Text":
-        parts = list(parts)
+        parts, size = list(parts), 0
+        for one in parts:  # variables that repeat each other grow without end
+            if (size := size + len(one.value) + 1) > 2 * LARGEST_FILE_BYTES:
+                raise SpecplanError(f"{one.place}: a variable grows too long. Give the server's own command.")
         return cls("".join(one.value for one in parts), [spot for one in parts for spot in one.spots])
 
     def __getitem__(self, part: slice) -> "Text":

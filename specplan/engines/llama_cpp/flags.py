@@ -70,6 +70,9 @@ def _interpret(values: Values) -> None:
         values.derive("method", Method.DRAFT_MODEL, "draft")
         if values.spelled.get("draft_length") not in _REMOVED:
             values["lacks_method"] = True
+            values.remarks.append(
+                f"{values.where['draft']} is taken to draft. New builds also need --spec-type."
+            )
     if values.get("method") is Method.NGRAM:
         values["draft_length"] = values.get("lookup_length", _USUAL_LOOKUP)
     elif values.get("method") and "draft_length" not in values.where:

@@ -59,6 +59,8 @@ def _speculation_flags(plan: EnginePlan, file: SettingsFile | None) -> Flags:
 
 def _request_limit(plan: EnginePlan) -> int:
     """Over all attention groups, which each take an equal whole share of it."""
+    if plan.limits.max_requests:
+        return plan.limits.max_requests
     if plan.attention_dp > 1:  # its CUDA graphs, and the memory reserved for them, grow with this limit
         return plan.attention_dp * plan.in_each_group(plan.request_limit(REQUEST_CAP // plan.attention_dp))
     return plan.request_limit(REQUEST_CAP if plan.draft_length else plan.default_requests)
@@ -95,7 +97,7 @@ def _notes(plan: EnginePlan, file: SettingsFile | None) -> list[str]:
         )
     elif plan.drafter and not plan.drafter_positions:
         notes.append(f"If the drafter has fewer positions than the target, also set {_LONGER_CONTEXT}=1.")
-    if plan.draft_length and _request_limit(plan) == REQUEST_CAP:
+    if plan.draft_length and _request_limit(plan) == REQUEST_CAP and not plan.limits.max_requests:
         notes.append(f"With speculation SGLang runs at most {REQUEST_CAP} requests at once by default.")
     if file:
         notes.append(

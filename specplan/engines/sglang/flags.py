@@ -62,7 +62,6 @@ def _keep(plan: EnginePlan, flags: Flags) -> Flags:
     limits = plan.limits
     kept: Flags = {
         "max_context": limits.max_context,
-        "max_requests": limits.max_requests,
         "step_tokens": limits.step_tokens and limits.step_tokens * plan.attention_dp,
         "eager": limits.eager,
         "graph_requests": limits.graph_requests,
