@@ -108,7 +108,7 @@ class Deployment:
     changed: frozenset[str]
     """Those of them that ask for another server than the sources describe."""
     keeps_drafter: bool
-    """The plan is for the drafter that the server is started with."""
+    """The plan is for the drafter of `speculation`."""
     limits: ServerLimits
     speculation: Speculation | None
     """What runs now: as a log or the metrics show it, or else as the server is started."""

@@ -46,8 +46,9 @@ def engine_settings(
     if not (plan and setup.engine):
         return None
     deployed = setup.scenario.deployed
-    if deployed and deployed.keeps_drafter and deployed.speculation and deployed.speculation.draft:
-        plan = replace(plan, drafter=deployed.speculation.draft)  # as the server names it
+    now = deployed.speculation if deployed and deployed.keeps_drafter else None
+    if now and now.draft and now.method is plan.method:
+        plan = replace(plan, drafter=now.draft)  # as the server names it
     settings = export(setup.engine, plan)
     if not (deployed and deployed.start):
         return settings

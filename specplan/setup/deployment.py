@@ -59,6 +59,8 @@ def read_deployment(
     _as_replicas(stated, model, notes)
     activity = activity_of(readings)
     speculation = running_now(readings, activity, notes)
+    if speculation and start and (own := readings[0].speculation) and own.method is speculation.method:
+        speculation = speculation._replace(draft=own.draft or speculation.draft)  # as the patch will leave it
     if "model" in stated and not own_model:
         stated |= _named_type(stated["model"], model, "weight_dtype", given | stated, notes)
     if (
@@ -82,6 +84,7 @@ def read_deployment(
         if "tp" in changed and found.get(key, 1) == found.get("tp") != 1:
             found[key] = given["tp"]
     notes.assume("deployment", *_what_was_read(stated, given, speculation))
+    keeps_drafter = _keeps_drafter(speculation, drafter | given, start)
     sources.deployment = Deployment(
         readings=readings,
         settings=stated,
@@ -89,19 +92,12 @@ def read_deployment(
         changed=frozenset(changed),
         limits=_limits(stated, {} if guards else given),
         speculation=speculation,
-        keeps_drafter=_keeps_drafter(
-            readings[0].speculation if start else speculation, drafter | given, start
-        ),
+        keeps_drafter=keeps_drafter,
         notes=list(notes),
         activity=activity,
         several_gpus="gpu" not in stated and len(as_list(given.get("gpu"))) > 1,
     )
-    if (
-        guards
-        and speculation
-        and not given.keys()
-        & {"method", "draft"} - ({"method", "draft"} if sources.deployment.keeps_drafter else set())
-    ):
+    if guards and speculation and (keeps_drafter or not given.keys() & {"method", "draft"}):
         drafter["draft_length"] = _length_at(speculation, _parsed("batch", given))
     return found | drafter | given | {"model": model, "deployment": sources}
 

@@ -1,5 +1,6 @@
 """The user's own file comes back with the least change, and without its secrets."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -56,6 +57,14 @@ def test_a_manifest_gains_the_speculation_and_nothing_else(apply, write, example
 def test_a_value_changes_where_it_is_written(apply, write, before, settings, after):
     apply(write("run.sh", before), **settings)
     assert Path("run.sh").read_text() == before.replace(*after)
+
+
+def test_the_drafter_that_a_log_shows_goes_into_the_file(apply, write):
+    drafter = "{'method': 'eagle3', 'model': '/x/head', 'num_speculative_tokens': 5}"
+    log = "INFO 12-30 09:00:00 [utils.py:2] non-default args: "
+    log += f"{{'model': 'm.json', 'speculative_config': {drafter}}}"
+    plan = apply(write("run.sh", "vllm serve m.json\n"), write("server.log", log), draft_length=2)
+    assert '{"method":"eagle3","model":"/x/head","num_speculative_tokens":2}' in plan.diff
 
 
 def test_a_further_change_has_its_reason(apply, write):
@@ -159,6 +168,16 @@ def test_a_patch_applies_and_shows_no_secret(apply, write, text):
     assert SECRET not in plan.model_dump_json()
     assert Path("llm").read_text().count(SECRET) == text.count(SECRET)
     assert NGRAM in Path("llm").read_text()
+
+
+def test_a_change_just_above_a_secret_says_how_to_apply_it(write):
+    text = f"vllm serve m.json \\\n  -sc {OWN} \\\n  --api-key {SECRET} \\\n  --seed 1\n"
+    plan = specplan.recommend(deployment=write("run.sh", text), draft_length=2)
+    assert SECRET not in plan.diff
+    assert "git apply --unidiff-zero" in plan.engine_settings.notes[-1]
+    command = ["patch", "-p1"] if shutil.which("patch") else ["git", "apply", "--unidiff-zero"]
+    subprocess.run(command, input=plan.diff.encode(), check=True)
+    assert Path("run.sh").read_text() == text.replace("5}", "2}")
 
 
 def test_a_reference_to_a_secret_is_no_secret(apply, write):

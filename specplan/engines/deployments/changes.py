@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from specplan.core.deployment import Deployment
+from specplan.core.methods import Method
 from specplan.engines.deployments.arguments import as_flag, latest, read_values, setting_of
 from specplan.engines.deployments.options import Invocation, Option, read_options
 from specplan.engines.deployments.start import Start
@@ -38,8 +39,11 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
     options = read_options(exported)
     ours, theirs, (planned, _) = latest(options.found, table), start.by_key, read_values(exported, options)
     overridden = _overridden(start, deployment)
-    same_drafter = deployment.keeps_drafter and (
-        plan.method.traits.weights is not None or _text(theirs.get("method")) == _text(ours.get("method"))
+    is_named_alike = _text(theirs.get("method")) == _text(ours.get("method"))  # there are several lookups
+    own = start.values.get("method")
+    is_own = own is plan.method or (own is Method.DRAFT_MODEL and "method" not in theirs)
+    same_drafter = (
+        deployment.keeps_drafter and is_own and (plan.method.traits.weights is not None or is_named_alike)
     )
     found: list[Change] = []
     for key in ours | theirs:
@@ -66,9 +70,7 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
                 found.append(Change(key, old, new, flag.reason))
         elif flag.role in (Role.DRAFTER, Role.LENGTH) and not same:
             found += _drafting(Change(key, old, new, flag.reason), start, plan, same_drafter, is_active)
-    if not plan.draft_length or (
-        _text(theirs.get("method")) not in (None, _text(ours.get("method"))) and not same_drafter
-    ):
+    if not plan.draft_length or ("method" in theirs and not is_named_alike and not same_drafter):
         found += _rest_of_group(start, whole=not plan.draft_length)
     return found
 

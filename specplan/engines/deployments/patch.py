@@ -26,7 +26,7 @@ from specplan.engines.plan import EnginePlan, EngineSettings, Written
 
 _MOST_TRIES = 12
 _NOT_FOR_A_PATCH = (
-    r"--[a-z]|\B-c\b|only a config|in place of YOUR_MODEL|put yours in place|so the server is limited to that"
+    r"--[a-z]|\B-c\b|in place of YOUR_MODEL|put yours in place|so the server is limited to that"
 )
 
 
@@ -45,7 +45,8 @@ def with_patch(
         return settings.model_copy(update={"notes": [old, *settings.notes]})
     notes = [f"{_described(one, start)}, {one.reason}." for one in needed if one.reason]
     if any(one.new and not one.old for one in needed):
-        notes += [note for note in settings.notes if not re.search(_NOT_FOR_A_PATCH, note)]
+        others = rf"{_NOT_FOR_A_PATCH}|^{re.escape(Path(plan.target).name)} is only a config"
+        notes += [note for note in settings.notes if not re.search(others, note)]
     best: tuple[dict[Document, str], Start, list[Diff]] | None = None
     for anchor in _anchors(start):
         with suppress(UnpatchableError, SpecplanError):
