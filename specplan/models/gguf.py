@@ -62,6 +62,8 @@ _TYPES = {
     "phi2": "phi",
     "granitehybrid": "granitemoehybrid",
 }
+DRAFTER_FILE = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3?)[-/]", re.IGNORECASE)
+"""A drafter in its target's repository."""
 _FIRST_PART = re.compile(r"-00001-of-(\d{5})\.gguf$", re.IGNORECASE)
 _TYPE_NAMES = {kind.number: name for name, kind in TENSOR_TYPES.items()}
 _ROLES = (

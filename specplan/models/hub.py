@@ -33,7 +33,7 @@ from huggingface_hub.utils.tqdm import (
 from specplan.core.errors import HubError, SpecplanError, summary
 from specplan.core.gguf_types import type_in_file_name
 from specplan.core.progress import listener
-from specplan.models.gguf import gguf_config, model_files, projector_files
+from specplan.models.gguf import DRAFTER_FILE, gguf_config, model_files, projector_files
 
 Answer = TypeVar("Answer")
 
@@ -48,7 +48,6 @@ _LIMITS = {
     402: "the hub says that your quota is used up (HTTP 402). Check your account's plan",
 }
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "tokenizer.model")
-_DRAFTER_FILE = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3?)[-/]", re.IGNORECASE)
 
 
 def download_config(repository: str, revision: str | None, names: Sequence[str]) -> Path:
@@ -189,7 +188,7 @@ def _named_file(names: Collection[str], tag: str, *, exactly: bool = False) -> s
     if not found and not exactly:
         word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}([.-]|$)", re.IGNORECASE)
         found = [name for name in files if word.search(name)]
-    return min(found, key=lambda name: (bool(_DRAFTER_FILE.search(name)), len(name)), default=None)
+    return min(found, key=lambda name: (bool(DRAFTER_FILE.search(name)), len(name)), default=None)
 
 
 @contextmanager

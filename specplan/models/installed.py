@@ -11,7 +11,7 @@ from specplan.core.files import read_mapping, read_text
 from specplan.core.gguf_types import type_in_file_name
 from specplan.core.names import EngineName
 from specplan.models.architecture import Installed
-from specplan.models.gguf import model_files, projector_files
+from specplan.models.gguf import DRAFTER_FILE, model_files, projector_files
 
 _SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")
 """Where the Linux installer's service keeps them."""
@@ -141,6 +141,7 @@ def _in_lm_studio(name: str, *, must: bool) -> Installed | None:
         for repository in named
         for file in model_files([path.relative_to(repository).as_posix() for path in repository.rglob("*")])
     ]
+    files = [path for path in files if not DRAFTER_FILE.search(path.name)] or files
     matching = [path for path in files if not kind or _is_of_type(path, kind)]
     if len(matching) == 1:
         return _with_projector(name if key == wanted else key + name[len(given) :], matching[0])

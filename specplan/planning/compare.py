@@ -32,8 +32,9 @@ from specplan.planning.recommendation import (
     without_speeds,
 )
 from specplan.planning.training import Training
+from specplan.setup.desktop import is_desktop
 from specplan.setup.drafter import suits
-from specplan.setup.inputs import read_inputs, with_deployment
+from specplan.setup.inputs import Inputs, read_inputs, with_deployment
 from specplan.setup.resolve import deploy, each_drafter
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import taken_lengths
@@ -155,7 +156,7 @@ def compare(**settings: Any) -> Comparison:
         )
     ]
     scenarios = _with_own_settings(list(dict.fromkeys(scenarios)))
-    inputs = [read_inputs(one, target=target, published=True) for one in scenarios]
+    inputs = _in_one_type(scenarios, target)
     if drafts or methods:
         resolved = [deploy(one, needs_method=True) for one in inputs]
     else:
@@ -232,6 +233,18 @@ def _worth_listing(setups: list[DraftingSetup], length: int | None) -> list[Draf
     setups = [one for one in setups if not length or length in taken_lengths(one.server, length)]
     started = {one.scenario.gpu for one in setups if not one.obstacle}
     return [one for one in setups if not one.obstacle or one.scenario.gpu not in started]
+
+
+def _in_one_type(scenarios: list[CompareSettings], target: Architecture) -> list[Inputs]:
+    """If some desktops would run a GGUF file, all do. Beside a data centre's card, none is made to."""
+    inputs = [read_inputs(one, target=target, published=True) for one in scenarios]
+    types = [one.scenario.weight_dtype for one in inputs]
+    if all(types) or not any(types):
+        return inputs
+    if all(is_desktop(one.profile) for one in inputs):
+        usual = next(filter(None, types))
+        return [one if one.scenario.weight_dtype else one.changed(weight_dtype=usual) for one in inputs]
+    return [read_inputs(one, target=target, published=True, one_card=False) for one in scenarios]
 
 
 def _with_own_settings(scenarios: list[CompareSettings]) -> list[CompareSettings]:

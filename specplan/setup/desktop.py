@@ -26,6 +26,10 @@ _WORKING_BYTES = 2.5 * GIB
 _SERVER_SETTINGS = ("tp", "attention_backend", "tree_tokens", "kv_tokens", "engine_version", "deployed")
 
 
+def is_desktop(profile: Profile) -> bool:
+    return not profile.peer_to_peer or profile.unified_memory or find_datasheet(profile.name) is not None
+
+
 def usual_type(
     scenario: Scenario, target: Architecture, profile: Profile, notes: Notes, *, one_card: bool
 ) -> dict[str, Any]:
@@ -35,8 +39,8 @@ def usual_type(
     """
     if scenario.weight_dtype or target.precision.is_gguf or profile.kind == "cpu" or target.encoder_layers:
         return {}
-    if profile.peer_to_peer and not (profile.unified_memory or find_datasheet(profile.name)):
-        return {}  # a data centre's card
+    if not is_desktop(profile):
+        return {}
     engine = choose_engine(scenario, target, profile, Notes())
     room = reported_bytes(profile) - _WORKING_BYTES
     remedy = "--weight-dtype"

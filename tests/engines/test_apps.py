@@ -177,6 +177,7 @@ def test_lm_studio_drafts_with_a_model_of_its_own_folder(home):
     (home / "app/settings.json").write_text(json.dumps({"downloadsFolder": str(models)}))
     for kind in ("Q4_K_M", "Q8_0"):
         file = write_gguf(models / f"community/Big-8B-Instruct-GGUF/Big-8B-Instruct-{kind}.gguf")
+    (file.parent / "mtp-Big-8B-Q8_0.gguf").touch()
     (file.parent / "mmproj-F16.gguf").write_bytes(bytes(1000))
     write_gguf(models / "community/Small-GGUF/Small-Q8_0.gguf", sizes=(4, 1024, 8, 2048, 128_256))
     given = {"engine": "lmstudio", "gpu": "4090", "alpha": 0.8}
@@ -245,3 +246,9 @@ def test_an_older_ollama_has_an_older_llama_cpp_inside(home):
     assert speedup("ollama", "0.32.14") == speedup("llama.cpp", "b10353") < speedup("ollama", "0.40.1")
     with pytest.raises(SpecplanError, match=r"came in 0\.30"):
         speedup("ollama", "0.24.0")
+
+
+def test_a_file_that_dropped_its_mtp_layer_is_said_to_have(pull, home):
+    pull("mimo:7b-rl", model=write_gguf(home / "m.gguf", "mimo", (36, 4096, 32, 11008, 151_680)))
+    warnings = specplan.recommend(model="mimo:7b-rl", gpu="4090").warnings
+    assert "made without the MTP layer of XiaomiMiMo/MiMo-7B-RL" in " ".join(warnings)

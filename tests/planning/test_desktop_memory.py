@@ -103,3 +103,14 @@ def test_a_deployments_projector_is_read(tmp_path, examples):
     assert (
         specplan.recommend(**given, deployment=f"{command} --no-mmproj-offload").scenario.projector_gib == 0
     )
+
+
+def test_cards_are_compared_in_one_type(examples):
+    def baselines(model, *gpus, **settings):
+        entries = specplan.compare(model=examples / model, gpu=list(gpus), method="ngram", **settings).entries
+        return {one.gpu: one.baseline_tokens_per_s_per_user for one in entries}
+
+    desktops = ("llama-3.1-8b.json", "3060", "4090")
+    assert baselines(*desktops) == baselines(*desktops, weight_dtype="Q4_K_M")
+    mixed = ("qwen3-32b.json", "4090", "h100")
+    assert baselines(*mixed) == baselines(*mixed, weight_dtype="bf16")
