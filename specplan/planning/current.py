@@ -128,16 +128,22 @@ class _Server:
 
     def _load(self) -> Iterator[Found]:
         edge, batch = self.current.break_even_batch, self.setup.batch
-        if self.speedup >= 1 or not edge or not 1 < edge <= batch:
+        if self.speedup >= 1 or not edge or edge > batch:
             return
         alone = float(self.setup.predict([self.length], 1).speedup[-1])
-        yield (
-            log(max(alone, 1) / self.speedup),
-            "past-break-even",
+        text = (
             f"The load is past break-even: at {batch:,} requests, verifying drafts of {self.length} costs "
             f"more than they give. They pay up to {edge - 1:,} requests ({units.times(alone)} for one): "
-            "turn them off above that. `specplan schedule` writes the length for each load.",
+            "turn them off above that. `specplan schedule` writes the length for each load."
         )
+        if edge == 1:
+            steps = self.prediction.round_s[self.index] / self.prediction.round_s[0]
+            text = (
+                f"Drafts of {self.length} break even at no load: a round takes {steps:.2f} plain steps and "
+                f"gives {self.prediction.accept_length[self.index]:.2f} tokens. Turn them off, or use a "
+                "cheaper drafter (`specplan compare`)."
+            )
+        yield log(alone / self.speedup), "past-break-even", text
 
     def _length(self) -> Iterator[Found]:
         prediction, index = self.prediction, self.index
@@ -158,12 +164,12 @@ class _Server:
             values[index] / values[shorter] - 1 for values in (prediction.accept_length, prediction.round_s)
         )
         other = prediction.lengths[shorter]
-        remedy = f"Draft {other}" if best else f"Turn speculation off, or draft {other}"
+        remedy = f"Draft {other}, for" if best else f"Turn speculation off: even {other} gives only"
         yield (
             log(prediction.speedup[shorter] / self.speedup),
             "drafts-too-long",
             f"The drafts are too long: {self.length} tokens in place of {other} give {tokens:.0%} more a "
-            f"round, and take {round_s:.0%} longer. {remedy}, for "
+            f"round, and take {round_s:.0%} longer. {remedy} "
             f"{units.times(prediction.speedup[shorter])}.",
         )
 

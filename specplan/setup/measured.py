@@ -18,15 +18,17 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH, MAX_DRAFT_LENGTH, Scenario
+from specplan.core.traffic import Traffic
 from specplan.cost.budget import GIB
 from specplan.cost.device import Array
 from specplan.cost.layout import Layout
 from specplan.engines.build import build
 from specplan.engines.layouts import smallest_layout
-from specplan.engines.readers.served import served_traffic
+from specplan.engines.readers.served import held_context, served_traffic
 from specplan.engines.spec import ServerSpec, Timed
 from specplan.engines.table import get_engine
 from specplan.hardware.catalogue import shipped_name
+from specplan.models.architecture import Architecture
 from specplan.setup.inputs import Inputs
 from specplan.setup.observed import caches_every_token, runs_now
 from specplan.setup.setup import Setup
@@ -42,7 +44,6 @@ _USUAL_GAP = 0.2
 _MOST_DOUBT = 0.5
 _TP_SIZES = (1, 2, 4, 8)
 _NEAR_CAPACITY = log(1.4)
-_SPARE_ROOM = 1.05
 _FITTING_STEPS = 2
 _FLAGS = ("tp", "ep", "attention_dp", "kv_dtype", "memory_fraction", "gpu_layers", "cpu_moe_layers")
 """A source that shows all of a server's flags, and none of these, shows that it has their defaults."""
@@ -177,13 +178,18 @@ def _as_it_runs(inputs: Inputs, layout: Layout, changes: dict[str, object]) -> I
         "tp": layout.tp if layout.layer_split == 1 else None,
     }
     now, activity = with_running_drafter(inputs).changed(**settings | changes), inputs.activity
-    if activity and activity.shape:
-        now = replace(now.changed(**dict.fromkeys(_LOAD)), traffic=served_traffic(activity, None))
+    if own := activity and _own_traffic(activity, inputs.target):
+        now = replace(now.changed(**dict.fromkeys(_LOAD)), traffic=own)
     if activity and activity.running:
         batch = round(activity.running.requests * now.scenario.attention_dp)
         if not (inputs.scenario.measured_time_per_token_ms and "batch" in inputs.scenario.model_fields_set):
             now = now.changed(batch=min(max(batch, 1), MAX_BATCH), requests_per_s=None)
     return replace(now, activity=None, usual_workload=Workload.CHAT)
+
+
+def _own_traffic(activity: Activity, target: Architecture) -> Traffic | None:
+    """None unless the server itself shows how long its requests are."""
+    return served_traffic(activity, held_context(activity, tokens_only=caches_every_token(target)))
 
 
 def _timing(scenario: Scenario, activity: Activity) -> Timing | None:
@@ -269,13 +275,13 @@ def _with_capacity(
 def _with_room(now: Setup, activity: Activity, notes: Notes) -> Setup:
     """Requests that were seen to run do fit. We count a shared prefix in each, and it is stored once."""
     running, memory = activity.running, now.server.memory
-    if not (running and activity.shape):
+    if not (running and _own_traffic(activity, now.target)):
         return now
     drafted = running_length(now, speculation_now(now.inputs))
     room = float(memory.sequences(now.context, drafted, now.batch))
     if not 0 < room < now.sequences or not (activity.kv_tokens or running.kv_usage):
         return now
-    needed = _SPARE_ROOM * now.sequences / min(running.kv_usage or 1, 1)
+    needed = now.sequences / min(running.kv_usage or 1, 1) + 0.5  # the half survives rounding down
     notes.assume(
         "kv-tokens",
         f"The server runs {now.batch:,} requests where we count room for {room:,.0f}, as when they share a "

@@ -1,6 +1,7 @@
 """A server that already runs: how it is doing, what holds it back, and how its times correct the plan."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,18 @@ GRAPHS = (
 def test_each_cause_comes_first_where_it_is_the_cause(plan, key, evidence, server):
     first = plan(**server).findings[0]
     assert (first.key, evidence in first.text) == (key, True)
+
+
+def test_a_server_whose_cache_is_full_still_gets_a_plan(tmp_path):
+    text = re.sub(r"usage: [\d.]+%", "usage: 100.0%", LOG.read_text())
+    (tmp_path / "full.log").write_text(text)
+    result = specplan.recommend(**SLOWER, deployment=tmp_path / "full.log")
+    assert (result.memory.fits, "drafter-memory" in keys(result)) == (True, True)
+
+
+def test_a_drafter_that_never_pays_is_said_to(plan):
+    result = plan(rates=[0.7], running=1, drafter={"method": "draft_model", "model": LLAMA})
+    assert "break even at no load" in result.findings[0].text
 
 
 def test_requests_that_wait_with_room_to_spare_are_not_the_drafters_doing(plan):
