@@ -28,7 +28,7 @@ from specplan.engines.readers.sources import (
 from specplan.engines.readers.table import ALL_FORMATS, ENGINE_FORMATS, OBJECT_READERS, metrics_acceptance
 from specplan.engines.table import get_engine
 
-_FORCED = re.compile("|".join(one.forced for one in ALL_FORMATS if one.forced))
+_FORCED = [re.compile(one.forced) for one in ALL_FORMATS if one.forced]  # joined, they search far slower
 _RANDOM_PROMPTS = re.compile(rf"dataset[-_]name\W{{1,4}}(?:{RANDOM_DATASETS})|\bdataset=random")
 _CONVERSATION = re.compile(
     r"Received request|Generated response|Request \S+ details|(?:Receive|Finish).{0,8}: obj="
@@ -36,6 +36,7 @@ _CONVERSATION = re.compile(
 )
 """A line that quotes a request or a reply. What users wrote is never taken for the server's own words."""
 _CONVERSATION_KEYS = ("messages", "choices", "prompt")
+_REPLY = re.compile(r"POST /[\w/]*(?:completions|responses|messages) HTTP/[\d.]+\W{1,3}200")
 _LEAST_ROUNDS = 10
 _LONGEST_PRINTED_OBJECT = 10_000  # lines
 _LONGEST_ACCESS_LINE = 300
@@ -117,6 +118,7 @@ class _Readers:
         """Of the JSON objects that a log or a terminal's transcript prints over several lines."""
         self.table = RateTable()
         self._forced = self._random = False
+        self._replies = 0
 
     def activity(self) -> Activity:
         """Of the engine that the most lines are from. A file may hold both its log and its metrics."""
@@ -184,8 +186,7 @@ class _Readers:
             if self.table.is_open or "_0" in raw:
                 self.table.read(without_colour(raw))
             if " HTTP/1." in raw and len(raw) < _LONGEST_ACCESS_LINE:  # most of a busy server's lines
-                for watcher in self.watchers.values():
-                    watcher.read_access(raw)
+                self._replies += "POST /" in raw and bool(_REPLY.search(raw))
             elif _has_any(line := raw.replace("\xa0", " ").replace("\ufffd", " "), keywords):
                 self._read_line(without_colour(line), keywords)
 
@@ -205,17 +206,18 @@ class _Readers:
         self.read_json(value)
         logged = [without_colour(one) for one in _logged_lines(value) if _has_any(one, keywords)]
         for one in logged if value else [line]:
-            if quotes := _CONVERSATION.search(one):
+            if _has_any(one, ("equest", "esponse", "obj=")) and (quotes := _CONVERSATION.search(one)):
                 one = (
                     one[max(one.rfind("'meta_info'"), 0) :] if "'meta_info'" in one else one[: quotes.start()]
                 )
-            self._forced = self._forced or bool(_FORCED.search(one))
-            self._random = self._random or bool(_RANDOM_PROMPTS.search(one))
+            self._forced = self._forced or any(pattern.search(one) for pattern in _FORCED)
+            self._random = self._random or ("dataset" in one and bool(_RANDOM_PROMPTS.search(one)))
             for log in self.logs:
                 if _has_any(one, log.keywords):
                     log.read(one)
             for watcher in self.watchers.values():
                 if _has_any(one, watcher.keywords):
+                    watcher.replies = self._replies
                     watcher.lines += watcher.read(one)
 
 

@@ -180,15 +180,14 @@ class Watcher(ABC):
         self.meter = Meter()
         self.lines = 0
         """Those that it knew."""
+        self.replies = 0
+        """The requests that the log's web server has answered so far."""
         self._before: Meter | None = None
         """The last earlier start that served requests."""
 
     @abstractmethod
     def read(self, line: str) -> bool:
         """Whether the line is surely this engine's."""
-
-    def read_access(self, line: str) -> None:  # noqa: B027 (few logs need it)
-        """A line of the web server's, for one request."""
 
     def start(self) -> None:
         """Call at the first line of a start."""

@@ -16,7 +16,6 @@ _ARGUMENTS = re.compile(r"\b(?:non-default args: (?=\{)|args: (?=Namespace\())")
 _CONFIG = re.compile(r"Initializing an? (?:V\d )?LLM engine \(v?([\w.+]{1,60})\) with config: ")
 _BANNER = re.compile(r"(?:API server|[█▀]|api_utils\.py:\d+\]) +version (\d[\w.+]{0,60})\s*$")
 _BACKEND = re.compile(r"Using (?:AttentionBackendEnum\.)?([A-Z][A-Z_\d]{2,40}) (?:attention )?backend")
-_REPLY = re.compile(r"POST /[\w/]*(?:completions|responses|messages) HTTP/[\d.]+\W{1,3}200")
 _GRAPHS = re.compile(
     r"(?:setting cudagraph_mode=|Overriding cudagraph_mode (?:from )?(?:\w+ )?to )(PIECEWISE|NONE)"
 )
@@ -53,14 +52,11 @@ class VllmWatcher(Watcher):
         self._last: dict[str, _Interval] = {}
         """By worker."""
         self._interval_s = USUAL_INTERVAL_S
-        self._replies = 0
+        self._counted = 0
 
     def start(self) -> None:
         super().start()
-        self._last, self._replies = {}, 0
-
-    def read_access(self, line: str) -> None:
-        self._replies += bool(_REPLY.search(line))
+        self._last, self._counted = {}, self.replies
 
     def read(self, line: str) -> bool:
         if "Avg generation throughput:" in line:
@@ -166,12 +162,12 @@ class VllmWatcher(Watcher):
             meter.hit_history.add(hit_share * (prompt + output), prompt + output)
             meter.hits_are_smoothed = now.running >= _STEADY_BATCH
         # In a snippet, the replies before the first line of throughput may be of any earlier time.
-        if self._last or meter.all_options or not self._replies:
-            meter.requests += self._replies
+        replies, self._counted = self.replies - self._counted, self.replies
+        if self._last or meter.all_options or not replies:
+            meter.requests += replies
             meter.prompt_tokens += prompt
             meter.output_tokens += output
             meter.duration_s += bool(prompt + output) * self._interval_s / max(len(self._last), 1)
-        self._replies = 0
 
     def _count_load(
         self, worker: str, now: _Interval, last: _Interval | None, found: dict[str, float], count: int
