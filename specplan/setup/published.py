@@ -140,13 +140,12 @@ def available_methods(inputs: Inputs, engine: EngineName | None) -> list[Method]
         return usual
     listed = {one.method for one in loadable(inputs, engine) if one.method not in STAND_INS}
     own = own_method(inputs.target)
-    order = dict.fromkeys([*(one for one in usual if one is own), Method.MTP, Method.EAGLE3, *Method])
-    ready = [
+    order = dict.fromkeys([*(one for one in usual if one == own), Method.MTP, Method.EAGLE3, *Method])
+    ready: list[Method] = [
         one for one in order if one in listed or (one in usual and (one is own or not one.traits.weights))
     ]
-    return apps_first(
-        engine, sorted(ready, key=lambda one: (one.traits.weights != "head", not one.traits.weights))
-    )
+    ready.sort(key=lambda one: (one.traits.weights != "head", not one.traits.weights))
+    return apps_first(engine, ready)
 
 
 def with_listed(inputs: Inputs, listed: ListedDrafter, *reasons: str) -> Inputs:
