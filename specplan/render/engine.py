@@ -61,12 +61,13 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None) -> N
 def specplan_command(words: list[str], scenario: Scenario) -> str:
     given = scenario.model_dump(mode="json", include=set(Scenario.model_fields), exclude_defaults=True)
     sources = [word for one in given.pop("deployment", []) for word in ("--deployment", one)]
-    if deployed := scenario.deployed:  # what it says need not be said again
-        given = {
-            key: value
-            for key, value in given.items()
-            if key in deployed.given or key not in deployed.settings
+    if sources and (deployed := scenario.deployed):  # what it says need not be said again
+        said = {
+            key
+            for key, one in deployed.settings.items()
+            if key == "model" or getattr(scenario, key, None) == one.value
         }
+        given = {key: value for key, value in given.items() if key not in said - deployed.given}
     flags: Flags = {
         f"--{key.replace('_', '-')}": ",".join(map(str, value)) if isinstance(value, list) else value
         for key, value in given.items()

@@ -57,7 +57,7 @@ def _lenient(reading: Reading, engine: EngineName | None) -> Reading:
     settings = {key: one for key, one in reading.settings.items() if key != "attention_backend"}
     if "gpu" in settings and not shipped_name(settings["gpu"].value):
         del settings["gpu"]
-    if engine and engine != settings["engine"].value:
+    if engine and "engine" in settings and engine != settings["engine"].value:
         return replace(reading, settings={"engine": settings["engine"]}, unsettled=(), notes=())
     left = [Note("unmodelled", Severity.WARNING, one.warning or one.text) for one in reading.unsettled]
     return replace(reading, settings=settings, unsettled=(), notes=[*reading.notes, *left])
