@@ -126,7 +126,7 @@ def test_a_draft_model_follows_its_own_timings(write):
 @pytest.mark.parametrize(
     ("changes", "settings", "warning"),
     [
-        ({}, {}, "4.58 GiB of weights"),
+        ({}, {"weight_dtype": "bf16"}, "4.58 GiB of weights"),
         ({"type_k": "q8_0"}, {"weight_dtype": "Q4_K_M"}, "a cache of q8_0"),
         ({"n_gpu_layers": 20}, {"weight_dtype": "Q4_K_M"}, "-ngl 20"),
         ({"model_n_params": 3e9}, {}, "not of llama-3.1-8b"),
@@ -142,7 +142,7 @@ def test_a_plan_that_differs_from_what_was_timed_says_so(write, changes, setting
     ("content", "message"),
     [
         ([*bench_rows({1: 9}), *bench_rows({1: 90}, n_gpu_layers=0)], "several values of n_gpu_layers"),
-        (bench_rows({1: 9}, gpu_info="Intel Arc A770"), "with --gpu"),
+        (bench_rows({1: 9}, gpu_info="Adreno 750"), "with --gpu"),
         (bench_rows({1: 9}, n_gen=4), "-p 1-17"),
         (bench_rows({1: 9}) + bench_rows({2: 9}, avg_ts=None), "line 1: avg_ts"),
         ("tokens,pass_ms\n1,0.008\n", "line 2.*unit"),
