@@ -1,13 +1,14 @@
 """One row of a gateway's log or of a dataset, as the replies in it."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from specplan.validation.prompt_layouts import Message, Row, decoded, unwrapped_row
 from specplan.validation.prompts import Prompt
+from specplan.validation.replies.streams import is_stream, joined
 
 _LOG_KEYS = ("response", "response_body", "responsebody", "gen_ai.output.messages", "output", "modeloutput")
 _DATASET_KEYS = ("outputs", "completion", "reply", "generation", "generated_text", "answer", "chosen")
@@ -25,10 +26,14 @@ _MARKS = {
     "error",
 }
 """Keys of a response. Other JSON is what the model wrote."""
+_STREAM = re.compile(r"\s*(?:(?:event|id|retry|):.*\n\s*+)*+data: ?\{")
+_RESPONSE = re.compile(r'[\s\[]*\{.{0,300}"(?:choices|candidates|object|role|done)" ?:', re.DOTALL)
+"""The start of a response's JSON."""
 _PART_TYPES = ("text", "thinking", "tool_use", "reasoning", "function_call")
 _FACTS = {
     "model": ("model", "modelversion", "modelid", "model_name", "gen_ai.request.model"),
     "category": ("category",),
+    "status": ("status", "status_code", "statuscode"),
     "tokens": ("completion_tokens", "output_tokens", "eval_count", "candidatestokencount", "outputtokens"),
     "thought": ("reasoning_tokens", "thoughtstokencount", "output_reasoning_tokens"),
     "finish": ("finish_reason", "stop_reason", "finishreason", "stopreason", "done_reason"),
@@ -76,7 +81,7 @@ def conversation_in(item: Any) -> Conversation | None:
     # A response that follows an assistant's turn continues it, or repeats it.
     messages = [*row.messages, *(answer or row.answer)]
     places = [place for place, one in enumerate(messages) if place and one["role"] == "assistant"]
-    if failed or not row.messages or not places:
+    if failed or 400 <= _count(facts.get("status")) < 600 or not row.messages or not places:
         return None
     options = {"reasoning_effort": fields["reasoning_effort"]} if fields.get("reasoning_effort") else {}
     for holder in (fields.get("extra_body"), fields):
@@ -125,18 +130,22 @@ def _facts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _opened(value: Any) -> Any:
-    """A response that was logged as text, whole or as the events of a stream."""
+    """A response that was logged as text, whole or as the events of a stream. None if it was cut off."""
     if not isinstance(value, str):
         return value
-    if value.lstrip().startswith("data: {"):
-        events = (decoded(line.removeprefix("data:")) for line in value.split("\n"))
-        return [event for event in events if isinstance(event, dict)]
-    return inner if _is_response(inner := decoded(value)) else value
+    if _is_response(inner := decoded(value)):
+        return inner
+    if not _STREAM.match(value) and not (inner is value and _RESPONSE.match(value)):
+        return value
+    lines = (decoded(line.removeprefix("data:")) for line in value.split("\n"))
+    return [event for event in lines if isinstance(event, dict)] or None
 
 
 def _is_response(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool(_MARKS & first.keys() or first.get("type") in _PART_TYPES)
+    return isinstance(first, dict) and bool(
+        _MARKS & first.keys() or first.get("type") in _PART_TYPES or is_stream([first])
+    )
 
 
 def _turns(response: Any) -> tuple[list[dict[str, Any]], bool]:
@@ -145,8 +154,8 @@ def _turns(response: Any) -> tuple[list[dict[str, Any]], bool]:
         first = response[0]
         if not _objects(response):
             return _turns(first)
-        if "choices" in first:
-            return _turns({"choices": [_joined(response)]})
+        if is_stream(response):
+            return _turns(joined(response))
         if first.get("type") in ("text", "thinking", "tool_use"):
             return [{"role": "assistant", "content": response}], False
         return [{"role": "assistant"} | turn for turn in response], False
@@ -156,28 +165,8 @@ def _turns(response: Any) -> tuple[list[dict[str, Any]], bool]:
         return _turns(choices[0].get("message") or choices[0].get("text"))[0], "message" not in choices[0]
     if candidates := _objects(response.get("candidates")):
         return _turns(candidates[0].get("content"))
-    if response.get("error"):
+    if response.get("error") or response.get("object") == "error":
         return [], False
     if response.keys() & {"role", "content", "parts", "tool_calls", "text"} and not response.get("output"):
         return [response | {"role": "assistant"}], False
     return _turns(next((_opened(response[key]) for key in _ENVELOPES if response.get(key)), None))
-
-
-def _joined(chunks: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first choice of a streamed response, as it would have come whole."""
-    texts: dict[str, str] = {}
-    calls: dict[str, dict[str, str]] = {}
-    choices = [one for chunk in chunks for one in _objects(chunk.get("choices")) if not one.get("index")]
-    for choice in choices:
-        delta = choice.get("delta") or choice.get("message") or {"text": choice.get("text")}
-        with suppress(AttributeError, TypeError):  # a damaged chunk
-            for key in ("content", "reasoning_content", "reasoning", "text"):
-                texts[key] = texts.get(key, "") + (delta.get(key) or "")
-            for call in delta.get("tool_calls") or ():
-                function = calls.setdefault(json.dumps(call.get("index")), {"name": "", "arguments": ""})
-                for key in function:
-                    function[key] += call.get("function", {}).get(key) or ""
-    if texts.get("text"):
-        return {"text": texts["text"]}
-    tool_calls = [{"id": "call00000", "type": "function", "function": one} for one in calls.values()]
-    return {"message": {key: text for key, text in texts.items() if text} | {"tool_calls": tool_calls}}

@@ -43,7 +43,6 @@ LAYOUTS = {
     "langfuse as text": {"input": json.dumps(ASKED), "output": json.dumps(ANSWER)},
     "dataset": {"messages": [*ASKED, ANSWER]},
     "bare list": [*ASKED, ANSWER],
-    "chunks": {"request": {"messages": ASKED}, "response": CHUNKS},
     "events": {
         "request": {"messages": ASKED},
         "response": "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in CHUNKS) + "data: [DONE]\n",
@@ -125,6 +124,50 @@ LAYOUTS = {
     },
 }
 
+STREAMS = {
+    "openai": CHUNKS,
+    "anthropic": [
+        {"type": "message_start", "message": {"role": "assistant", "content": []}},
+        {"type": "content_block_delta", "index": 0, "delta": {"type": "thinking_delta", "thinking": "Hm."}},
+        {"type": "content_block_delta", "index": 1, "delta": {"type": "text_delta", "text": "I will"}},
+        {"type": "content_block_delta", "index": 1, "delta": {"type": "text_delta", "text": " look."}},
+        {"type": "content_block_start", "index": 2, "content_block": BLOCKS[2] | {"input": {}}},
+        *(
+            {
+                "type": "content_block_delta",
+                "index": 2,
+                "delta": {"type": "input_json_delta", "partial_json": x},
+            }
+            for x in ('{"city": ', '"Oslo"}')
+        ),
+        {"type": "message_stop"},
+    ],
+    "responses": [
+        {"type": "response.created", "response": {"output": []}},
+        {"type": "response.output_text.delta", "delta": "I will look."},
+        {"type": "response.completed", "response": LAYOUTS["responses"]["response"]},
+    ],
+    "ollama": [
+        {"message": {key: value}, "done": False}
+        for key, value in LAYOUTS["ollama"]["response"]["message"].items()
+    ],
+    "gemini": [
+        {"candidates": [{"content": {"parts": [part]}}]}
+        for part in LAYOUTS["gemini"]["response"]["candidates"][0]["content"]["parts"]
+    ],
+}
+LAYOUTS |= {
+    f"{api} {form}": {"request": {"messages": ASKED}, "response": response}
+    for api, events in STREAMS.items()
+    for form, response in {
+        "events": events,
+        "events as text": json.dumps(events),
+        "on the wire": ": ping\r\n\r\n"
+        + "".join(f"event: x\r\ndata:{json.dumps(e)}\r\n\r\n" for e in events),
+    }.items()
+}
+LAYOUTS["ollama lines"] = {"messages": ASKED, "response": "\n".join(map(json.dumps, STREAMS["ollama"]))}
+
 
 def texts(folder, path):
     """Each reply's prompt and its own text, decoded from its tokens."""
@@ -165,6 +208,20 @@ def test_every_layout_gives_the_same_tokens_and_the_same_prompt(chat_model, log,
 )
 def test_without_reasoning_the_empty_thought_is_part_of_the_prompt(chat_model, log, row, reply):
     assert texts(chat_model(), log(row)) == [(PROMPT + "<think></think>", reply + "<|end|>")]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"response": json.dumps(OPENAI)[:60]},
+        {"response": "<html>Bad Gateway</html>", "status": 502},
+        {"response": {"object": "error", "message": "The prompt is too long."}},
+        {"response": 'data: {"of_another_api": "I will"}\n\ndata: {"of_another_api": " look."}'},
+    ],
+)
+def test_an_error_or_a_response_that_was_cut_off_is_not_taken_for_a_reply(chat_model, log, failure):
+    path = log(LAYOUTS["gateway"], {"messages": ASKED} | failure)
+    assert texts(chat_model(), path) == [(PROMPT, WRITTEN)]
 
 
 def test_a_table_holds_a_log(chat_model, tmp_path):
