@@ -30,6 +30,7 @@ class Timed(NamedTuple):
     kind: TimeKind
     batch: int
     draft_length: int
+    gave_load: bool = False
     speed: float = 1
     """Every pass and overhead takes this many times as long."""
     drafting: float = 1

@@ -48,6 +48,7 @@ def measured(setup: Setup) -> Measured | None:
         predicted_s=timed.predicted_s,
         batch=timed.batch,
         draft_length=timed.draft_length,
+        gave_load=timed.gave_load,
         explained=not timed.error,
         time_to_first_token_s=first_token_s,
         predicted_time_to_first_token_s=first_token_s and timed.predicted_first_token_s,

@@ -218,6 +218,8 @@ class Measured(Record):
     predicted_s: float
     batch: int
     draft_length: int
+    gave_load: bool
+    """Nothing else gave the batch, so it was chosen to explain this time."""
     explained: bool
     """The gap is within our usual error. If not, the ranges are wider."""
     time_to_first_token_s: float | None = None

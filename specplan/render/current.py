@@ -26,7 +26,7 @@ def lead(result: Recommendation) -> str | None:
         return f"{text} Its setup looks broken: mend that first."
     if result.scenario.draft_length is not None:
         return text
-    if result.method is not now.method or result.draft_length != now.best_draft_length:
+    if now.method not in (None, result.method) or result.draft_length != now.best_draft_length:
         return text  # the plan is for another drafter
     if result.draft_length == now.draft_length:
         return f"{text} Keep that."
@@ -56,6 +56,8 @@ def show_measured(page: Page, result: Recommendation, detail: Detail = FULL) -> 
     unit = "round" if seen.per == "round" else "token"
     theirs, ours = units.seconds(seen.time_s), units.seconds(seen.predicted_s)
     text = f"You measure {theirs} a {unit}, and we predicted {ours}."
+    if seen.gave_load:
+        text = f"Your {theirs} a {unit} suggests {counted(seen.batch, 'request')} at once (--batch)."
     if detail.full and seen.time_to_first_token_s and seen.predicted_time_to_first_token_s:
         text += (
             f" The first token takes {units.seconds(seen.time_to_first_token_s)}, and we predicted "

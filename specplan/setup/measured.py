@@ -122,7 +122,7 @@ def _corrected(
         spec = replace(spec, cache_correction_bytes=now.spec.cache_correction_bytes)
     if not timing or now.obstacle or (now.drafter and not now.expectation):
         return spec, load
-    drafting = speculation_now(inputs)
+    drafting, gave_load = speculation_now(inputs), False
     if timing.running:
         batch = min(max(round(timing.running * now.layout.attention_dp), 1), MAX_BATCH)
         now = now.with_load(batch=batch, requests_per_s=None)
@@ -130,10 +130,11 @@ def _corrected(
         "batch" in scenario.model_fields_set or scenario.requests_per_s or activity.running or now.batch > 1
     ):
         now = now.with_load(batch=_batch_from_time(now, running_length(now, drafting), timing, notes))
-        load = replace(load, batch=now.batch)
+        load, gave_load = replace(load, batch=now.batch), True
     elif not scenario.measured_time_per_token_ms:
         return spec, load  # the metrics' mean is of an unknown load, which need not be the given one
-    return replace(spec, timed=_fit_time(now, running_length(now, drafting), timing, notes)), load
+    timed = _fit_time(now, running_length(now, drafting), timing, notes)
+    return replace(spec, timed=timed._replace(gave_load=gave_load)), load
 
 
 def speculation_now(inputs: Inputs) -> Speculation | None:

@@ -230,7 +230,7 @@ def test_a_slow_plain_server_has_slower_times_and_the_same_speedup():
 def test_a_time_gives_the_load_where_nothing_else_does(batch):
     time_s = specplan.recommend(**SHAPE, method="eagle3", batch=batch).end_to_end.baseline_time_per_token_s
     found = specplan.recommend(**SHAPE, method="eagle3", measured_time_per_token_ms=1000 * time_s)
-    assert found.scenario.batch == pytest.approx(batch, rel=0.05)
+    assert (found.scenario.batch, found.measured.gave_load) == (pytest.approx(batch, rel=0.05), True)
 
 
 def test_a_time_stays_with_the_load_at_which_it_was_measured():
