@@ -117,6 +117,57 @@ def test_unclear_times_give_lengths_but_no_rate(header, row, message, read):
     assert traffic.warnings == [traffic.rate_problem]
 
 
+@pytest.mark.parametrize("row", [lambda t, p: f"{t * 2.5:.0f},{p},50", lambda t, p: f"{t * 25},{p},50"])
+def test_a_busy_logs_milliseconds_are_not_taken_for_seconds(row, read):
+    traffic = read(log("timestamp,isl,osl", row, 1000))
+    assert traffic.requests_per_s is None
+    assert "could be in seconds or milliseconds" in traffic.rate_problem
+
+
+def _row(at, **fields):
+    return {"ts": NOON + at, "isl": 1000, "osl": 50} | fields
+
+
+@pytest.mark.parametrize(
+    ("rows", "left_out"),
+    [
+        pytest.param(
+            [_row(at, request_id=f"r{at}") for at in [*range(30), *range(10, 40)]], 20, id="overlap"
+        ),
+        pytest.param([_row(at, id=at) for at in [*range(40), 7]], 1, id="overlap of a table"),
+        pytest.param(
+            [
+                _row(at, uuid=f"{at}{n}", message={"id": f"m{at}"}, osl=n)
+                for n in (1, 50, 9)
+                for at in range(40)
+            ],
+            80,
+            id="a stream's chunks",
+        ),
+        pytest.param(
+            [_row(at, id=f"{kind}{at}", run_type=kind) for at in range(40) for kind in ("chain", "llm")],
+            40,
+            id="parents",
+        ),
+        pytest.param([_row(at, id=at % 20) for at in range(40)], 0, id="a counter that restarts"),
+        pytest.param([_row(at, id="chatcmpl-1") for at in range(40)], 0, id="a placeholder"),
+        pytest.param([_row(at, id=None if at < 3 else f"r{at}") for at in range(40)], 0, id="no id"),
+        pytest.param(
+            [_row(at, request_id=f"r{at // 2}", isl=500 + at % 2 * 1000) for at in range(40)],
+            0,
+            id="two calls for one request",
+        ),
+    ],
+)
+def test_a_request_counts_once(rows, left_out, read, monkeypatch):
+    monkeypatch.setattr("specplan.core.tables._CHUNK_LINES", 16)
+    traffic = read(rows)
+    assert figures(traffic) == (40, 1000, 50, 1)
+    assert [one.split(" that repeat")[0] for one in traffic.warnings] == [f"Left out {left_out} rows"][
+        :left_out
+    ]
+
+
 def test_no_fleet_is_sized_from_unclear_times(tmp_path):
     (path := tmp_path / "log.csv").write_text(log("timestamp,isl,osl", lambda t, p: f"{t * 1000:.0f},{p},50"))
     settings = {"model": MODEL, "gpu": "h100", "method": "ngram", "traffic": str(path), "tp": 1}
@@ -143,6 +194,11 @@ def test_no_fleet_is_sized_from_unclear_times(tmp_path):
         ("ts,isl,osl", lambda t, p: f"{NOON + t if t > 5 else ''},{p},50", "line 2 lacks a time"),
         ("isl,osl", lambda t, p: f"{p},{50 * (t < 2)}", "36 of the 40 rows .* have 0 output"),
         ("ts,num_requests,isl,osl", lambda t, p: f"{NOON + t},8,{p},50", "counts several requests"),
+        (
+            "prompt_tokens_total,generation_tokens_total",
+            lambda t, p: f"{9 + t * 800},{9 + t * 80}",
+            "counters",
+        ),
         ("minute,isl,osl", lambda t, p: f"{NOON + 120 * t},{p},50", "does not count their requests"),
     ],
 )

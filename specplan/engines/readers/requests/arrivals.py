@@ -17,7 +17,9 @@ _TICKS_S = (1, 10, 60, 3600, DAY_S)
 _PEAK_WINDOWS_S = (60, 10)
 """The peak is taken over the first of these that fits into the log twice."""
 _LIKELY_PER_S = (1 / 3600, 500)
-"""A unit under which a log would have a mean rate outside these is not the one that was meant."""
+"""Times with no unit are read in the one that gives a mean rate between these, if no other could be meant."""
+_POSSIBLE_PER_S = 20_000
+"""Up to this a rate could be meant, if the log then lasts 1 s, or 10 s where its times have fractions."""
 
 
 class Histogram:
@@ -129,11 +131,17 @@ class Arrivals:
         likely = [min(spans, key=spans.__getitem__)]
         if len(set(spans.values())) > 1 and clock.units:
             low, high = _LIKELY_PER_S
-            likely = [unit for unit, span_s in spans.items() if low <= (most - 1) / span_s <= high]
-            if len(likely) != 1:
+            rates = {unit: (most - 1) / span_s for unit, span_s in spans.items()}
+            least_s = 1 if clock.is_whole else 10
+            likely = [
+                unit
+                for unit, rate in rates.items()
+                if low <= rate <= (_POSSIBLE_PER_S if spans[unit] >= least_s else high)
+            ]
+            if len(likely) != 1 or rates[likely[0]] > high:
                 raise NoRateError(
-                    f"{clock.name} could be in {' or '.join(likely or spans)}. End its name with the unit, "
-                    "as in timestamp_s or timestamp_ms."
+                    f"{clock.name} could be in {' or '.join(likely if likely[1:] else spans)}. End its name "
+                    "with the unit, as in timestamp_s or timestamp_ms."
                 )
         # Days that follow each other would be a month apart in another order.
         elif (

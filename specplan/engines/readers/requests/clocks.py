@@ -49,6 +49,7 @@ class Clock:
         rising = max((steps >= 0).sum(), (steps <= 0).sum()) / len(steps) if len(steps) else 1
         is_ordered = rising >= 0.85 or abs(np.corrcoef(values, np.arange(len(values)))[0, 1]) > 0.9
         self.span = float(np.ptp(values)) if len(values) else 0
+        self.is_whole = not (values % 1).any()
         self._is_recent = not self.units and len(values) > 0 and np.median(values) > _CENTURY_S[0]
         if len(values) <= len(cells) / 2 or all(_PACKED_DATE.fullmatch(str(cell)) for cell in cells):
             self.problem = f"{name} holds no times that can be read. Write them as 2026-03-04 23:59:58."

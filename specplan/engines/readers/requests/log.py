@@ -20,10 +20,13 @@ from specplan.engines.readers.requests.columns import OTHER_HEADER, Chunk, Mask,
 from specplan.engines.readers.requests.dates import Readings
 from specplan.engines.readers.requests.models import ModelFilter
 from specplan.engines.readers.requests.names import TEXTS, Kind, bare, count_kinds, named
+from specplan.engines.readers.requests.repeats import Keys, parents, repeats, request_keys
 from specplan.engines.readers.requests.token_counts import Counts, TokenCounts
 
 _SAMPLE_SIZE = 256
 _MOST_UNREAD = 0.05
+_MOST_HELD = 2**19
+"""A request's repeats are looked for among this many rows."""
 _FAILED = re.compile(
     r"[45]\d\d(\.0)?$|false$|.*(fail|error|time.?out|timed|cancel|abort|reject|refus|limit|\.chunk)"
     # Langfuse's observations that call no model, and the other lines of an agent's transcript
@@ -53,12 +56,30 @@ class _Requests:
 
     def __init__(self) -> None:
         self.arrivals = Arrivals()
-        self.rows, self.count = 0, 0.0
+        self.rows, self.count, self.repeats = 0, 0.0, 0
+        self._held: list[tuple[Counts, Readings, Mask, Keys]] = []
+        self._held_rows = 0
         self._lengths = {key: Histogram() for key in ("prompt_tokens", "output_tokens", "uncached_tokens")}
         self._random = np.random.default_rng(0)
         self._sample = np.empty((0, 3))  # a random key, the prompt, the output
 
-    def add(self, counts: Counts, times: Readings, rows: Mask) -> None:
+    def add(self, counts: Counts, times: Readings, rows: Mask, keys: Keys) -> None:
+        """A row of totals may have the id of a user or a key."""
+        self._held.append((counts, times, rows, np.where(rows & (counts.requests == 1), keys, 0)))
+        self._held_rows += len(rows)
+        if self._held_rows >= _MOST_HELD or not self._held[0][-1].any():
+            self.count_held()
+
+    def count_held(self) -> None:
+        held, self._held, self._held_rows = self._held, [], 0
+        if held:
+            again = repeats(np.hstack([one[-1] for one in held]), np.hstack([one[0].output for one in held]))
+            self.repeats += int(again.sum())
+            for counts, times, rows, _ in held:
+                self._count(counts, times, rows & ~again[: len(rows)])
+                again = again[len(rows) :]
+
+    def _count(self, counts: Counts, times: Readings, rows: Mask) -> None:
         requests, prompts, outputs = counts.requests[rows], counts.prompt[rows], counts.output[rows]
         uncached = np.maximum(prompts - counts.cached[rows], 0)
         for histogram, tokens in zip(self._lengths.values(), (prompts, outputs, uncached), strict=True):
@@ -107,6 +128,7 @@ class _Log:
             for chunk in chunks:
                 self._add(chunk)
         columns, requests = self._tokens.columns, self._requests
+        requests.count_held()
         self._check(columns)
         warnings = self._left_out() + self._models.warnings(self._place)
         fields = requests.lengths(Kind.CACHED in columns)
@@ -137,10 +159,12 @@ class _Log:
         hits = whole & _gateway_hits(chunk, counts)
         self._rows["gateway"] += int(hits.sum())
         had_model = self._models.is_found
-        rows = self._models.keep(chunk, whole & ~hits, counts.requests)
+        around = whole & parents(chunk)
+        self._rows["parents"] += int(around.sum())
+        rows = self._models.keep(chunk, whole & ~hits & ~around, counts.requests)
         if self._models.is_found and not had_model:
             self._requests = _Requests()
-        self._requests.add(counts, times, rows)
+        self._requests.add(counts, times, rows, request_keys(chunk, counts, times))
 
     def _leave_out(self, chunk: Chunk, counts: Counts, rows: Mask) -> None:
         outcomes = [chunk.columns[name] for name in named(Kind.OUTCOME, chunk.columns)]
@@ -196,6 +220,8 @@ class _Log:
             warnings.append(
                 f"Left out {lost:,} of {lost + rows['whole']:,} rows, which failed or are incomplete."
             )
+        if again := rows["parents"] + self._requests.repeats:
+            warnings.append(f"Left out {again:,} rows that repeat a request: under its id, or as its parent.")
         if rows["gateway"]:
             warnings.append(
                 f"Left out {rows['gateway']:,} requests that a gateway answered from its own cache."

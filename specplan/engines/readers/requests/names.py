@@ -20,9 +20,10 @@ class Kind(StrEnum):
     MODEL = "model"
     GATEWAY_HIT = "gateway hit"
     OUTCOME = "outcome"
+    ID = "id"
 
 
-FIGURES = set(Kind) - {Kind.MODEL, Kind.GATEWAY_HIT, Kind.OUTCOME}
+FIGURES = set(Kind) - {Kind.MODEL, Kind.GATEWAY_HIT, Kind.OUTCOME, Kind.ID}
 TEXTS = ("prompt", "input", "output", "completion", "reasoning", "thinking")
 """A column with such a name usually holds the text, and not its length."""
 
@@ -91,7 +92,8 @@ _NAMES: dict[Kind, tuple[str, ...]] = {
     Kind.END: (rf"(request)?(end(ed|ing)?|finish(ed)?|completed){_STAMP}",),
     Kind.MODEL: (r"(served|provided|request)?model(name|id|version)?", r"modelgroup"),
     Kind.GATEWAY_HIT: (r"(is|response)?cachehit",),
-    Kind.OUTCOME: (r"(http)?status(code)?|type|object|level|success|ok",),
+    Kind.OUTCOME: (r"(http)?status(code)?|(run)?type|object|level|success|ok",),
+    Kind.ID: (r"(response|completion|message|generation)id", r"x?(request|req|call)id", r"id"),
 }
 _NO_COUNT = re.compile(
     r"cost|billed|price|pricing|limit|quota|budget|max|estimat|cumulative|remaining|totaltokenusage"
@@ -99,7 +101,7 @@ _NO_COUNT = re.compile(
 """Under such a field, `input_tokens` is not what a request used."""
 
 
-_VAGUE = {"input", "output", "prompt", "completion", "count", "calls", "t", "offset", "seconds", "total"}
+_VAGUE = {*TEXTS[:4], "count", "calls", "t", "offset", "seconds", "total", "id"}
 """Within another field, these mean only what both names say together."""
 
 

@@ -169,6 +169,12 @@ class TokenCounts:
                 f"{self._place} has {fractions[0]:g} under {name}, which is no count. Give each request a "
                 "row, and write its lengths as whole numbers."
             )
+        is_total = kind == Kind.OUTPUT and bare(name).endswith("total")
+        if is_total and len(column) > 8 and np.ptp(column) and (np.diff(column) >= 0).all():
+            raise SpecplanError(
+                f"{self._place} seems to hold counters: {name} never falls. Give each request a row, or "
+                "each minute its own tokens and a column named requests."
+            )
         if "contextlen" in bare(name) and len(column) > 2 and np.ptp(column) == 0:
             raise SpecplanError(
                 f"{self._place} has no {kind} lengths: {name} is {column[0]:,.0f} in every row, like a "
