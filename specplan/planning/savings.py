@@ -20,7 +20,7 @@ _OF_THE_DRAFTER = ("draft", "draft_length", "tree_tokens", "accept_length_at", *
 
 class Saving(Record):
     change: str
-    """The flags to give."""
+    """The flags to give, and any that they replace."""
     gpus: int
     """What `capacity` answers with them, on the same card."""
     changes_output: bool = False
@@ -64,6 +64,8 @@ def _changes(inputs: Inputs, setup: DraftingSetup) -> Iterator[tuple[tuple[str, 
     if small is Dtype.FP8 and not setup.target.precision.quantized:
         yield ("--weight-dtype fp8",), inputs.changed(weight_dtype=Dtype.FP8)
     typical = replace(inputs, draft=None, acceptance=None).changed(**dict.fromkeys(_OF_THE_DRAFTER))
+    given = [f"--{key.replace('_', '-')}" for key in _OF_THE_DRAFTER if getattr(scenario, key) is not None]
+    dropped = f" in place of {' and '.join(given)}" if given else ""
     for method in available_methods(typical, setup.engine):
         if method is not setup.drafter.method:
-            yield (f"--method {method}",), typical.changed(method=method)
+            yield (f"--method {method}{dropped}",), typical.changed(method=method)

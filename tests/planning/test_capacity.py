@@ -141,6 +141,13 @@ def test_each_saving_is_what_capacity_answers_with_its_flags(server):
         assert one.changes_output == ("fp8" in change)
 
 
+def test_another_drafters_saving_names_the_flags_that_it_replaces(server):
+    load = server | {"tp": 1, "method": "ngram", "requests_per_s": 60, "max_time_per_token_ms": 25}
+    changes = {one.change: one.gpus for one in capacity(**load, alpha=0.2, draft_length=3).savings}
+    promised = changes["--method eagle3 in place of --draft-length and --alpha"]
+    assert promised == capacity(**load | {"method": "eagle3"}).best.gpus
+
+
 def test_the_page_stands_alone(cli, examples):
     flags = ["capacity", "--model", examples / "qwen3-32b.json", "--gpu", "h200", "--gpu", "b200"]
     flags += ["--gpu-price", 3, "--gpu-price", 5, "--workload", "agent", "--requests-per-s", 20]
@@ -153,6 +160,7 @@ def test_the_page_stands_alone(cli, examples):
         for words in ("94% cached", "context 32,768", "p95 of at most 40 ms", "b200 at $5.00/h"):
             assert words in page
         assert all(f"${cost:,}" in page for cost in costs)
+    assert f"{result['baseline']['gpu']} GPUs without" in page
     assert cli(*shlex.split(result["command"])[1:], "--format", "json").json == result
 
 

@@ -13,13 +13,10 @@ def draw(result: Capacity) -> HtmlPage:
     figures = []
     for label, fleet in (("with speculation", result.best), ("without", result.baseline)):
         if fleet and (fleet.draft_length or fleet is result.baseline):
-            span = words.count_range(fleet)
+            count, span = f"{fleet.gpus:,}", words.count_range(fleet)
+            card = f"{fleet.gpu} " if len(result.cards) > 1 else ""
             figures += [
-                (
-                    f"GPUs {label}",
-                    f"{fleet.gpus:,}"
-                    + (f" ({span})" if fleet.gpus_range != (fleet.gpus,) * 2 and span else ""),
-                ),
+                (f"{card}GPUs {label}", count if span in ("", count) else f"{count} ({span})"),
                 (f"A month {label}", words.monthly(fleet)),
             ]
     if figures:
