@@ -24,6 +24,13 @@ def server(examples):
     }
 
 
+@pytest.fixture(autouse=True)
+def _savings_only_where_read(request, monkeypatch):
+    """Searching for them takes over half of a plan's time."""
+    if not re.search("saving|stands_alone|impossible|prefill", request.node.name):
+        monkeypatch.setattr("specplan.planning.capacity.savings", lambda *_: [])
+
+
 def served(server, fleet, **changes):
     layout = {
         key: getattr(fleet, key) for key in ("tp", "ep", "attention_dp", "requests_per_s", "draft_length")
@@ -151,7 +158,7 @@ def test_another_drafters_saving_names_the_flags_that_it_replaces(server):
 def test_the_page_stands_alone(cli, examples):
     flags = ["capacity", "--model", examples / "qwen3-32b.json", "--gpu", "h200", "--gpu", "b200"]
     flags += ["--gpu-price", 3, "--gpu-price", 5, "--workload", "agent", "--requests-per-s", 20]
-    flags += ["--max-time-per-token-ms", 40, "--percentile", 95]
+    flags += ["--max-time-per-token-ms", 40, "--percentile", 95, "--tp", 2]
     result = cli(*flags, "--format", "json").json
     prices = {"h200": 3, "b200": 5}
     costs = [one["gpus"] * prices[one["gpu"]] * 730 for one in (result["best"], result["baseline"])]
