@@ -18,7 +18,7 @@ def results(examples, awkward):
     plan = {"model": examples / "qwen3-32b.json", "method": "eagle3", "gpu": "h200", "engine": "vllm"}
     named = {"model": awkward, "warnings": [awkward]}
     return {
-        "recommend": specplan.recommend(**plan, batch=4, context="32k").model_copy(update=named),
+        "recommend": specplan.recommend(**plan, batch=4, context="32k", alpha=0.7).model_copy(update=named),
         "schedule": specplan.schedule(**plan, max_time_per_token_ms=25).model_copy(update=named),
         "design": specplan.design(**plan, batch=32, max_variants=60).model_copy(update=named),
         "profile-gpu": reports.profile(name=awkward, kernel=awkward),
