@@ -4,81 +4,92 @@ python -m benchmarks.desktop_accuracy
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.desktop_runs import UNEXPLAINED, Sweep, case_setup
-from benchmarks.fit_llama_cpp import Runs, cost_error, held_out
-from benchmarks.public_data import data_folder, equal_weights, quantile, read_rows
+from benchmarks.desktop_runs import UNEXPLAINED, Case, Passes, case
+from benchmarks.fit_llama_cpp import BACKENDS, Runs, fit, gate_ratios
+from benchmarks.public_data import data_folder, equal_weights, quantile
 from specplan.engines.llama_cpp.costs import Costs
-from specplan.speculation.server import Errors
+from specplan.setup.gates import WORTH_A_CHANGE
+
+_BEFORE = """\
+**What to expect on a new rig.** The last blind test was of the fit before this one, on 93 runs from new rigs.
+On the 52 ungated runs its error was 30% / 57% (median / 90th percentile of the rows), its 80% range held 33%,
+and it foresaw 3 of 8 losses. Left out in turn, its own rigs had given 8% / 20%. It had no model of a gate,
+and was off by 37% / 72% over all 93. Those runs are now in the fit, and the formulas were revised with the
+errors below in view: the kernels' twice, and the gate's four times. So those errors flatter."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    sweep: Sweep
-    row: dict[str, str]
+    case: Case
     predicted: float
     interval: tuple[float, float]
 
     @property
-    def measured(self) -> float:
-        return float(self.row["speedup"])
+    def error(self) -> float:
+        return self.predicted / self.case.speedup - 1
 
 
-def outcomes(data: Path, cases: list[Sweep], by_rig: dict[str, Costs]) -> list[Outcome]:
-    """Through the planner itself. The range's width also comes from the other rigs alone."""
-    widths = {rig: cost_error([sweep for sweep in cases if sweep.rig != rig], by_rig) for rig in by_rig}
-    found = []
-    for sweep in cases:
-        for row in sweep.rows:
-            setup = sweep.costed(by_rig[sweep.rig], case_setup(data, row))
-            server = replace(setup.server, errors=Errors(widths[sweep.rig], widths[sweep.rig]))
-            prediction = replace(setup, server=server).predict([int(row["draft_length"])])
-            low, high = prediction.speedup_range
-            found.append(Outcome(sweep, row, float(prediction.speedup[1]), (low[1], high[1])))
-    return found
+def outcome(one: Case, costs: Costs) -> Outcome:
+    """Through the planner itself. The gate's values and the range's width also come from `costs`."""
+    prediction = one.predict(costs)
+    low, high = prediction.speedup_range
+    return Outcome(one, float(prediction.speedup[1]), (low[1], high[1]))
 
 
-def _spread(errors: list[float], sweeps: list[str]) -> str:
+def _spread(errors: Sequence[float], sweeps: list[str]) -> str:
     sizes, weights = np.abs(errors), equal_weights(sweeps)
     return " / ".join(f"{quantile(sizes, share, weights):.1%}" for share in (0.5, 0.9))
 
 
 def speedup_spread(found: list[Outcome]) -> str:
-    return _spread([one.predicted / one.measured - 1 for one in found], [one.sweep.name for one in found])
+    return _spread([one.error for one in found], [one.case.sweep for one in found]) if found else ""
 
 
-def regrets(found: list[Outcome]) -> list[tuple[float, str]]:
-    """For each sweep over lengths, the speedup lost by taking the best predicted of them, or no draft."""
-    groups = defaultdict(lambda: [(1.0, 1.0)])
-    for one in found:
-        groups[one.sweep.name, one.row["context"], one.row["batch"]].append((one.predicted, one.measured))
-    return [
-        (1 - max(pairs)[1] / max(measured for _, measured in pairs), name)
-        for (name, *_), pairs in groups.items()
-        if len(pairs) > 2
-    ]
+def inside(found: list[Outcome]) -> str:
+    held = np.array([one.interval[0] <= one.case.speedup <= one.interval[1] for one in found])
+    return f"{held @ equal_weights([one.case.sweep for one in found]):.0%} ({held.mean():.0%} of the rows)"
+
+
+def regrets(cases: list[Case], by_rig: dict[str, Costs]) -> list[tuple[float, str]]:
+    """For each sweep, the speedup lost by taking the run whose length and gate we would choose, or no draft.
+
+    The planner is given the acceptance of one run only: the ungated one nearest to the default length of 3.
+    """
+    groups = defaultdict(list)
+    for one in cases:
+        keys = (one.row[key] for key in ("context", "batch", "draft", "quant"))
+        groups[one.sweep.removesuffix("-pmin"), *keys].append(one)
+    found = []
+    for (name, *_), group in groups.items():
+        if len({(one.length, one.p_min) for one in group}) < 2:
+            continue
+        known = min(group, key=lambda one: (one.p_min, abs(one.length - 3)))
+        setup, choices = known.costed(by_rig[known.rig]), [(1.0, 1.0)]
+        for one in group:
+            merit = float(setup.with_gate(one.p_min).predict([one.length]).merit[1])
+            choices.append((merit / (WORTH_A_CHANGE if one.p_min else 1), one.speedup))
+        found.append((1 - max(choices)[1] / max(speedup for _, speedup in choices), name))
+    return sorted(found, reverse=True)
 
 
 def _figures(found: list[Outcome]) -> list[str]:
-    errors = np.array([one.predicted / one.measured - 1 for one in found])
-    weights = equal_weights([one.sweep.name for one in found])
-    losses, wins = ([one for one in found if (one.measured < 1) == lost] for lost in (True, False))
-    inside = np.array([one.interval[0] <= one.measured <= one.interval[1] for one in found])
-    lost = [regret for regret, _ in regrets(found)]
+    errors, sweeps = np.array([one.error for one in found]), [one.case.sweep for one in found]
+    losses, wins = ([one for one in found if (one.case.speedup < 1) == lost] for lost in (True, False))
     return [
-        f"{len(found)} in {len({one.sweep.name for one in found})}",
+        f"{len(found)} in {len(set(sweeps))}",
         speedup_spread(found),
         " / ".join(f"{value:.1%}" for value in np.percentile(np.abs(errors), [50, 90])),
-        f"{quantile(errors, 0.5, weights):+.1%}",
-        f"{np.mean(lost):.1%} / {max(lost):.1%} ({len(lost)} sweeps)",
+        f"{quantile(errors, 0.5, equal_weights(sweeps)):+.1%}",
         f"{sum(one.predicted < 1 for one in losses)} of {len(losses)}",
         f"{sum(one.interval[0] < 1 for one in losses)} of {len(losses)}",
         f"{sum(one.predicted < 1 for one in wins)} of {len(wins)}",
-        f"{inside @ weights:.0%} ({inside.mean():.0%} of the rows)",
+        inside(found),
     ]
 
 
@@ -87,7 +98,6 @@ _QUANTITIES = (
     "Error of the speedup, median / 90th percentile",
     "The same with every row weighing the same",
     "Median signed error (above 0 is hopeful)",
-    "Speedup lost by taking our length, mean / worst",
     "Losses foreseen",
     "Losses whose range reaches below 1",
     "Gains predicted to be losses",
@@ -95,60 +105,84 @@ _QUANTITIES = (
 )
 
 
-def _pass_spread(sweeps: list[Sweep], by_rig: dict[str, Costs]) -> str:
-    errors = [1e3 * sweep.pass_s(by_rig[sweep.rig]) / sweep.column("pass_ms") - 1 for sweep in sweeps]
-    return _spread(list(np.concatenate(errors)), [sweep.name for sweep in sweeps for _ in sweep.rows])
+def _pass_spread(sweeps: list[Passes], by_rig: dict[str, Costs]) -> str:
+    errors = [error for one in sweeps for error in one.ratios(by_rig[one.rig]) - 1]
+    return _spread(errors, [one.sweep for one in sweeps for _ in one.rows]) if sweeps else ""
 
 
-def _rig_row(rig: str, runs: Runs, found: list[Outcome], by_rig: dict[str, Costs]) -> str:
-    own, passes = (
-        [one for one in found if one.sweep.rig == rig],
-        [one for one in runs.passes if one.rig == rig],
-    )
-    speedups = f"{len(own)} | {speedup_spread(own)}" if own else "0 | "
-    times = f"{sum(len(one.rows) for one in passes)} | {_pass_spread(passes, by_rig)}" if passes else "0 | "
-    return f"| {rig} | {speedups} | {times} |"
+def _gate_spreads(cases: list[Case], by_rig: dict[str, Costs]) -> list[str]:
+    ratios = [
+        found
+        for rig, costs in by_rig.items()
+        for found in gate_ratios([one for one in cases if one.rig == rig], costs.gate)
+    ]
+    known = ([(row[0].sweep, row[column] - 1) for row in ratios if row[column]] for column in (1, 2))
+    return [
+        f"{_spread([e for _, e in rows], [name for name, _ in rows])} ({len(rows)} runs)" for rows in known
+    ]
+
+
+def _table(rows: Iterable[Iterable[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
 def section(data: Path) -> str:
     runs = Runs.read(data)
-    by_rig = held_out(runs)
-    found = outcomes(data, runs.cases, by_rig)
-    explained = [one for one in found if one.row["id"] not in UNEXPLAINED]
-    table = zip(_QUANTITIES, _figures(explained), _figures(found), strict=True)
-    cases = [row for row in read_rows(data / "desktop/cases.csv") if row["engine"] == "llama.cpp"]
-    gated = sum(float(row["p_min"]) > 0 for row in cases)
-    timed = sum(len(sweep.rows) for sweep in runs.passes)
-    worst = ", ".join(f"{lost:.1%} in `{name}`" for lost, name in sorted(regrets(found))[:-4:-1])
-    newline = "\n"
+    shipped, by_rig = fit(runs)
+    found = [outcome(one.under(by_rig[one.rig].gate), by_rig[one.rig]) for one in runs.cases]
+    ungated, gated = ([one for one in found if bool(one.case.p_min) is kind] for kind in (False, True))
+    unknown = (case(data, one.case.row, accept_length=None, accepted_share=None) for one in gated)
+    typical = [outcome(one, by_rig[one.rig]) for one in unknown]
+    lost, (share, tokens) = regrets(runs.cases, by_rig), _gate_spreads(runs.cases, by_rig)
+    backends, rigs = [], []
+    for backend in BACKENDS:
+        own = [one for one in found if one.case.backend is backend]
+        counts = len({one.case.rig for one in own}), len(own)
+        backends.append(
+            (backend, *counts, speedup_spread(own), inside(own), f"{shipped.errors[backend]:.2f}")
+        )
+    for rig in runs.rigs:
+        own, passes = [one for one in found if one.case.rig == rig], [p for p in runs.passes if p.rig == rig]
+        timings = sum(len(one.rows) for one in passes)
+        rigs.append((rig, len(own), speedup_spread(own), timings, _pass_spread(passes, by_rig)))
+    shares_only = sum(not one.case.row["accept_length"] for one in gated)
+    worst = ", ".join(f"{one:.1%} in `{name}`" for one, name in lost[:3])
+    mean_lost, timed = np.mean([one for one, _ in lost]), sum(len(one.rows) for one in runs.passes)
     return f"""## llama.cpp on desktop hardware
 
+{_BEFORE}
+
 These are public runs on {len(by_rig)} chips, from llama.cpp's own benchmarks, pull requests and issues (MIT),
-sudoingX/qwen38-mtp (Apache-2.0), thc1006's RTX 3090 and V100 studies (CC0),
-InventiveHQ/speculative-decoding-consumer-gpus (CC BY 4.0) and other GitHub repositories. Each chip is left
-out of the fit in turn, and predicted from its datasheet, the file's type, the build and the run's true accept
-length. Every sweep weighs the same. The form of the formulas was chosen with all of these runs in view, so
-a new rig may do a little worse.
+sudoingX/qwen38-mtp and AIwork4me/Muse-Glimmer-30B-ROCm (Apache-2.0), thc1006's RTX 3090 and V100 studies
+(CC0), InventiveHQ/speculative-decoding-consumer-gpus, mobius-style/gemma4-mtp-quality-study and
+tiboitel/rtx-3060-mtp-benchmark (CC BY 4.0), TimGasch/llamacpp-mtp-speculative-rdna3, alexziskind1/draftbench
+and SergiioB/intel-arc-pro-b70-inference-cookbook (MIT), and other posts and repositories. Each chip is left
+out of the fit in turn, and predicted from its datasheet, the file's type, the build, the threads, the gate
+and the run's true accept length. {shares_only} gated runs give only their accepted share. Every sweep weighs
+the same.
 
-| | Without the two unexplained runs | With them |
-|---|---|---|
-{newline.join(f"| {' | '.join(row)} |" for row in table)}
+| | Ungated | Gated | Both | Gated, with no acceptance given |
+|---|---|---|---|---|
+{_table(zip(_QUANTITIES, *map(_figures, (ungated, gated, found, typical)), strict=True))}
 
-The unexplained runs are `{UNEXPLAINED[0]}` and `{UNEXPLAINED[1]}`.
-Both fell to a quarter of the plain speed, and no fit uses their speedups. Of the {len(cases)} runs of
-llama.cpp, {gated} are not scored because `--spec-draft-p-min` cut their drafts short, and
-{len(cases) - gated - len(found)} because they give no accept length.
+The table includes three runs that their sources do not explain, and that no fit uses:
+`{"`, `".join(UNEXPLAINED)}`.
 
-The three worst choices of length lose {worst}.
+Given one ungated run's acceptance, our choice among a sweep's lengths and gates loses {mean_lost:.1%} of the
+speedup on average, over {len(lost)} sweeps. The worst are {worst}.
+From a sweep's ungated runs, a gated run's accepted share is off by {share}, and its accept length by
+{tokens}. No run checks a stacked lookup, or a gate above batch 1.
 
-The time of a pass is off by {_pass_spread(runs.passes, by_rig)} (median / 90th percentile),
-on the {timed} timings in {len(runs.passes)} sweeps whose model has a config. They span two years of builds.
-The largest errors are on a chip that is nearly alone in its backend, and in attention at long
-contexts on Radeons.
+| Backend | Chips | Runs | Speedup | Inside the range | Shipped log error of what a round adds |
+|---|--:|--:|--:|--:|--:|
+{_table(backends)}
+
+The time of a pass is off by {_pass_spread(runs.passes, by_rig)}, on the {timed} timings in
+{len(runs.passes)} sweeps whose model has a config. They span two years of builds.
 
 | Chip left out | Runs | Speedup | Timings | Time of a pass |
 |---|--:|--:|--:|--:|
-{newline.join(_rig_row(rig, runs, explained, by_rig) for rig in runs.rigs)}
+{_table(rigs)}
 """
 
 

@@ -17,7 +17,9 @@ def source_names(data: Path) -> dict[str, dict[str, list[str]]]:
     def rows(*tables: str) -> list[dict[str, str]]:
         return [row for table in tables for row in read_rows(data / f"{table}.csv")]
 
-    desktop = [row for row in rows("desktop/cases") if row["engine"] == "llama.cpp"] + rows("desktop/passes")
+    desktop = [row for row in rows("desktop/cases", "rigs/desktop") if row["engine"] == "llama.cpp"] + rows(
+        "desktop/passes"
+    )
     servers = rows("published/speedups", "serving/cases", "serving/steps", "rigs/serving")
     logs = rows("serving/kv_capacity")
     return {

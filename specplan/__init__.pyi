@@ -156,6 +156,10 @@ class _Scenario(TypedDict, total=False):
     """llama.cpp's -ngl: layers on the GPU. Default: all of them."""
     cpu_moe_layers: int | None
     """llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."""
+    threads: int | None
+    """llama.cpp's -t: CPU threads for what is offloaded. Default: 8."""
+    batch_threads: int | None
+    """llama.cpp's -tb: those that verify a draft. Default: threads."""
     projector_gib: float | None
     """llama.cpp: the size of the vision projector (mmproj) on the GPU, or 0 for none. Default: the model's, where the engine loads it unasked or the workload is image."""
     host_memory_gib: float | None
@@ -180,10 +184,16 @@ class _Scenario(TypedDict, total=False):
     """Measured accepted / drafted tokens, at --accept-length-at."""
     accept_length_at: int | None
     """The draft length at which acceptance was measured."""
+    accept_p_min: float | None
+    """The gate under which acceptance was measured, unless its source says. Default: p_min."""
     acceptance_from: StrPath | None
     """A metrics dump or URL, a log, a benchmark result or a specplan report."""
     draft_length: int | None
     """Evaluate this draft length. Default: search."""
+    p_min: float | None
+    """llama.cpp: a draft ends where the drafter's confidence is below this. Default: searched with the length."""
+    lookup_share: float | None
+    """llama.cpp: the share of the replies that repeats the context in long runs, as in edits. It stacks a lookup on the drafter."""
     tree_tokens: int | str | None
     """Verify a tree of this many tokens, its root included."""
     tile: int | None

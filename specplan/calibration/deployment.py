@@ -124,7 +124,12 @@ def _profile_for(reports: Mapping[Path, Validation], given: Profile | None) -> t
 def _timings(path: Path, report: Validation, profile: Profile) -> list[MeasuredStep]:
     def setup_at(baseline: Baseline, acceptance: MeasuredAcceptance | None) -> Setup:
         """Acceptance affects a round's time mainly through the share of rounds that have a draft."""
-        load = {"method": report.method, "batch": baseline.batch, "context": baseline.context}
+        load: dict[str, object] = {
+            "method": report.method,
+            "batch": baseline.batch,
+            "context": baseline.context,
+        }
+        load |= {"p_min": (acceptance and acceptance.p_min) or 0, "accept_p_min": None}
         try:
             return resolve(
                 report.scenario.model_copy(update=load | dict.fromkeys((*ACCEPTANCE_KEYS, "traffic"))),

@@ -52,6 +52,8 @@ class MeasuredAcceptance(Record):
     """False where the source counts only the steps that had a draft, so that the share may be far below 1."""
     gated_length: Annotated[int, Field(ge=1)] | None = None
     """The longest draft allowed, where the drafter stopped early when unsure (llama.cpp's p-min)."""
+    p_min: _Fraction | None = None
+    """That gate, where the source states it."""
     by_draft_length: list[tuple[float, float]] = []
     """(draft length, accept length) of each run, where the source has runs at several lengths."""
     rank_shares: list[_Fraction] = []

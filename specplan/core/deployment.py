@@ -48,6 +48,7 @@ class Speculation(NamedTuple):
     tree_tokens: int | None = None
     schedule: tuple[tuple[int, int, int], ...] = ()
     """The first batch, the last batch and the length of each range."""
+    p_min: float | None = None
 
     @property
     def drafts(self) -> bool:

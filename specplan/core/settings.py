@@ -308,6 +308,12 @@ class Scenario(Settings):
     cpu_moe_layers: Count | None = Field(
         None, ge=0, description="llama.cpp's --n-cpu-moe: layers whose experts stay on the CPU."
     )
+    threads: Count | None = Field(
+        None, ge=1, le=1024, description="llama.cpp's -t: CPU threads for what is offloaded. Default: 8."
+    )
+    batch_threads: Count | None = Field(
+        None, ge=1, le=1024, description="llama.cpp's -tb: those that verify a draft. Default: threads."
+    )
     projector_gib: float | None = Field(
         None,
         ge=0,
@@ -360,11 +366,31 @@ class Scenario(Settings):
     accept_length_at: Count | None = Field(
         None, ge=1, le=MAX_DRAFT_LENGTH, description="The draft length at which acceptance was measured."
     )
+    accept_p_min: Share | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="The gate under which acceptance was measured, unless its source says. Default: p_min.",
+    )
     acceptance_from: ReadOnce | None = Field(
         None, description="A metrics dump or URL, a log, a benchmark result or a specplan report."
     )
     draft_length: Count | None = Field(
         None, ge=0, le=MAX_DRAFT_LENGTH, description="Evaluate this draft length. Default: search."
+    )
+    p_min: Share | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="llama.cpp: a draft ends where the drafter's confidence is below this. "
+        "Default: searched with the length.",
+    )
+    lookup_share: Share | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="llama.cpp: the share of the replies that repeats the context in long runs, as in edits. "
+        "It stacks a lookup on the drafter.",
     )
     tree_tokens: Count | None = Field(
         None, ge=2, le=MAX_DRAFT_LENGTH, description="Verify a tree of this many tokens, its root included."

@@ -69,6 +69,10 @@ class Serving:
     """A draft model's first pass rereads all the tokens just verified, not only the two it has not seen."""
     pads_drafts: bool = False
     """A sequence with a short draft, or none, is padded to the longest draft in the batch."""
+    reshape_layer_s: float = 0.0
+    """Building the graph again, for each layer, when a pass has other tokens than the last one had."""
+    found_chance: float | None = None
+    """Where a lookup finds a draft, the chance that its first token is right. None if that is not known."""
     mixes_prefill: bool = True
     """A step that carries a chunk of a prompt also decodes."""
     front_end: FrontEnd = FrontEnd()  # noqa: RUF009 (a tuple cannot change)

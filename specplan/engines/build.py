@@ -63,6 +63,9 @@ def build(spec: ServerSpec, layout: Layout, notes: Notes, costing: Costing | Non
         max_batch=spec.limits.max_requests or engine.limits.max_requests,
         max_speculative_batch=engine.limits.max_speculative_batch,
         kernel_edge=costing.kernel_edge,
+        cliffs=None if own_errors else costing.cliffs,
+        gate=costing.gate,
+        lookup=costing.lookup,
         host_memory_bytes=spec.host_memory_bytes,
         errors=errors._replace(step=hypot(errors.step, spec.timed.error)) if spec.timed else errors,
         obstacle=first_obstacle(spec, placement, notes),
@@ -128,4 +131,4 @@ def build_drafter(
     if engine.limits.widens_own_block and drafter.bundled and block and asked > block:
         note = f"The drafter was trained for {block} tokens, and is assumed to stay as good for {asked}."
         drafter = replace(drafter, max_draft_length=asked, assumptions=(*drafter.assumptions, note))
-    return engine.own_drafting(drafter, target) if engine.own_drafting else drafter
+    return engine.own_drafting(drafter, target, scenario) if engine.own_drafting else drafter

@@ -13,6 +13,8 @@ from specplan.models.architecture import Architecture
 
 _MLX = re.compile(r"(?i)(?<![a-z])mlx(?![a-z])")
 _LLAMA_CPP_SETTINGS = {"backend": None, "layer_split": 1, "gpu_layers": None, "cpu_moe_layers": None}
+_LLAMA_CPP_NUMBERS = ("p_min", "lookup_share", "threads", "batch_threads")
+"""Every engine takes these at 0."""
 
 
 def choose_engine(
@@ -25,6 +27,7 @@ def choose_engine(
         if (value := getattr(scenario, key)) and (value in GGUF_CACHE_DTYPES or not isinstance(value, Dtype))
     ]
     settings = [key for key, default in _LLAMA_CPP_SETTINGS.items() if getattr(scenario, key) != default]
+    settings += [key for key in _LLAMA_CPP_NUMBERS if getattr(scenario, key)]
     installed = target.installed
     if _means_mlx(scenario, target, profile):
         notes.warn(

@@ -179,7 +179,7 @@ class Engine:
     """For an engine whose kernels do not follow the profile's. It reads `engine_version` itself."""
     as_run: Callable[[ServerSpec, Running], Running] | None = None
     """For an engine whose kernels, graphs or scheduling depend on the backend, the GPU or the release."""
-    own_drafting: Callable[[Drafter, Architecture], Drafter] | None = None
+    own_drafting: Callable[[Drafter, Architecture, Scenario], Drafter] | None = None
     """A drafter for a target, as this engine runs it where that is not as the others do."""
     lookup: Callable[[Method, int, tuple[int, ...] | None], Lookup] | None = None
     """For a method that copies text, a draft length and a release: its rule under the exported flags."""

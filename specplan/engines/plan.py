@@ -65,6 +65,8 @@ class EnginePlan:
     ranges: tuple[DraftRange, ...]
     """One range for a recommendation. A schedule's ranges start at batch 1 and leave no gaps."""
     is_schedule: bool = False
+    p_min: float = 0.0
+    stacks_lookup: bool = False
     tp: int = 1
     node_gpus: int = NODE_GPUS
     ep: int = 1
@@ -75,6 +77,8 @@ class EnginePlan:
     cpu_moe_layers: int | None = None
     projector: bool | None = None
     """True if a vision projector was costed, and False if one that the engine loads unasked was not."""
+    threads: int | None = None
+    batch_threads: int | None = None
     compute_backend: ComputeBackend | None = None
     compute_capability: tuple[int, int] | None = None
     on_cpu: bool = False

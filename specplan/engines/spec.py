@@ -14,7 +14,8 @@ from specplan.cost.placement import Offload
 from specplan.cost.serving import Serving
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
-from specplan.speculation.drafter import Drafter
+from specplan.speculation.drafter import Drafter, StackedLookup
+from specplan.speculation.gate import Gate
 from specplan.speculation.server import Errors
 
 _NO_LIMITS = ServerLimits()
@@ -49,6 +50,7 @@ class ServerSpec:
     draft: Architecture | None = None
     """Both models are in the types that they are served in."""
     drafter: Drafter | None = None
+    p_min: float = 0.0
     tp: int | None = None
     """Given or logged. None leaves it open."""
     instance_gpus: int | None = None
@@ -80,6 +82,9 @@ class Costing(NamedTuple):
     """None for the errors of the data-centre engines' fit."""
     offload: Offload | None = None
     kernel_edge: int | None = None
+    cliffs: range | None = None
+    gate: Gate | None = None
+    lookup: StackedLookup | None = None
 
 
 class Running(NamedTuple):

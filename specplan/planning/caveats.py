@@ -38,6 +38,7 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_backend(setup, length, notes)
     _note_depth(setup, length, notes)
     _note_graphs(setup, length, notes)
+    _note_cliffs(setup, length, notes)
     if get_engine(setup.engine).app:
         plan = engine_plan(setup, [DraftRange(1, setup.batch, length)], is_schedule=False)
         if reason := plan and app_refusal(setup.engine, plan):
@@ -127,6 +128,16 @@ def note_slower_requests(chosen: Candidate, notes: Notes) -> None:
             f"Decoding alone gains {units.times(chosen.decode_speedup)}, but whole requests get slower "
             f"({units.times(chosen.speedup)}): prefill uses the compute that speculation needs, and "
             "the drafter must read each prompt too.",
+        )
+
+
+def _note_cliffs(setup: Setup, length: int, notes: Notes) -> None:
+    if setup.drafter and (cliffs := setup.server.cliffs):
+        plan = "has such passes" if setup.predict([length]).on_cliff[-1] else "keeps clear of them"
+        notes.warn(
+            "cliffs",
+            f"On some such devices a pass of {cliffs[0]} to {cliffs[-1]} tokens is several times slower, and "
+            f"this plan {plan}. llama-bench shows whether yours is one.",
         )
 
 
@@ -297,7 +308,8 @@ def _what_would_fit(setup: Setup, verified_tokens: int) -> str | None:
     if remedies is None:
         return None
     # A GGUF file is costed by its own tensors, whatever type is asked for.
-    inputs, target = setup.inputs.changed(method=setup.drafter and setup.drafter.method), setup.inputs.target
+    inputs = setup.inputs.changed(method=setup.drafter and setup.drafter.method, p_min=0)
+    target = setup.inputs.target
     retyped = replace(
         inputs, target=replace(target, precision=replace(target.precision, from_gguf_file=False))
     )

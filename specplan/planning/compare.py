@@ -63,6 +63,7 @@ class Entry(Record):
     gpu: str
     gpus: int | None = None
     draft_length: int
+    p_min: float = 0.0
     accept_length: float | None
     speedup: float | None
     speedup_range: Interval | None
@@ -319,6 +320,7 @@ def _entry(
         gpu=setup.profile.name,
         gpus=setup.layout.gpus,
         draft_length=length,
+        p_min=setup.server.p_min if length else 0,
         accept_length=plan.accept_length,
         speedup=plan.speedup,
         speedup_range=plan.speedup_range,

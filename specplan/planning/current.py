@@ -63,10 +63,12 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     setup: Setup | None = planned
     if not (runs_now(planned.inputs, now) and planned.drafter):
         setup = _with_own_drafter(planned)
+    setup = setup and setup.with_gate(now.p_min or (setup.expectation and setup.expectation.p_min) or 0)
     length = running_length(setup, now) if setup else now.draft_length
     named = planned.drafter and (planned.scenario.method or planned.scenario.draft)
     method = now.method or (planned.drafter.method if planned.drafter and named else None)
-    current = Current(method=method, draft=now.draft, draft_length=length or 0, speedup=None)
+    p_min = setup.server.p_min if setup else now.p_min or 0
+    current = Current(method=method, draft=now.draft, draft_length=length or 0, p_min=p_min, speedup=None)
     if not (setup and setup.expectation and (length or now.schedule)):
         return current, [], notes
     prediction = setup.search(also=[length or 0])
@@ -87,7 +89,7 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
         prediction = setup.search(also=[length or 0])
     server = _Server(setup, prediction, index, current, now)
     found = sorted(server.findings(), key=lambda one: -one[0])
-    if setup is planned:
+    if setup.notes is planned.notes:
         notes = notes.without(*server.repeated_notes)
     return current, [Finding(key=key, text=text) for _, key, text in found], notes
 

@@ -220,6 +220,8 @@ def speedup_reason(setup: Setup, prediction: Prediction, length: int) -> str:
     if length != prediction.lengths[best]:
         better = f"{prediction.lengths[best]} ({units.times(prediction.speedup[best])})"
         return f"This length was given. A search would choose {better}."
+    if prediction.on_cliff[best + 1 :][:1].any() and prediction.speedup[best + 1] > prediction.speedup[best]:
+        return "A longer draft may be faster, but on some such devices it is far slower: time yours first."
     if best + 1 == len(prediction.lengths):
         return "It is the longest draft that this drafter and engine allow, or that was searched."
     if (

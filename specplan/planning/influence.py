@@ -60,6 +60,7 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
             acceptance,
         ),
         "acceptance-context": 0.95 * acceptance,
+        **dict.fromkeys(("gate", "gated-acceptance", "lookup"), errors.uneven),
         "tree-acceptance": acceptance / 2,
         "drafter-choice": 0.9 * acceptance if setup.drafter else 2 * _DOUBLED,
         "method": acceptance / 2,

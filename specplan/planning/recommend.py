@@ -81,6 +81,7 @@ def recommend_for(setup: Setup) -> Recommendation:
     exported = settings_at(setup, prediction, length) if memory.fits else None
     return Recommendation(
         draft_length=length,
+        p_min=setup.server.p_min if length else 0,
         basis="speedup" if drafter else "hardware",
         reason=(
             explain.speedup_reason(setup, prediction, length)
@@ -118,6 +119,7 @@ def recommend_for(setup: Setup) -> Recommendation:
         engine_settings=exported,
         diff=exported.diff if exported else None,
         bench_command=_bench_command(setup),
+        bench_first=bool(drafter and setup.server.cliffs),
         model=setup.target.name,
         gpu=setup.profile.name,
         gpus=setup.layout.gpus,
@@ -184,6 +186,7 @@ def _method_gains(setup: Setup, notes: Notes) -> list[MethodGain]:
             assumed=drafting.assumes_drafter,
             third_party=is_from_third_party(drafting.inputs),
             draft_length=length,
+            p_min=drafting.server.p_min if length else 0,
             accept_length=one.accept_length,
             speedup=one.speedup,
             speedup_range=one.speedup_range,

@@ -128,6 +128,7 @@ class MethodGain(Record):
     draft: str | None = None
     """The hub id of a published drafter."""
     draft_length: int
+    p_min: float = 0.0
     # A stored plan of version 1 lacks some of these.
     assumed: bool | None = None
     """The method needs a drafter, and its usual shape stands in for one."""
@@ -195,6 +196,7 @@ class Current(Record):
     draft: str | None
     """As the server names it."""
     draft_length: int
+    p_min: float = 0.0
     speedup: float | None
     """Over plain decoding. None where the server's drafter cannot be costed."""
     speedup_range: Interval | None = None
@@ -261,6 +263,8 @@ def as_decode_speedup(stored: Any, *, keep: bool) -> Any:
 class Recommendation(Result):
     schema_version: int = 2
     draft_length: int
+    p_min: float = 0.0
+    """The gate: a draft ends before `draft_length` where the drafter's confidence is below it."""
     basis: Literal["hardware", "speedup"]
     reason: str
     """What set the answer."""
@@ -301,6 +305,8 @@ class Recommendation(Result):
     """For a deployment that starts the server: the patch, which is empty where nothing needs to change."""
     bench_command: str | None = None
     """For llama.cpp: the command whose output `calibrate` takes, so that plans follow this machine."""
+    bench_first: bool = False
+    """The device may have cliffs that only that command finds."""
     traffic: Traffic | None = None
     current: Current | None = None
     """None unless the deployment already speculates."""

@@ -26,6 +26,8 @@ def lead(result: Recommendation) -> str | None:
         return f"{text} Its setup looks broken: mend that first."
     if result.scenario.draft_length is not None:
         return text
+    if result.method is now.method and result.draft_length and result.p_min != now.p_min:
+        return f"{text} Draft {result.draft_length}, with p-min {result.p_min:g} in place of {now.p_min:g}."
     if now.method not in (None, result.method) or result.draft_length != now.best_draft_length:
         return text  # the plan is for another drafter
     if result.draft_length == now.draft_length:

@@ -23,6 +23,7 @@ class Detail:
     """Those that are shown whole."""
     spaced: bool = True
     command_notes: bool = True
+    next_step: bool = True
     body: bool = True
     """The command, and a table that the answer refers to."""
     warnings: Literal["whole", "first sentence", "one line"] = "whole"
@@ -41,6 +42,7 @@ _CUTS: tuple[dict[str, Any], ...] = (
     {"command_notes": False},
     {"assumptions": 1},
     {"assumptions": 0},
+    {"next_step": False},
     {"findings": 2},
     {"findings": 1},
     {"warnings": "first sentence"},

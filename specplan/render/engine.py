@@ -49,13 +49,19 @@ def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = 
     page.verbatim(settings.command)
 
 
-def show_launch_step(page: Page, scenario: Scenario, method: Method | None) -> None:
-    """The command that starts this engine and times the plan, if specplan can start it."""
+def show_launch_step(page: Page, scenario: Scenario, method: Method | None, command: str = "") -> None:
+    """The command that starts this engine and times the plan, if specplan can start it.
+
+    What the engine's `command` leaves to be filled in is left here too.
+    """
     if get_engine(scenario.engine).launch_module is None:
         return
     page.verbatim()
-    page.text("To confirm and tune this on your own machine:")
-    page.verbatim(specplan_command(["validate", "--launch"], scenario.model_copy(update={"method": method})))
+    page.text("Next, confirm and tune this on your own machine:")
+    changes: dict[str, object] = {"method": method}
+    if file := re.search(rf"{TARGET_PLACEHOLDER}\w*\.gguf", command):
+        changes |= {"model": file[0], "weight_dtype": None}
+    page.verbatim(specplan_command(["validate", "--launch"], scenario.model_copy(update=changes)))
 
 
 def specplan_command(words: list[str], scenario: Scenario) -> str:

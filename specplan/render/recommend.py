@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from specplan.core import units
 from specplan.core.names import Workload
+from specplan.engines.table import get_engine
 from specplan.planning.ceiling import limit_arithmetic
 from specplan.planning.explain import SEARCHED_BATCHES
 from specplan.planning.recommendation import Candidate, EndToEnd, MethodGain, Recommendation, Tile
@@ -76,6 +77,10 @@ def headline(result: Recommendation) -> str:
     if length == 0:
         return f"Do not speculate: draft length 0{alone}"
     what = f"Draft {counted(length, 'token')}"
+    if result.p_min:
+        what = f"Draft up to {counted(length, 'token')}, p-min {result.p_min:g}"
+    if result.scenario.lookup_share and result.method and result.method.traits.weights:
+        what += ", after a lookup"
     if result.scenario.tree_tokens:
         what = f"Draft a tree of {result.chosen.verified_tokens} tokens, {length} deep"
     gain = gain_text(result.speedup, result.speedup_range, whole, result.chat_speedup)
@@ -187,20 +192,30 @@ def guess_sentences(result: Recommendation) -> str:
     one = result.chosen if result.draft_length else drafts[0]
     low, high = one.speedup_range or (1, 1)
     text = guess_text(one.draft_length, one.accept_length or 1, one.break_even_accept_length)
-    return f"{text} {MEASURE}" if low < 1 < high else text
+    return f"{text} {MEASURE}" if low < 1 < high and not _times_next(result) else text
+
+
+def _times_next(result: Recommendation) -> bool:
+    """On a desktop one timed run is cheap, and settles both the acceptance and the rig's own costs."""
+    launches = get_engine(result.scenario.engine).launch_module
+    return bool(result.bench_command and launches and not result.measured)
 
 
 def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
+    bench, gpu = None if result.failure else result.bench_command, result.scenario.gpu or result.gpu
+    bench_first = result.bench_first and detail.body
+    if bench and bench_first:
+        show_bench_step(page, bench, gpu)
     if result.basis == "hardware":
         _show_methods(page, result, detail)
     elif result.engine_settings and not result.failure:
         show_engine_settings(page, result.engine_settings, detail)
-        if detail.full:
-            show_launch_step(page, result.at_fixed_batch, result.method)
+        if detail.full or (detail.next_step and _times_next(result) and not bench_first):
+            show_launch_step(page, result.at_fixed_batch, result.method, result.engine_settings.command)
     elif result.acceptance and result.draft_length and not (result.failure or result.scenario.engine):
         page.heading(ADD_ENGINE)
-    if detail.full and result.bench_command and not result.failure:
-        show_bench_step(page, result.bench_command, result.scenario.gpu or result.gpu)
+    if bench and detail.full and not bench_first:
+        show_bench_step(page, bench, gpu)
 
 
 def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:

@@ -184,7 +184,7 @@ def _from_measurement(
         _note_fault(sign, typical, depth, past_training, notes)
     share = measured.drafting_share
     if method.traits.always_drafts and measured.gated_length:
-        return _from_gated(measured, measured.gated_length, curve, accept_length, notes)
+        return _from_gated(measured, measured.gated_length, accept_length, fade)
     if measured.rounds and depth >= 2 and accept_length - 1 > _SUSPECT_SHARE * depth:
         notes.warn(
             "high-acceptance",
@@ -272,28 +272,11 @@ def _measured_curve(
     return curve, len(curve.measured), 1 + sum(curve.measured)
 
 
-def _from_gated(
-    measured: MeasuredAcceptance, depth: int, drafted: SurvivalCurve, accept_length: float, notes: Notes
-) -> Expectation:
-    """A gate keeps only the likeliest drafts, so the curve of those (`drafted`) flatters an ungated plan.
-
-    Without the gate, a step accepts at least the tokens that it did with it.
-    """
-    share = measured.drafting_share
-    per_step = 1 + share * (accept_length - 1)
-    notes.warn(
-        "gated-acceptance",
-        "The source's drafts were cut short or skipped when the drafter was unsure, as llama.cpp's p-min "
-        f"does. This plan always drafts in full, so it takes the source's {per_step:.2f} tokens a step, "
-        f"steps without a draft included, at length {depth}. That is a lower bound: measure again with "
-        "--spec-draft-p-min 0.",
-    )
-    if measured.per_position:
-        curve = through_positions([share * rate for rate in measured.per_position], drafted.fade)
-    else:
-        curve = through_accept_length(per_step, depth, drafted.fade)
-    low, _ = _sampling_spread(curve, depth, measured.rounds) or (curve, curve)
-    return Expectation(curve, Origin.MEASURED, measured.source, depth, (low, drafted))
+def _from_gated(measured: MeasuredAcceptance, depth: int, accept_length: float, fade: float) -> Expectation:
+    """The tokens of every step, with a draft or without. `setup.gates` adds those that the gate cut."""
+    curve = through_accept_length(1 + measured.drafting_share * (accept_length - 1), depth, fade)
+    spread = _sampling_spread(curve, depth, measured.rounds)
+    return Expectation(curve, Origin.MEASURED, measured.source, depth, spread)
 
 
 def _sampling_spread(curve: SurvivalCurve, depth: float, rounds: int | None) -> Spread | None:

@@ -144,7 +144,9 @@ def speculation_now(inputs: Inputs) -> Speculation | None:
         return scenario.deployed.speculation
     length = scenario.accept_length_at or (measured and measured.longest_draft)
     length = length or (scenario.draft_length if scenario.accept_length or scenario.accepted_share else None)
-    return Speculation("the given acceptance", draft_length=length) if length else None
+    p_min = (measured and measured.p_min) or scenario.accept_p_min
+    p_min = scenario.p_min if p_min is None and not measured else p_min
+    return Speculation("the given acceptance", draft_length=length, p_min=p_min) if length else None
 
 
 def running_length(setup: Setup, now: Speculation | None) -> int:
@@ -159,6 +161,7 @@ def running_length(setup: Setup, now: Speculation | None) -> int:
 def with_running_drafter(inputs: Inputs) -> Inputs:
     """The scenario with the drafter that the server has now, or with none."""
     now = speculation_now(inputs)
+    inputs = inputs.changed(p_min=(now and now.p_min) or 0)
     if runs_now(inputs, now):
         return inputs.changed(draft_length=None)
     drafts = bool(now and now.drafts)

@@ -19,6 +19,7 @@ from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.setup.acceptance import expect
 from specplan.setup.drafter import choose_method
+from specplan.setup.gates import as_drafted, with_best_gate
 from specplan.setup.inputs import Inputs, read_inputs
 from specplan.setup.precision import note_missing_rates, with_native_rates, with_types
 from specplan.setup.setup import DraftingSetup, Setup
@@ -172,6 +173,7 @@ def specify(inputs: Inputs, notes: Notes, *, needs_method: bool) -> tuple[Server
         target=target,
         draft=draft,
         drafter=build_drafter(method, scenario, engine, target, draft) if method else None,
+        p_min=scenario.p_min or 0,
         tp=scenario.tp,
         instance_gpus=inputs.instance_gpus,
         context=int(load.context),
@@ -189,7 +191,9 @@ def _setup(inputs: Inputs, spec: ServerSpec, layout: Layout, load: Load, notes: 
     kind = DraftingSetup if spec.drafter else Setup
     setup = kind(inputs=inputs, spec=spec, server=server, load=load, notes=notes, expectation=None)
     _note_limits(setup, notes)
-    return setup if setup.obstacle else replace(setup, expectation=_expectation(setup, notes))
+    if setup.obstacle or not (expectation := _expectation(setup, notes)):
+        return setup
+    return with_best_gate(replace(setup, expectation=as_drafted(setup, expectation, notes)))
 
 
 def _host_memory_bytes(inputs: Inputs) -> float | None:
@@ -287,6 +291,11 @@ def _share_past(requests: list[tuple[int, int]], limit: int | None) -> float:
 
 def _note_unused(scenario: Scenario, method: Method | None, measured: bool, notes: Notes) -> None:
     needs = {key: (f"--method {owner}", method is owner) for key, owner in METHOD_SETTINGS.items()}
+    drafts = bool(method and method.traits.weights)
+    needs |= {
+        key: ("a drafter that has weights", drafts or not getattr(scenario, key))
+        for key in ("p_min", "lookup_share")
+    }
     needs["accept_length_at"] = (
         "--accept-length or --acceptance-from",
         measured or any(key != "alpha" for key in scenario.acceptance_keys),

@@ -134,6 +134,13 @@ class Setup:
     def with_load(self, **changes: Any) -> Self:
         return replace(self, load=replace(self.load, **changes))
 
+    def with_gate(self, p_min: float) -> Self:
+        gate = self.server.gate
+        if gate is None or gate.p_min == p_min:
+            return self
+        server = replace(self.server, gate=gate._replace(p_min=p_min))
+        return replace(self, spec=replace(self.spec, p_min=p_min), server=server)
+
     def without_drafter(self) -> "Setup":
         """Plain decoding on the same layout."""
         spec, server = replace(self.spec, drafter=None), self.server.plain

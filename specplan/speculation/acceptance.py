@@ -4,11 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from specplan.core.names import Origin
 from specplan.cost.device import Array
+
+
+class Counted(NamedTuple):
+    """A replay under one gate: the tokens that a step drafted and accepted, at lengths 1, 2, ..."""
+
+    p_min: float
+    drafted: tuple[float, ...]
+    accepted: tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +35,8 @@ class SurvivalCurve:
     """The share of steps that have a draft. The rest of the curve describes those rounds."""
     rank_shares: tuple[float, ...] = ()
     """How often the drafter's first, second, ... choice is right, where that was measured."""
+    gates: tuple[Counted, ...] = ()
+    """By rising `p_min`. The rest of the curve is that of drafts with no gate."""
 
     def survival(self, depth: int) -> Array:
         """Positions 1 to `depth`, in rounds that have a draft."""
@@ -77,6 +88,8 @@ class Expectation:
     guessed: bool = False
     """It is typical of published results, and nothing that the user measured or gave."""
     looks_broken: bool = False
+    p_min: float = 0.0
+    """The gate under which it was measured."""
 
 
 def solve_first(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from specplan.core.methods import Method
 from specplan.cost.device import Numbers
@@ -43,6 +44,28 @@ class Held:
     """The vocabulary matrices that are its own and not the target's."""
 
 
+class Rejections(NamedTuple):
+    """The shares of rounds with a draft and with a rejection, and the tokens that stand after one."""
+
+    drafted: Numbers
+    rejected: Numbers
+    tokens: Numbers
+
+
+Replay = Callable[[Placement, Rejections, Numbers, Numbers], Numbers]
+"""For a batch and a context: what a round takes longer where a rejection is undone by a second pass."""
+
+
+class StackedLookup(NamedTuple):
+    """A lookup that is asked before the drafter, and that answers only in text that repeats the context."""
+
+    share: float
+    """Of the reply's tokens."""
+    length: int
+    curve: SurvivalCurve
+    replay_s: Replay | None
+
+
 @dataclass(frozen=True, slots=True)
 class Drafter:
     method: Method
@@ -63,8 +86,8 @@ class Drafter:
     """Its weights are in the target's checkpoint, so an engine needs no path to them."""
     hypothetical: str | None = None
     """What the target lacks, as a sentence, if the method could run only after the target was changed."""
-    rollback_s: Callable[[Placement, SurvivalCurve, Numbers, Numbers, Numbers], Numbers] | None = None
-    """What undoing rejected tokens adds to a round, for a depth, a batch and a context. Mostly it is free."""
+    replay_s: Replay | None = None
+    """None where undoing a rejection is free."""
 
     @property
     def parameters(self) -> int:

@@ -11,6 +11,7 @@ from specplan.speculation.drafter import Draft
 from specplan.speculation.round import at
 from specplan.speculation.server import Server
 from specplan.speculation.tree import best_tree
+from specplan.speculation.uneven import mix, replays
 
 _LONGEST_CHAIN = 64
 _DEEPEST_TREE = 16
@@ -71,12 +72,18 @@ def require_length(server: Server, length: int) -> None:
 
 
 def drafts(server: Server, lengths: Sequence[int], curve: SurvivalCurve | None) -> tuple[Draft, Array]:
-    """What is drafted at each length, and the tokens that a round then gives: 1 with no `curve`."""
+    """The most that is drafted at each length, and the tokens that a round then gives: 1 with no `curve`."""
     curve, depth = curve or SurvivalCurve(0), np.array(lengths, dtype=float)
     if server.tree_tokens is None:
         drafter = server.drafter
         rows = np.maximum(drafter.root_rows + drafter.rows_per_position * depth, 1) if drafter else 1 + depth
-        return Draft(depth, rows), curve.accept_lengths(max(lengths))[list(lengths)]
+        if server.drafts_unevenly:
+            tokens = mix(server, lengths, curve).accept_length
+        else:
+            tokens = curve.accept_lengths(max(lengths))[list(lengths)]
+        for share, _, undone in replays(server, lengths, curve):  # a second pass gives one more token
+            tokens = tokens + curve.drafting_share * share * undone.rejected
+        return Draft(depth, rows), tokens
     trees = [best_tree(curve, server.tree_tokens if length else 1, max(length, 1)) for length in lengths]
     verified = np.array([1.0 + len(tree.parents) for tree in trees])
     draft = Draft(depth, verified, np.array([tree.mean_width for tree in trees]), tree=True)

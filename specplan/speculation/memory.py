@@ -142,7 +142,7 @@ class MemoryUse:
         """How much of one GPU's cache a sequence uses up through its KV entries, and through its states."""
         budget = self.placement.budget
         networks = [(self.placement, self.target), *((self.draft_placement, h.network) for h in self._held)]
-        if self.drafter and self.drafter.rollback_s:  # it replays tokens, and keeps no state for each
+        if self.drafter and self.drafter.replay_s:  # it replays tokens, and keeps no state for each
             drafted = 0 * drafted
         layers = [memory.cached_layers(*placed, context, drafted) for placed in networks]
         padding = _group_padding(layers) if budget.pads_layer_groups else {}

@@ -18,11 +18,14 @@ from specplan.speculation.round import Round, speculative_round
 from specplan.speculation.server import Server
 from specplan.speculation.steady_state import LoadedServer, Served
 from specplan.speculation.uncertainty import Doubt, acceptance_doubt, round_doubt
+from specplan.speculation.uneven import mean_round, mix, replays
 
 TIE = 0.01
 """Speedups this close are equal: the shorter draft wins, since it loses less if acceptance falls."""
 _REQUEST_SPREAD = 0.2
 """Assumed: the standard deviation between requests of the drafted tokens that they accept, over the mean."""
+_CLIFF_ERROR = 0.7
+"""Assumed: on one device in ten that may have a cliff, a round there takes twice as long or more."""
 
 Mask = NDArray[np.bool_]
 
@@ -120,17 +123,26 @@ class Prediction:
         return self.served.tokens_per_s / (self.server.layout.gpus + self.served.prefill_gpus)
 
     @cached_property
+    def on_cliff(self) -> Mask:
+        """Where a verify pass may have as many tokens as some such devices are very slow at."""
+        cliffs = self.server.cliffs or range(0)
+        most = np.ceil(self.round.size.batch) * self.verified
+        least = np.ceil(self.round.size.batch) if self.server.p_min else most
+        return np.asarray((most >= cliffs.start) & (least < cliffs.stop) & np.greater(self.lengths, 0))
+
+    @cached_property
     def merit(self) -> Array:
         """It ranks the lengths as `speedup` does, but 1% of it is 1% of the time spent decoding.
 
         A long prompt makes every length's `speedup` nearly equal, though users still see the difference.
+        A length on a cliff comes after every other that gains.
         """
-        served = self.served
-        if served.requests is None:
-            return self.decode_speedup
-        prefill_s = served.time_to_first_token_s * served.running / served.cached
-        rest_s: Array = served.request_s - prefill_s.min(axis=-1, keepdims=True)
-        return rest_s[..., :1] / rest_s
+        served, merit = self.served, self.decode_speedup
+        if served.requests is not None:
+            prefill_s = served.time_to_first_token_s * served.running / served.cached
+            rest_s = served.request_s - prefill_s.min(axis=-1, keepdims=True)
+            merit = rest_s[..., :1] / rest_s
+        return np.where(self.on_cliff, np.minimum(merit, 1 + 2 * TIE), merit) if self.server.cliffs else merit
 
     def best(self, allowed: Mask | bool = True) -> NDArray[np.intp]:
         """For each load, the index of the shortest length that ties with the fastest of those that run.
@@ -163,10 +175,12 @@ class Prediction:
     @cached_property
     def doubt(self) -> Doubt:
         errors, lengths = self.server.errors, self.lengths
+        slower, faster = round_doubt(errors, *self.round_shares)
         return Doubt(
-            *round_doubt(errors, *self.round_shares),
+            np.hypot(slower, _CLIFF_ERROR * self.on_cliff) if self.server.cliffs else slower,
+            faster,
             *acceptance_doubt(self.server, self.acceptance, lengths, self.accept_length),
-            errors.step,
+            np.hypot(errors.step, errors.uneven) if self.server.drafts_unevenly else errors.step,
             np.greater(lengths, 0),
         )
 
@@ -190,7 +204,7 @@ def predict(server: Server, load: Load, lengths: Iterable[int], acceptance: Expe
     places = np.where((places < 1) | load.all_run, np.inf, places)
     running = np.minimum(concurrent, places)
 
-    round_at = _rounds(server, draft, acceptance, load.streams, context)
+    round_at = _rounds(server, lengths, draft, acceptance, load.streams, context)
     loaded = arrivals = None
     if requests := load.requests(context):
         requests, variance = (
@@ -254,12 +268,19 @@ def _accept_variance(lengths: list[int], acceptance: Expectation | None, tokens:
 
 
 def _rounds(
-    server: Server, draft: Draft, acceptance: Expectation | None, streams: int, context: Array
+    server: Server,
+    lengths: list[int],
+    draft: Draft,
+    acceptance: Expectation | None,
+    streams: int,
+    context: Array,
 ) -> Callable[[Array], tuple[Array, Round]]:
     """From the requests that decode: the mean seconds of a round, and a round in which some has a draft."""
     skips = acceptance and not server.placement.serving.always_verifies
     share = max(acceptance.curve.drafting_share, 1e-6) if acceptance and skips else 1.0
-    rollback_s = server.drafter.rollback_s if server.drafter else None
+    curve = acceptance.curve if acceptance else None
+    replayed = list(replays(server, lengths, curve)) if curve else []
+    uneven = mix(server, lengths, curve) if curve and server.drafts_unevenly else None
     last: list[tuple[Array, tuple[Array, Round]]] = []
 
     def round_at(requests: Array) -> tuple[Array, Round]:
@@ -270,12 +291,13 @@ def _rounds(
         any_drafts, drafted = 1 - (1 - share) ** sequences, draft
         if share < 1 and not server.placement.serving.pads_drafts:
             drafted = replace(draft, verified=1 + (draft.verified - 1) * share / any_drafts)
-        one = speculative_round(server, drafted, sequences, context)
+        if uneven:
+            one = mean_round(server, uneven, sequences, context)
+        else:
+            one = speculative_round(server, drafted, sequences, context)
         overhead_s = one.overhead_s
-        if acceptance and rollback_s:
-            overhead_s = overhead_s + rollback_s(
-                server.placement, acceptance.curve, draft.depth, sequences, context
-            )
+        for part, replay_s, undone in replayed:
+            overhead_s = overhead_s + part * replay_s(server.placement, undone, sequences, context)
         # A fitted or measured curve can dip, but verifying does all the work of a plain step and more.
         one = Round(one.draft_s, one.verify.at_least_first(same_batch), overhead_s, one.size)
         total_s = np.asarray(one.total_s)

@@ -11,7 +11,8 @@ from specplan.cost.graphs import Graphs
 from specplan.cost.layout import Layout
 from specplan.cost.placement import Placement
 from specplan.models.architecture import Architecture
-from specplan.speculation.drafter import Drafter
+from specplan.speculation.drafter import Drafter, StackedLookup
+from specplan.speculation.gate import Gate
 from specplan.speculation.memory import MemoryUse, hit_block_tokens
 
 
@@ -31,6 +32,8 @@ class Errors(NamedTuple):
     """In the host's time for a round, which on a slow or busy CPU is longer."""
     time: float = 0.34
     """In the time of a step itself, which cancels in a speedup but not in a count of GPUs."""
+    uneven: float = 0.0
+    """Added to `step` where a gate or a stacked lookup sets the drafts' lengths."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +47,17 @@ class Server:
     draft_placement: Placement
     tree_tokens: int | None = None
     """The size of a tree of drafts, its root included. None for a chain."""
+    gate: Gate | None = None
+    """None if the engine or the drafter has none."""
+    lookup: StackedLookup | None = None
     length_refusal: Callable[[int], str | None] = lambda _: None
     """Why the drafter or the engine refuses a draft length. Both always take 0."""
     max_batch: int | None = None
     max_speculative_batch: int | None = None
     kernel_edge: int | None = None
     """The most tokens in a pass before the linear layers change kernel, where the cost may fall or jump."""
+    cliffs: range | None = None
+    """The tokens in a pass at which some such devices are several times slower, and others are not."""
     host_memory_bytes: float | None = None
     """The RAM for what the layout leaves on the host, if it is known."""
     errors: Errors = Errors()  # noqa: RUF009 (a tuple cannot change)
@@ -75,6 +83,14 @@ class Server:
         return math.inf if lost == "all" else hit_block_tokens(self.placement, self.target)
 
     @property
+    def p_min(self) -> float:
+        return self.gate.p_min if self.gate else 0.0
+
+    @property
+    def drafts_unevenly(self) -> bool:
+        return bool(self.p_min or self.lookup)
+
+    @property
     def graphs(self) -> Graphs:
         return self.placement.serving.graphs
 
@@ -87,4 +103,4 @@ class Server:
     @cached_property
     def plain(self) -> "Server":
         """The same layout with no drafter loaded."""
-        return replace(self, drafter=None, tree_tokens=None) if self.drafter else self
+        return replace(self, drafter=None, tree_tokens=None, gate=None, lookup=None) if self.drafter else self

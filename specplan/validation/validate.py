@@ -89,13 +89,17 @@ def _inherited(plan: Recommendation, given: dict[str, Any], on_servers: bool) ->
     settings |= {key: as_stored(settings[key]) for key in ("acceptance_from", "traffic") if key in settings}
     if plan.scenario.accept_length is not None:
         settings.setdefault("accept_length_at", plan.scenario.draft_length)
+    if set(plan.scenario.acceptance_keys) - {"acceptance_from"}:
+        settings.setdefault("accept_p_min", plan.scenario.p_min or 0)
     dropped = set() if on_servers else {*_DEPLOYMENT_KEYS, *_LOAD_KEYS}
     if given.keys() & set(ACCEPTANCE_KEYS):
-        dropped.update(ACCEPTANCE_KEYS, ["accept_length_at"])
+        dropped.update(ACCEPTANCE_KEYS, ["accept_length_at", "accept_p_min"])
     if on_servers and not given.keys() & {"draft_length", "draft_lengths"}:
         settings["draft_length"] = plan.draft_length or None
     else:
         dropped.add("draft_length")
+    if on_servers:
+        settings["p_min"] = plan.p_min
     return {key: value for key, value in settings.items() if key not in dropped}
 
 

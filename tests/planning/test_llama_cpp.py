@@ -86,7 +86,7 @@ def test_k_quants_grow_faster_than_plain_types():
     assert k_quant[8] - k_quant[1] > 1.15 * (plain[8] - plain[1])
 
 
-def test_metal_before_v0_7_reads_a_k_quant_again_for_each_token():
+def test_metal_before_v0_7_unpacks_a_k_quant_again_for_each_token():
     old, new = verify_s(plan(gpu="m4-pro", engine_version="v0.5.0")), verify_s(plan(gpu="m4-pro"))
     assert old[8] / old[1] > 6 > 3 > new[8] / new[1]
 
@@ -238,11 +238,6 @@ def test_no_device_verifies_faster_than_it_decodes(gpu, model, mix, batch, gpu_l
 def test_the_shipped_costs_still_explain_the_public_runs(data):
     """A change to the forward pass or to a mix's size may call for `python -m benchmarks.fit_llama_cpp`."""
     runs = Runs.read(data)
-    speedups, passes = [], []
-    for sweep in runs.cases:
-        step_s, round_s = sweep.step_and_round_s(COSTS)
-        speedups += list(sweep.column("accept_length") * step_s / round_s / sweep.column("speedup"))
-    for sweep in runs.passes:
-        passes += list(1e3 * sweep.pass_s(COSTS) / sweep.column("pass_ms"))
-    for ratios in (speedups, passes):
+    speedups = [case.predict(COSTS).speedup[1] / case.speedup for case in runs.cases if case.is_fitted]
+    for ratios in (speedups, np.concatenate([sweep.ratios(COSTS) for sweep in runs.passes])):
         assert np.all(np.percentile(np.abs(np.array(ratios) - 1), [50, 90]) < [0.09, 0.28])

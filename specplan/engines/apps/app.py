@@ -20,6 +20,8 @@ def app_engine(
     app: App,
     write: Callable[[EnginePlan], Written],
     as_run: Callable[[Scenario], dict[str, Any]] = lambda _: {},
+    *,
+    gates: bool = True,
 ) -> Engine:
     """llama.cpp's record, less its flags, logs and server. `as_run` gives what the app sets in llama.cpp."""
 
@@ -28,7 +30,8 @@ def app_engine(
         if spec.drafter is None and not (scenario.method or scenario.draft):
             own = " and ".join(app.methods)
             notes.warn("app-lacks", f"{title} can be set up for {own}. Other methods need llama-server.")
-        return costing(replace(spec, scenario=scenario.model_copy(update=as_run(scenario))), layout, notes)
+        found = costing(replace(spec, scenario=scenario.model_copy(update=as_run(scenario))), layout, notes)
+        return found if gates or spec.p_min else found._replace(gate=None)
 
     return replace(
         LLAMA_CPP,
@@ -47,5 +50,9 @@ def app_engine(
 def common_lacks(plan: EnginePlan) -> Iterator[str]:
     if plan.tp > 1:
         yield "a split by tensor"
+    if plan.stacks_lookup:
+        yield "a lookup stacked on a drafter"
+    if plan.threads or plan.batch_threads:
+        yield "these counts of threads"
     if plan.projector is False:
         yield "leaving out the vision projector"

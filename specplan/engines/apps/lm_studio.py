@@ -37,7 +37,7 @@ def _speculation(plan: EnginePlan, notes: list[str]) -> Flags:
         "--speculative-draft-mtp" if plan.method is Method.MTP else "--speculative-draft-simple": True,
         "--speculative-draft-model": drafter,
         "--speculative-draft-max-tokens": plan.draft_length,
-        "--speculative-draft-min-continue-probability": 0,
+        "--speculative-draft-min-continue-probability": plan.p_min or 0,
     }
 
 

@@ -33,6 +33,8 @@ def _lacks(plan: EnginePlan) -> Iterator[str]:
     yield from common_lacks(plan)
     if plan.draft_length and plan.variant:
         yield f"a {plan.variant} drafter"
+    if plan.draft_length and plan.p_min:
+        yield "a gate (p-min)"
     if plan.cpu_moe_layers:
         yield "experts on the CPU"
     if plan.kv_dtype and KV_DTYPES.get(plan.kv_dtype, "f16") not in _CACHE_TYPES:
@@ -112,4 +114,6 @@ def _write(plan: EnginePlan) -> Written:
     return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes)
 
 
-ENGINE = app_engine("Ollama", "0.30 and later", App((Method.MTP, Method.DFLASH), _lacks), _write, _as_run)
+ENGINE = app_engine(
+    "Ollama", "0.30 and later", App((Method.MTP, Method.DFLASH), _lacks), _write, _as_run, gates=False
+)

@@ -25,6 +25,7 @@ _OURS = (Scenario.model_fields.keys() | ServerLimits._fields) - {
     "draft",
     "draft_length",
     "tree_tokens",
+    "p_min",
 }
 _CHOSEN = ("model", "repository", "method", "draft", "draft_repository", "draft_length", "verified")
 
@@ -222,4 +223,5 @@ def _speculation(values: Values) -> Speculation | None:
         length,
         values.get("tree_tokens"),
         tuple((first, last, min(one, length or one)) for first, last, one in values.get("schedule", ())),
+        values.get("p_min"),
     )

@@ -68,6 +68,8 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
             stated = deployment.settings.get(key)
             if stated.value != planned.get(key) if stated else old or table.needs(key, plan, start.values):
                 found.append(Change(key, old, new, flag.reason))
+        elif key == "method" and new and plan.stacks_lookup and "stacks_lookup" not in start.values:
+            found.append(Change(key, old, new, "as --lookup-share asks"))
         elif flag.role in (Role.DRAFTER, Role.LENGTH) and not same:
             found += _drafting(Change(key, old, new, flag.reason), start, plan, same_drafter, is_active)
     if not plan.draft_length or ("method" in theirs and not is_named_alike and not same_drafter):

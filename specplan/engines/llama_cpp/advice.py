@@ -65,6 +65,7 @@ def bench_command(scenario: Scenario, server: Server, batch: int, context: int) 
         else None,
         "-ncmoe": above(placement.layout.cpu_moe_layers, 0),
         "-sm": "tensor" if placement.layout.tp > 1 else None,
+        "-t": (scenario.batch_threads or scenario.threads) if placement.layout.uses_host else None,
         "-r": 9,
         "-o": "json",
     }

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from specplan.core.errors import SpecplanError
 from specplan.core.names import ComputeBackend, Origin
 from specplan.core.notes import Notes
@@ -10,7 +12,8 @@ from specplan.cost.layout import Layout
 from specplan.cost.serving import Overheads
 from specplan.engines.llama_cpp.costs import CPU_COSTS, Costs, KernelCosts
 from specplan.engines.llama_cpp.device import LlamaCppDevice, tensor_type
-from specplan.engines.llama_cpp.fitted import COST_ERROR, COSTS
+from specplan.engines.llama_cpp.drafting import stacked_lookup
+from specplan.engines.llama_cpp.fitted import COSTS
 from specplan.engines.llama_cpp.kernels import Build, build_of, dispatch, usual_backend
 from specplan.engines.llama_cpp.offload import Offload
 from specplan.engines.serving import local_serving
@@ -20,10 +23,14 @@ from specplan.hardware.rates import link
 from specplan.models.architecture import Architecture, Role
 from specplan.speculation.server import Errors
 
-SERVING = local_serving(Overheads())
-"""Its overheads depend on the vocabulary, so `costing` sets them."""
+SERVING = replace(local_serving(Overheads()), pads_drafts=False, found_chance=0.6)
+"""Its overheads depend on the vocabulary, so `costing` sets them. The chance is assumed."""
 _CPU_COST_ERROR = 0.7
-"""Assumed: nothing was fitted for a CPU, so what a round adds is taken to be good to a factor of two."""
+"""Assumed: CPUs differ widely, so what a round adds on one is taken to be good to a factor of two."""
+_STEP_ERROR = 0.06
+"""Assumed: most published speedups and their accept lengths are means over different prompts or weights."""
+_UNEVEN_ERROR = 0.1
+"""Assumed: about the error of the tokens that a gate leaves."""
 _HOST_THREADS = 8
 _BUILD_WORDS = {
     Build.BEFORE_9000: "builds before b9000",
@@ -39,23 +46,42 @@ def costing(spec: ServerSpec, layout: Layout, notes: Notes, costs: Costs = COSTS
     if backend is ComputeBackend.CPU and profile.kind == "gpu":
         backend = usual_backend(profile)  # the card is left with nothing to do
     if not profile.pass_curves:
-        _note_costs(layout, backend, build, profile, notes)
+        _note_costs(spec, layout, backend, build, notes)
 
     kernels, sample_s = dispatch(backend, profile, build), costs.logit_s * target.vocab_size
     overheads = costs.overheads.model_copy(update={"sequence_s": sample_s, "token_s": sample_s})
-    error = _CPU_COST_ERROR if backend is ComputeBackend.CPU else COST_ERROR
+    on_card, gate = layout.cpu_layers <= len(target.layers), None
+    if spec.drafter and spec.drafter.method.traits.weights:
+        gate = costs.gate.of(spec.drafter.method, spec.p_min)._replace(
+            keeps_unsure=build is Build.BEFORE_9000
+        )
+    serving = replace(
+        SERVING,
+        overheads=overheads,
+        origin=Origin.FITTED,
+        routing_novelty=costs.routing_novelty,
+        reshape_layer_s=costs.reshape_layer_s,
+    )
     return Costing(
         LlamaCppDevice(profile, kernels, _kernel_costs(costs, backend, build)),
-        replace(SERVING, overheads=overheads, origin=Origin.FITTED, routing_novelty=costs.routing_novelty),
-        Errors(error, error),
-        _offload(profile, costs) if layout.layer_split > 1 or layout.uses_host else None,
-        None if layout.cpu_layers > len(target.layers) else kernels.edge(_main_type(target)),
+        serving,
+        _errors(costs, backend, layout),
+        _offload(spec, costs) if layout.layer_split > 1 or layout.uses_host else None,
+        kernels.edge(_main_type(target)) if on_card else None,
+        kernels.cliffs if on_card else None,
+        gate,
+        stacked_lookup(scenario.lookup_share, target) if gate and scenario.lookup_share else None,
     )
 
 
+def _errors(costs: Costs, backend: ComputeBackend, layout: Layout) -> Errors:
+    added = costs.errors.get(backend, _CPU_COST_ERROR)
+    added = np.maximum(added, _CPU_COST_ERROR) if layout.uses_host else added
+    return Errors(added, added, _STEP_ERROR, uneven=_UNEVEN_ERROR)
+
+
 def _kernel_costs(costs: Costs, backend: ComputeBackend, build: Build) -> KernelCosts:
-    unfitted = CPU_COSTS if backend is ComputeBackend.CPU else costs.kernels[ComputeBackend.VULKAN]
-    kernels = costs.kernels.get(backend, unfitted)
+    kernels = costs.kernels.get(backend, CPU_COSTS)
     if build is Build.BEFORE_9000:
         return replace(kernels, launch_cycles=kernels.launch_cycles * costs.old_launch_factor)
     return kernels
@@ -83,18 +109,31 @@ def _main_type(target: Architecture) -> str:
     return tensor_type(target.precision.format_of(Role.EXPERT if target.main_experts else Role.MLP))
 
 
-def _offload(profile: Profile, costs: Costs) -> Offload:
-    cpu = usual_cpu(_HOST_THREADS)
-    kernels = replace(CPU_COSTS, bandwidth_share=costs.host_bytes_per_s / cpu.bandwidth_bytes_per_s.value)
-    host = LlamaCppDevice(cpu, dispatch(ComputeBackend.CPU, cpu, Build.V0_7), kernels)
+def _offload(spec: ServerSpec, costs: Costs) -> Offload:
+    """A pass of one token runs on `threads`, and any wider one on `batch_threads`."""
+
+    def host(threads: int) -> LlamaCppDevice:
+        cpu = usual_cpu(threads)
+        share = costs.host_bytes_per_s / cpu.bandwidth_bytes_per_s.value
+        kernels = replace(CPU_COSTS, bandwidth_share=share, mat_vec_macs=costs.host_macs)
+        return LlamaCppDevice(cpu, dispatch(ComputeBackend.CPU, cpu, Build.V0_7), kernels)
+
+    profile, (threads, batch_threads) = spec.profile, _threads(spec.scenario)
+    hosts = tuple(map(host, dict.fromkeys((threads, batch_threads))))
     pcie_bytes_per_s = link(profile.model_copy(update={"nvlink_bytes_per_s": None}), 2)[1]
     over_link = costs.host_bytes_per_s / pcie_bytes_per_s
-    return Offload(host, over_link, profile.architecture == APPLE, costs.handover_s)
+    return Offload(hosts, over_link, profile.architecture == APPLE, costs.handover_s)
+
+
+def _threads(scenario: Scenario) -> tuple[int, int]:
+    threads = scenario.threads or _HOST_THREADS
+    return threads, scenario.batch_threads or threads
 
 
 def _note_costs(
-    layout: Layout, backend: ComputeBackend, build: Build, profile: Profile, notes: Notes
+    spec: ServerSpec, layout: Layout, backend: ComputeBackend, build: Build, notes: Notes
 ) -> None:
+    profile, (threads, batch_threads) = spec.profile, _threads(spec.scenario)
     if backend is ComputeBackend.CPU:
         notes.assume("kernel-origin", "Kernel times are llama.cpp's on a CPU with AVX2 or NEON.")
         notes.warn(
@@ -111,6 +150,6 @@ def _note_costs(
     if layout.uses_host:
         notes.assume(
             "host",
-            f"Offloaded weights run on {_HOST_THREADS} CPU cores that read "
-            f"{COSTS.host_bytes_per_s / 1e9:.0f} GB/s. Your own llama-bench timings replace that.",
+            f"Offloaded weights run on {threads} CPU cores (--threads), or {batch_threads} with a draft, "
+            f"that read {COSTS.host_bytes_per_s / 1e9:.0f} GB/s. Your own llama-bench timings replace that.",
         )

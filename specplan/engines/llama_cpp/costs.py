@@ -1,9 +1,10 @@
 """What llama.cpp's kernels reach on a device. docs/dev/kernels.md gives the formulas that use these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specplan.core.names import ComputeBackend
 from specplan.cost.serving import Overheads
+from specplan.speculation.gate import Gate
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,8 @@ class KernelCosts:
     """Unpacking a weight in the mat-vec kernel takes as long as multiplying it for this many tokens."""
     sum_inputs: float = 256.0
     """Summing one output over its threads takes as long as multiplying this many more inputs."""
-    reread_share: float = 0.8
-    """Where a kernel runs again for further tokens, the share of the weights that no cache still holds."""
+    fine_scale_cost: float = 1.0
+    """A further factor for the K-quants that have a scale for every 16 weights, not every 32."""
     popular_share: float = 0.7
     """The share of a layer's experts among which the tokens of one pass choose."""
     unfused_launches: float = 1.0
@@ -65,6 +66,12 @@ class Costs:
     """Handing a pass from one card to the next, or from the CPU to a card."""
     host_bytes_per_s: float
     """The rate at which a usual desktop's or laptop's CPU reads offloaded weights."""
+    host_macs: float = 8
+    """Multiply-adds a cycle on one of its threads."""
+    reshape_layer_s: float = 3e-5
+    errors: dict[ComputeBackend, float] = field(default_factory=dict)
+    """The log error in what a round adds to a step, with which ranges hold on rigs left out of the fit."""
+    gate: Gate = Gate()  # noqa: RUF009 (a tuple cannot change)
 
 
 CPU_COSTS = KernelCosts(

@@ -24,6 +24,7 @@ _PROFILED_SHARE = 0.9
 """Assumed: the share of the peak bandwidth that `profile-gpu` measures."""
 _ALL_REDUCE_S = 20e-6
 """Assumed: the latency of one all-reduce between two cards, over PCIe."""
+_FINE_SCALES = ("Q2_K", "Q3_K", "Q6_K")
 _ATTENTION_LAUNCHES = 2  # the kernel, and merging its splits of the context
 _EXPERT_LAUNCHES = 4  # choosing the experts, their two products, and the weighted sum
 
@@ -43,7 +44,8 @@ class LlamaCppDevice:
         clock_hz = profile.clock_hz.value if profile.clock_hz else usual_hz
         self._cycles_per_s, self._launch_s = self._cores * clock_hz, costs.launch_cycles / clock_hz
 
-        self._mat_vec_macs_per_s = costs.mat_vec_macs * self._cycles_per_s
+        self._lane_cycles_per_s = self._cycles_per_s * dispatch.lanes
+        self._mat_vec_macs_per_s = costs.mat_vec_macs * self._lane_cycles_per_s
         self._matrix_macs_per_s = costs.tile_share * flop_rate(profile, Dtype.BF16).value / 2
         self._tile_macs_per_s = self._matrix_macs_per_s
         if dispatch.int8_macs_per_cycle:
@@ -53,8 +55,7 @@ class LlamaCppDevice:
     def linear(self, rows: Numbers, inputs: float, outputs: float, weight: WeightFormat) -> OpTime:
         costs, kind = self._costs, tensor_type(weight)
         tiled = np.greater(rows, self._dispatch.dense.of(kind))
-        rereads = np.where(tiled, 0, np.ceil(rows / self._dispatch.tokens_a_read.of(kind)) - 1)
-        memory_s = self._read_s(inputs * outputs, weight) * (1 + costs.reread_share * np.maximum(rereads, 0))
+        memory_s = self._read_s(inputs * outputs, weight)
         idle_outputs = costs.idle_outputs * self._cores * np.minimum(self._tile(rows) / 32, 1)
         compute_s = np.where(
             tiled,
@@ -155,7 +156,9 @@ class LlamaCppDevice:
         """Seconds of arithmetic for each weight."""
         costs = self._costs
         cost = costs.k_quant_cost if kind.endswith("_K") else costs.i_quant_cost if "IQ" in kind else 1.0
-        return (costs.unpack_tokens + rows) * (cost / self._mat_vec_macs_per_s)
+        cost = cost * (costs.fine_scale_cost if kind in _FINE_SCALES else 1)
+        unpacks = np.maximum(np.ceil(rows / self._dispatch.tokens_a_read.of(kind)), 1)
+        return (costs.unpack_tokens * unpacks + rows) * (cost / self._mat_vec_macs_per_s)
 
     def _tile(self, rows: Numbers) -> Numbers:
         """The smallest tile that holds the rows, or else the largest."""
@@ -167,7 +170,7 @@ class LlamaCppDevice:
         if kind in FLOAT_TYPES:
             tile_s = tile / self._matrix_macs_per_s
         else:
-            tile_s = 1 / (self._costs.tile_weights * self._cycles_per_s) + tile / self._tile_macs_per_s
+            tile_s = 1 / (self._costs.tile_weights * self._lane_cycles_per_s) + tile / self._tile_macs_per_s
         seconds: Numbers = np.ceil(rows / tile) * tile_s
         return seconds
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from specplan.core.methods import Method
-from specplan.cost.device import Array, Numbers
+from specplan.core.settings import Scenario
+from specplan.cost.device import Numbers
 from specplan.cost.memory import state_bytes
 from specplan.cost.placement import Placement
+from specplan.engines.llama_cpp.kernels import Build, build_of
 from specplan.models.architecture import Architecture, Recurrent
 from specplan.speculation.acceptance import SurvivalCurve
-from specplan.speculation.drafter import Draft, Drafter, Pass
+from specplan.speculation.drafter import Draft, Drafter, Pass, Rejections, StackedLookup
 from specplan.speculation.round import verify_only
 
 _CHECKPOINT_BYTES_PER_S = 8e9
@@ -19,14 +19,25 @@ _CHECKPOINT_BYTES_PER_S = 8e9
 _KEEP_COPIES = (Method.MTP, Method.EAGLE3, Method.DFLASH, Method.DSPARK)
 _ROLL_BACK_BY_INDEX = ("qwen3_5", "qwen35", "qwen3_next", "qwen3next", "nemotron_h", "lfm2")
 """The starts of the model types, in a config or a GGUF file, for which llama.cpp keeps those copies."""
+_LOOKUP_LENGTH = 64
+_LOOKUP_CURVE = SurvivalCurve(0.975)
+"""Assumed: half of such a draft is accepted. Two published runs of long lookups kept 24% and 76%."""
 
 
-def own_drafting(drafter: Drafter, target: Architecture) -> Drafter:
+def stacked_lookup(share: float, target: Architecture) -> StackedLookup:
+    """ngram-mod as it comes. Its drafts are longer than any copies of a recurrent state reach."""
+    replay_s = partial(_replay_s, target) if _replays(target, Method.NGRAM) else None
+    return StackedLookup(share, _LOOKUP_LENGTH, _LOOKUP_CURVE, replay_s)
+
+
+def own_drafting(drafter: Drafter, target: Architecture, scenario: Scenario) -> Drafter:
     if _replays(target, drafter.method):
-        drafter = replace(drafter, rollback_s=partial(_replay_s, target))
+        drafter = replace(drafter, replay_s=partial(_replay_s, target))
     # An MTP head that comes in a file of its own (Gemma 4's) reads the target's cache, and keeps none.
     own_layers = drafter.method is Method.MTP and (drafter.bundled or drafter.hypothetical)
-    if drafter.method is Method.DRAFT_MODEL or own_layers:
+    # Early builds gave a draft model only the tokens that it had not seen.
+    repeats = drafter.method is Method.DRAFT_MODEL and build_of(scenario.engine_version) > Build.BEFORE_9000
+    if repeats or own_layers:
         drafter = replace(drafter, passes=partial(_passes_with_verify, drafter))
     return drafter
 
@@ -50,8 +61,7 @@ def _replays(target: Architecture, method: Method) -> bool:
 def _replay_s(
     target: Architecture,
     placement: Placement,
-    curve: SurvivalCurve,
-    depth: Numbers,
+    rejections: Rejections,
     batch: Numbers,
     context: Numbers,
 ) -> Numbers:
@@ -63,13 +73,5 @@ def _replay_s(
     recurrent = ((block, count) for block, count in target.blocks.items() if isinstance(block, Recurrent))
     copy_s = batch * sum(count * state_bytes(placement, block) for block, count in recurrent)
     copy_s = copy_s / _CHECKPOINT_BYTES_PER_S
-
-    depths = np.asarray(depth, dtype=int)
-    reached: Array = np.append(1.0, curve.survival(int(depths.max())))
-    rejected = 1 - reached[depths]
-    # A rejected round replays its first token and those accepted. A draft that is accepted whole has none.
-    replayed = np.cumsum(reached)[depths] - (1 + depths) * reached[depths]
-    tokens = np.maximum(replayed / np.maximum(rejected, 1e-9), 1)
-    second_pass_s = verify_only(placement, target, batch, context, tokens).total_s
-    added_s: Numbers = np.greater(depth, 0) * (copy_s + rejected * (copy_s + second_pass_s))
-    return added_s
+    second_pass_s = verify_only(placement, target, batch, context, rejections.tokens).total_s
+    return rejections.drafted * copy_s + rejections.rejected * (copy_s + second_pass_s)

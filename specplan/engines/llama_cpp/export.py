@@ -61,8 +61,9 @@ def _speculation_flags(plan: EnginePlan, cache_type: str | None) -> Flags:
         match = lookup(plan.method, plan.draft_length).match[0]
         return flags | {"lookup_match": match, "lookup_length": plan.draft_length}
     return flags | {
+        "method": f"{kind},ngram-mod" if plan.stacks_lookup else kind,
         "draft_length": plan.draft_length,
-        "p_min": 0,  # older builds default to 0.75, which ends most drafts early
+        "p_min": plan.p_min or 0,  # older builds default to 0.75
         "draft_layers": plan.drafter and (0 if plan.on_cpu else "all"),
         # The drafter's cache does not take the target's type.
         "draft_key_dtype": cache_type,
@@ -132,6 +133,8 @@ def write(plan: EnginePlan) -> Written:
         "unified": shared,
         "gpu_layers": "all" if offloaded is None else offloaded,
         "cpu_moe_layers": above(plan.cpu_moe_layers or 0, 0),
+        "threads": plan.threads,
+        "batch_threads": plan.batch_threads,
         "split": ("tensor" if plan.tp > 1 else "layer") if cards > 1 else None,
         "shares": ",".join(["1"] * cards) if cards > 1 else None,
         "flash": None if plan.on_cpu else "on",

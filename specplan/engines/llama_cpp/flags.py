@@ -14,6 +14,7 @@ _USUAL_SLOTS = 4
 _USUAL_LENGTH = 3
 _USUAL_PROJECTOR_GIB = 0.9
 _USUAL_LOOKUP = 48
+_OLD_P_MIN = 0.75
 _REMOVED = ("--draft", "--draft-n", "--draft-max", "$LLAMA_ARG_DRAFT_MAX")
 _ALL_EXPERTS = r"(\.?\*?\\?\.?(ffn_(\.\*|\((?=.*up)(?=.*down)(?=.*gate)[a-z|_]+\)))?_?)exps\\?\.?\*?=CPU"
 _CONTEXT_STEP = 256
@@ -23,14 +24,27 @@ def _flag(names: str, variable: str) -> str:
     return f"{names} $LLAMA_ARG_{variable}"
 
 
-def _method(text: str) -> Method | None:
-    """Of several kinds, the one with weights sets the cost."""
-    methods = [
+def _methods(text: str) -> list[Method]:
+    return [
         Method(name.removeprefix("draft-").replace("simple", "draft") if name.startswith("draft-") else name)
         for name in text.split(",")
         if name != "none"
     ]
-    return max(methods, key=lambda one: one.traits.weights is not None, default=None)
+
+
+def _interpret_methods(values: Values) -> None:
+    """Of several kinds, the one with weights is the drafter."""
+    if methods := values.pop("method", None):
+        values["method"] = drafter = max(methods, key=lambda one: one.traits.weights is not None)
+        if drafter.traits.weights and Method.NGRAM in methods:
+            values["stacks_lookup"] = True
+            values.remarks.append("The server's stacked lookup is costed only with --lookup-share.")
+
+
+def _gate(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError
+    return min(float(text), 0.999)
 
 
 def _layers(text: str) -> int | None:
@@ -42,6 +56,7 @@ def _cards(text: str) -> int:
 
 
 def _interpret(values: Values) -> None:
+    _interpret_methods(values)
     if repository := values.get("repository"):
         file = values.get("file")
         values.derive(
@@ -77,6 +92,8 @@ def _interpret(values: Values) -> None:
         values["draft_length"] = values.get("lookup_length", _USUAL_LOOKUP)
     elif values.get("method") and "draft_length" not in values.where:
         values["draft_length"] = _USUAL_LENGTH
+    if values.spelled.get("draft_length") in _REMOVED and "p_min" not in values:
+        values["p_min"] = _OLD_P_MIN
 
 
 def _tagged(repository: str) -> str:
@@ -126,7 +143,7 @@ def _needs(key: str, plan: EnginePlan, values: Values) -> bool:
         "max_requests": more_slots,
         "unified": more_slots,
         "cache_tokens": False,  # left to itself, it fits the cache to the memory
-        "p_min": is_old or bool(getattr(plan, "p_min", 0)),
+        "p_min": is_old or bool(plan.p_min),
     }.get(key, True)
 
 
@@ -153,6 +170,8 @@ TABLE = FlagTable(
         "step_tokens": Flag(_flag("--ubatch-size -ub", "UBATCH"), limit),
         "gpu_layers": Flag(_flag("-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS"), _layers, Role.SETTING),
         "cpu_moe_layers": Flag(_flag("--n-cpu-moe -ncmoe", "N_CPU_MOE"), count, Role.SETTING),
+        "threads": Flag(_flag("--threads -t", "THREADS"), limit, Role.SETTING),
+        "batch_threads": Flag("--threads-batch -tb", limit, Role.SETTING),
         "cpu_experts": Flag(_flag("--cpu-moe -cmoe", "CPU_MOE"), switch, Role.SETTING, "cpu_moe_layers"),
         "split": Flag(_flag("--split-mode -sm", "SPLIT_MODE"), str, Role.SETTING, "layer_split"),
         "shares": Flag(_flag("--tensor-split -ts", "TENSOR_SPLIT"), _cards, Role.SETTING, "layer_split"),
@@ -161,7 +180,7 @@ TABLE = FlagTable(
         "value_dtype": Flag(
             _flag("--cache-type-v -ctv", "CACHE_TYPE_V"), table.cache_type, Role.SETTING, "kv_dtype"
         ),
-        "method": Flag(_flag("--spec-type", "SPEC_TYPE"), _method, Role.DRAFTER),
+        "method": Flag(_flag("--spec-type", "SPEC_TYPE"), _methods, Role.DRAFTER),
         "draft": Flag(
             _flag("-md --model-draft --spec-draft-model $LLAMA_ARG_MODEL_DRAFT", "SPEC_DRAFT_MODEL"),
             role=Role.DRAFTER,
@@ -189,7 +208,7 @@ TABLE = FlagTable(
         ),
         "p_min": Flag(
             _flag("--spec-draft-p-min --draft-p-min", "SPEC_DRAFT_P_MIN"),
-            float,
+            _gate,
             Role.LENGTH,
             reason="as the plan was costed with this gate",
         ),

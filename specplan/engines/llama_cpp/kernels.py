@@ -76,10 +76,14 @@ class Dispatch:
     """The tokens in a tile of a further matrix kernel, which takes passes of one or two such tiles."""
     int8_macs_per_cycle: int | None = None
     """A core's peak, where quantised tiles are multiplied in int8. Elsewhere they run at the 16-bit rate."""
+    lanes: float = 1.0
+    """A core's integer and 32-bit float lanes together, over those of Ampere's and Ada's."""
     vector_attention_tokens: float = 0
     """Up to this many tokens, attention runs a vector kernel, in which every head does its own arithmetic."""
     quantised_cache_tokens: float = inf
     """Up to this many tokens, a quantised cache is read as it is. Wider passes first expand it to 16 bits."""
+    cliffs: range | None = None
+    """Where some drivers compile a mat-vec shader that runs out of registers, and is several times slower."""
 
     def edge(self, tensor_type: str) -> int | None:
         """The tokens in a pass beyond which its cost first changes course. None on a CPU."""
@@ -103,6 +107,7 @@ _NVIDIA_LIMITS = {
 _CDNA_LIMITS = _k_quants(5, 3, 3, 3, 5)
 _CUDA_TILES = tuple(range(8, 129, 8))
 _METAL_SMALL_BATCH_TYPES = (*FLOAT_TYPES, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "IQ4_NL")
+_RADEON_CLIFFS = range(5, 8)
 _METAL_EXPERTS = KernelLimits(31)
 _METAL_VECTOR_ATTENTION = 19
 
@@ -125,7 +130,7 @@ def dispatch(backend: ComputeBackend, profile: Profile, build: Build) -> Dispatc
     if backend is ComputeBackend.CPU:
         return Dispatch(KernelLimits(inf), KernelLimits(inf), vector_attention_tokens=inf)
     if backend in (ComputeBackend.VULKAN, ComputeBackend.SYCL):
-        return Dispatch()
+        return Dispatch(cliffs=_RADEON_CLIFFS if profile.is_radeon else None)
     metal = Dispatch(experts=_METAL_EXPERTS, tiles=(32,), vector_attention_tokens=_METAL_VECTOR_ATTENTION)
     if build < Build.V0_7:
         # K-quants have a small-batch kernel from 4 tokens, but public timings show no gain from it.
@@ -142,6 +147,7 @@ def _cuda(capability: tuple[int, int], build: Build) -> Dispatch:
             KernelLimits(by_type=limits),
             tiles=_CUDA_TILES,
             int8_macs_per_cycle=128 if pascal else 256,  # neither has int8 tensor cores
+            lanes=1 if pascal else 2 / 3,
             vector_attention_tokens=_USUAL_LIMIT if pascal else 0,
             quantised_cache_tokens=2,
         )
@@ -151,6 +157,7 @@ def _cuda(capability: tuple[int, int], build: Build) -> Dispatch:
         KernelLimits(by_type={"Q3_K": 5, "MXFP4": 7} if before_ada else {}),
         tiles=_CUDA_TILES,
         int8_macs_per_cycle=4096 if 9 <= capability[0] <= 11 else 2048 if capability == (8, 0) else 1024,
+        lanes=4 / 3 if capability >= (10, 0) else 2 / 3 if capability <= (8, 0) else 1,
         quantised_cache_tokens=1 if before_ada else 2,
     )
 

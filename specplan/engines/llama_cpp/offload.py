@@ -19,7 +19,8 @@ _COPIED_FROM_ROWS = 32
 
 @dataclass(frozen=True, slots=True)
 class Offload:
-    host: Device
+    hosts: tuple[Device, ...]
+    """The CPU for a pass of one token and, if its threads differ, for wider ones."""
     host_over_link: float
     """The host's reached bandwidth over that of the link to the GPU."""
     only_prompts_move: bool
@@ -34,13 +35,15 @@ class Offload:
         experts_only = sum(moe_layers[on_cpu : placement.layout.cpu_moe_layers])
 
         if on_cpu or experts_only:
-            alone = replace(placement, device=self.host, layout=Layout(), offload=None, correction=None)
-            on_host = forward(alone, model, load)
+            alone = replace(placement, layout=Layout(), offload=None, correction=None)
+            on_host = [forward(replace(alone, device=host), model, load).parts for host in self.hosts]
             shares = dict.fromkeys(Part, on_cpu / layers)
             shares[Part.EXPERTS] = (sum(moe_layers[:on_cpu]) + experts_only) / max(sum(moe_layers), 1)
             shares[Part.HEAD] = float(placement.layout.cpu_layers > layers)
             rows = load.prompt_tokens if self.only_prompts_move and not load.reads_prompts else load.rows
-            for part, host in on_host.parts.items():
+            for part, wide in on_host[-1].items():
+                pairs = zip(on_host[0][part], wide, strict=True)
+                host = OpTime(*(np.where(np.greater(load.rows, 1), two, one) for one, two in pairs))
                 parts[part] = self._mixed(parts[part], host, shares[part], rows)
 
         handovers = placement.layout.layer_split - 1 + (on_cpu > 0)

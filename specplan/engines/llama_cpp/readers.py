@@ -105,9 +105,9 @@ class _ServerRun:
                 by_drafter = {next(iter(totals)): [replace(requests, steps=total.steps)]}
         for name, tallies in by_drafter.items():
             # A lookup has a length of its own, and no probabilities to gate on.
-            limit, gated = (0, False) if name.startswith("ngram") else (self._limit, self._p_min > 0)
+            limit, p_min = (0, 0.0) if name.startswith("ngram") else (self._limit, self._p_min)
             for tally in tallies:
-                yield name, replace(tally, limit=limit, may_gate=True, gated=gated)
+                yield name, replace(tally, limit=limit, may_gate=True, p_min=p_min)
 
 
 class LlamaCppLog:

@@ -41,8 +41,8 @@ class Tally:
     """The longest draft that the server allowed. 0 where unknown."""
     may_gate: bool = False
     """The engine can end a draft early when the drafter is unsure, so short drafts are a sign of that."""
-    gated: bool = False
-    """The source says that it did."""
+    p_min: float = 0
+    """The gate, where the source states one."""
 
     @classmethod
     def of_rates(cls, rates: Sequence[float], rounds: float, drafted: float, accepted: float) -> "Tally":
@@ -73,7 +73,7 @@ class Tally:
             [sum(pair) for pair in zip_longest(self.offered_at, other.offered_at, fillvalue=0)],
             max(self.limit, other.limit),
             self.may_gate or other.may_gate,
-            self.gated or other.gated,
+            max(self.p_min, other.p_min),
         )
 
     @property
@@ -122,6 +122,7 @@ class Tally:
             drafting_share=min(rounds / self.steps, 1) if self.steps else 1,
             drafting_share_known=bool(self.steps),
             gated_length=gated_length,
+            p_min=min(self.p_min, 1) or None,
             rounds=round(rounds) or None,
             rounds_assumed=rounds_assumed,
             warnings=notes,
@@ -134,7 +135,7 @@ class Tally:
         mean = self.drafted / rounds
         longest = max(limit or 1, math.ceil(mean - _ROUNDED_LENGTH))
         cut_short = mean < _FULL_LENGTH * longest or rounds < _FULL_LENGTH * self.steps
-        return longest if self.gated or (self.may_gate and cut_short) else None
+        return longest if self.p_min or (self.may_gate and cut_short) else None
 
     def _positions_add_up(self) -> bool:
         """Also true if only some pooled rounds came with positions, since they cannot be checked then."""

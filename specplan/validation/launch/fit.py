@@ -66,6 +66,7 @@ class FittedAnalysis(Analysis):
         inputs = replace(setup.inputs, profile=profile).changed(tp=setup.layout.tp)
         if acceptance and not self._plan.settings.random_weights:
             inputs = replace(inputs, acceptance=acceptance).changed(**dict.fromkeys(ACCEPTANCE_KEYS))
+            inputs = inputs.changed(p_min=setup.server.p_min, accept_p_min=None)
         if self.kv_tokens:
             inputs = inputs.changed(kv_tokens=self.kv_tokens)
         return deploy(inputs, needs_method=True)

@@ -160,7 +160,9 @@ def acceptance_of(
 ) -> MeasuredAcceptance | None:
     if not tally.drafted:
         return None
-    if setup.drafter and setup.drafter.method.traits.always_drafts:
+    if p_min := setup.server.p_min:
+        tally = replace(tally, p_min=p_min, limit=length or 0)
+    elif setup.drafter and setup.drafter.method.traits.always_drafts:
         tally = replace(tally, rounds=tally.rounds or tally.steps, steps=0)
     return tally.acceptance(source, length)
 
@@ -169,6 +171,8 @@ def drafted_length(acceptance: MeasuredAcceptance | None, setup: Setup) -> int:
     """The length that a server was seen to draft."""
     if acceptance is None:
         return 0
+    if acceptance.p_min and acceptance.gated_length:
+        return acceptance.gated_length
     mean = max(round(acceptance.draft_length or 1), 1)
     # A failed lookup or a reply's end cuts some drafts short, so the deepest position shows the length.
     # But a mean far below it means that a schedule chose a shorter length at this batch size.

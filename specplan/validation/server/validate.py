@@ -183,7 +183,7 @@ def _require_same_server(
 def _setup(settings: ValidationSettings, servers: dict[str, Server]) -> Setup:
     """Resolved before any timing, to find faults in the settings early. The context is not yet known."""
     engine = settings.engine or (servers.get(_SPECULATIVE) or servers[_PLAIN]).engine
-    scenario = settings.scenario(settings.batches[0], engine=engine, context=1)
+    scenario = settings.scenario(settings.batches[0], engine=engine, context=1, p_min=settings.p_min or 0)
     setup = resolve(scenario, needs_method=_SPECULATIVE in servers)
     if scenario.draft_length and isinstance(setup, DraftingSetup):
         require_length(setup.server, scenario.draft_length)

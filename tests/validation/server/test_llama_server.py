@@ -146,3 +146,23 @@ exec {llama.find_server()} -m "$MODEL" -md "$MODEL" --spec-type draft-simple \\
     plan, (before, after) = patch_and_restart(script, 120, gpu="l4", draft_length=2)
     assert (plan.current.draft_length, "+TOKENS=2\n" in plan.diff) == (5, True)
     assert (before, after) == pytest.approx((5, 2), rel=0.2)  # the end of a reply cuts a draft short
+
+
+def test_a_launch_runs_the_gate_and_counts_its_steps(llama, models, tmp_path):
+    report = specplan.validate(
+        **models,
+        launch=True,
+        engine="llama.cpp",
+        server_command=str(llama.find_server()),
+        threads=1,
+        p_min=0.7,
+        draft_length=6,
+        max_launches=2,
+        max_new_tokens=32,
+        repeats=2,
+        launch_dir=tmp_path,
+    )
+    assert "--spec-draft-p-min 0.7" in report.launches[1].command
+    (run,) = report.runs
+    assert (run.draft_length, run.acceptance.p_min, run.acceptance.gated_length) == (6, 0.7, 6)
+    assert 1 < run.accept_length < 5
