@@ -27,7 +27,7 @@ _USUAL_CONTEXT = 2048
 
 def read_named(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Reading]]:
     """Read `acceptance_from` and `traffic`. A server's own log or metrics there stands for a deployment."""
-    keys = ("acceptance_from", "traffic", "accept_length_at", "draft_length", "engine")
+    keys = ("acceptance_from", "traffic", "traffic_model", "accept_length_at", "draft_length", "engine")
     named = Scenario.parse({"model": "-"} | {key: settings.get(key) for key in keys})
     read: dict[str, ReadLocation] = {}
     if named.acceptance_from:
@@ -40,8 +40,9 @@ def read_named(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[Readin
     if named.traffic:
         from specplan.engines.readers.traffic import read_traffic
 
+        planned = str(model) if isinstance(model := settings.get("model"), str | PurePath) else ""
         read["traffic"] = location = ReadLocation(named.traffic)
-        location.content = read_traffic(named.traffic)
+        location.content = read_traffic(named.traffic, named.traffic_model, planned)
     shown = [one.content.activity for one in read.values()]
     servers = [one for one in shown if one and (one.options or one.running or one.kv_tokens)]
     if as_list(settings.get("deployment")) or not servers:

@@ -205,3 +205,12 @@ def test_the_page_leads_with_both_counts(cli, examples):
     assert cli(*flags).out.splitlines()[0] == first
     assert first in cli(*flags, "--format", "html").out
     assert cli(*flags, "--format", "engine").out.strip() == result["engine_settings"]["text"]
+
+
+@pytest.mark.parametrize(("whose", "prompt"), [(None, 500), ("other", 900), ("all", 700)])
+def test_a_log_of_several_models_is_planned_for_the_right_one(examples, tmp_path, whose, prompt):
+    rows = [f"{at},{'qwen3-32b,500' if at % 2 else 'other,900'},100" for at in range(40)]
+    log = tmp_path / "log.csv"
+    log.write_text("\n".join(["arrival_s,model,prompt_tokens,output_tokens", *rows]))
+    need = capacity(model=examples / "qwen3-32b.json", gpu="h200", traffic=log, traffic_model=whose)
+    assert need.scenario.prompt_tokens == prompt
