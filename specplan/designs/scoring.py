@@ -24,6 +24,7 @@ from specplan.engines.layouts import smallest_layout
 from specplan.models.architecture import Architecture
 from specplan.planning import caveats, explain
 from specplan.planning.ceiling import attention_tile, group_size
+from specplan.setup.gates import with_best_gate
 from specplan.setup.inputs import Inputs, read_inputs
 from specplan.setup.resolve import deploy, specify
 from specplan.setup.setup import DraftingSetup
@@ -125,7 +126,7 @@ def _deployed(original: DraftingSetup, device: Device, model: Architecture) -> D
     # A given drafter stands for one of its size that is trained for the variant, so it need not match.
     if server.obstacle:
         server = replace(server, obstacle=None)
-    return replace(original, inputs=inputs, spec=spec, server=server, load=load, notes=notes)
+    return with_best_gate(replace(original, inputs=inputs, spec=spec, server=server, load=load, notes=notes))
 
 
 def _load(setup: DraftingSetup) -> ServingLoad:

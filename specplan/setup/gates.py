@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import ceil, log
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from specplan.speculation.lengths import taken_lengths
 from specplan.speculation.load import Load
 from specplan.speculation.prediction import predict
 
+_Setup = TypeVar("_Setup", bound=Setup)
 _OLD_DEFAULT = 0.75
 WORTH_A_CHANGE = 1.05
 """A gate's effect is known less well than a length's, so another gate must gain this much."""
@@ -118,7 +120,7 @@ def _when_found(found: Expectation, chance: float) -> Expectation:
     return replace(found, curve=in_fewer_steps(found.curve), spread=spread)
 
 
-def with_best_gate(setup: Setup) -> Setup:
+def with_best_gate(setup: _Setup) -> _Setup:
     """A server has one gate for every load and length, so it is that of one request's best plan.
 
     The measured length, if it is given, keeps the measured gate. An alpha says nothing of confidence.
