@@ -113,10 +113,14 @@ def log_of(engine: str, drafter: str, temperature: int) -> Path:
     return KEPT / f"{engine}-{drafter}-{temperature}.jsonl"
 
 
+def temperatures(drafter: str) -> list[int]:
+    return [0] if drafter == "gated" else list(REPEATS)
+
+
 def run_servers(engine: str) -> None:
     KEPT.mkdir(parents=True, exist_ok=True)
     for drafter in _SERVERS[engine]:
-        paths = {temperature: log_of(engine, drafter, temperature) for temperature in REPEATS}
+        paths = {temperature: log_of(engine, drafter, temperature) for temperature in temperatures(drafter)}
         if missing := {key: path for key, path in paths.items() if not path.with_suffix(".counts").exists()}:
             with serving(engine, drafter) as url:
                 for temperature, path in missing.items():
@@ -191,7 +195,7 @@ def main() -> None:
         compared(engine, drafter, temperature)
         for engine, drafters in _SERVERS.items()
         for drafter in list(drafters)[1:]
-        for temperature in REPEATS
+        for temperature in temperatures(drafter)
     ]
     header = ("Engine", "Drafter", "Temperature", "Tokens replayed", "Engine's drafts")
     write_page(
