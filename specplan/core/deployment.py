@@ -55,6 +55,10 @@ class Speculation(NamedTuple):
         """Metrics show a length without a method."""
         return bool(self.method or self.draft_length)
 
+    def length_at(self, batch: int) -> int | None:
+        scheduled = [length for first, _, length in self.schedule if first <= batch]
+        return scheduled[-1] if scheduled else self.draft_length if self.drafts else 0
+
 
 class Unsettled(NamedTuple):
     """Something that bears on the cost and could not be read. It is an error unless `setting` is given."""
@@ -101,7 +105,7 @@ class Reading:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
-    readings: Sequence[Reading]
+    start: Start | None
     settings: Mapping[str, Stated]
     """What the sources say together. Where they differ, what starts the server is taken."""
     given: frozenset[str]
@@ -118,10 +122,6 @@ class Deployment:
     """What its logs, metrics and addresses show together."""
     several_gpus: bool = False
     """The user gave several types of GPU, and no source says which one the server has."""
-
-    @property
-    def start(self) -> Start | None:
-        return next((one.start for one in self.readings if one.start), None)
 
 
 class ReadSources(tuple[str, ...]):

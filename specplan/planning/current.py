@@ -9,7 +9,6 @@ import numpy as np
 
 from specplan.core import units
 from specplan.core.activity import Activity
-from specplan.core.deployment import Speculation
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Origin
 from specplan.core.notes import Notes, Severity
@@ -87,7 +86,7 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     if chosen.speedup is None:  # a server is overloaded, so the findings are weighed at a fixed batch
         setup = setup.with_load(requests_per_s=None)
         prediction = setup.search(also=[length or 0])
-    server = _Server(setup, prediction, index, current, now)
+    server = _Server(setup, prediction, index, current)
     found = sorted(server.findings(), key=lambda one: -one[0])
     if setup.notes is planned.notes:
         notes = notes.without(*server.repeated_notes)
@@ -105,16 +104,8 @@ def _with_own_drafter(planned: Setup) -> Setup | None:
 class _Server:
     """The running server at its own length. A finding costs the speed that its remedy would bring back."""
 
-    def __init__(
-        self, setup: Setup, prediction: Prediction, index: int, current: Current, now: Speculation
-    ) -> None:
-        self.setup, self.prediction, self.index, self.current, self.now = (
-            setup,
-            prediction,
-            index,
-            current,
-            now,
-        )
+    def __init__(self, setup: Setup, prediction: Prediction, index: int, current: Current) -> None:
+        self.setup, self.prediction, self.index, self.current = setup, prediction, index, current
         self.length, self.speedup = prediction.lengths[index], float(prediction.speedup[index])
         self.activity = setup.inputs.activity or Activity(source="")
         self.repeated_notes: list[str] = []

@@ -86,7 +86,7 @@ def read_deployment(
     notes.assume("deployment", *_what_was_read(stated, given, speculation))
     keeps_drafter = _keeps_drafter(speculation, drafter | given, start)
     sources.deployment = Deployment(
-        readings=readings,
+        start=start,
         settings=stated,
         given=frozenset(given),
         changed=frozenset(changed),
@@ -98,7 +98,7 @@ def read_deployment(
         several_gpus="gpu" not in stated and len(as_list(given.get("gpu"))) > 1,
     )
     if guards and speculation and (keeps_drafter or not given.keys() & {"method", "draft"}):
-        drafter["draft_length"] = _length_at(speculation, _parsed("batch", given))
+        drafter["draft_length"] = speculation.length_at(_parsed("batch", given))
     return found | drafter | given | {"model": model, "deployment": sources}
 
 
@@ -211,11 +211,6 @@ def _limits(stated: Mapping[str, Stated], given: Mapping[str, Any]) -> ServerLim
     batches = as_list([*as_list(given.get("batch")), *as_list(given.get("max_batch"))], split=True)
     asked = max((_parsed("batch", {"batch": one}) for one in batches), default=0)
     return limits._replace(max_requests=limits.max_requests and max(limits.max_requests, asked))
-
-
-def _length_at(now: Speculation, batch: int) -> int | None:
-    lengths = [length for first, _, length in now.schedule if first <= batch]
-    return lengths[-1] if lengths else now.draft_length if now.drafts else 0
 
 
 def _drafter(

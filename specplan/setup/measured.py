@@ -153,9 +153,7 @@ def running_length(setup: Setup, now: Speculation | None) -> int:
     """At the setup's batch."""
     if not (now and setup.drafter):
         return 0
-    scheduled = [length for first, _, length in now.schedule if first <= setup.batch]
-    length = scheduled[-1] if scheduled else now.draft_length or 0
-    return min(length, setup.drafter.max_draft_length or MAX_DRAFT_LENGTH)
+    return min(now.length_at(setup.batch) or 0, setup.drafter.max_draft_length or MAX_DRAFT_LENGTH)
 
 
 def with_running_drafter(inputs: Inputs) -> Inputs:
@@ -270,8 +268,8 @@ def _with_capacity(
         notes.warn(
             "kv-tokens",
             f"{tokens:,} tokens take {abs(correction) / GIB:,.1f} GiB {side} on each GPU than this setup "
-            "seems to leave. Check that --gpu, --tp, --weight-dtype and --kv-dtype are "
-            "those of the logged server.",
+            "seems to leave. Check that --gpu, --tp, --weight-dtype and --kv-dtype are those of the logged "
+            "server.",
         )
     return replace(spec, cache_correction_bytes=correction)
 

@@ -100,14 +100,16 @@ def _site(pod: Node, container: Node, maps: dict[str, Node], site: Site) -> Site
         pod["nodeSelector"],
         pod["affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"],
     )
-    other = next((key for key in resources if re.match(_OTHER_DEVICES, key)), None)
-    if other and not site.gpu:
-        return _unsettled(
-            site,
-            f"{resources[other].place} asks for {other}, which names no GPU that specplan knows. Give --gpu.",
-            "gpu",
-        )
+    for device, node in resources.items():
+        site = _with_device(site, device, node)
     return site
+
+
+def _with_device(site: Site, device: str, node: Node) -> Site:
+    if site.gpu or not re.match(_OTHER_DEVICES, device):
+        return site
+    fault = f"{node.place} asks for {device}, which names no GPU that specplan knows."
+    return _unsettled(site, f"{fault} Give --gpu.", "gpu")
 
 
 def _unsettled(site: Site, text: str, setting: str | None) -> Site:
@@ -239,18 +241,16 @@ def _predictor(
         and kind in ("vllm", "huggingface")
     ):
         raise SpecplanError(
-            f"{model['runtime'].place} names the runtime {model['runtime'].value}, which holds the "
-            "rest of the "
-            "command. Put that ServingRuntime in the same file, or give the pod that KServe made."
+            f"{model['runtime'].place} names the runtime {model['runtime'].value}, which holds the rest of "
+            "the command. Put that ServingRuntime in the same file, or give the pod that KServe made."
         )
     elif kind == "vllm":
         yield _vllm(keys, arguments, site)
     elif kind == "huggingface" and not re.search(r"--backend[= ]huggingface", written):
         if site.gpus and site.gpus.value != "0" and not workers:  # this runtime takes every GPU that it sees
             keys.append(Option("--tensor-parallel-size", site.gpus, f"{site.gpus.place} its GPUs"))
-            if (stated := re.search(r"--tensor[-_]parallel[-_]size[= ](\d+)", written)) and stated[
-                1
-            ] != site.gpus.value:
+            stated = re.search(r"--tensor[-_]parallel[-_]size[= ](\d+)", written)
+            if stated and stated[1] != site.gpus.value:
                 site = _unsettled(
                     site,
                     f"{site.gpus.place} gives {site.gpus.value} GPUs, but the arguments ask for "
@@ -310,20 +310,13 @@ def _production_stack(model: Node, site: Site) -> Found:
         gpus=model["requestGPU"].text,
         add_arguments=add_arguments,
     )
-    if re.match(_OTHER_DEVICES, (kind := model["requestGPUType"]).value) and not site.gpu:
-        site = _unsettled(
-            site,
-            f"{kind.place} asks for {kind.value}, which names no GPU that specplan knows. Give --gpu.",
-            "gpu",
-        )
+    site = _with_device(site, model["requestGPUType"].value, model["requestGPUType"])
     return _vllm(keys, _words(config["extraArgs"], site), site)
 
 
 def _vllm_chart(values: Node, site: Site) -> list[Found]:
-    image, models = (
-        values["image"],
-        [one for one in values["gpuModels"].items if one.value != "TYPE_GPU_USED"],
-    )
+    image = values["image"]
+    models = [one for one in values["gpuModels"].items if one.value != "TYPE_GPU_USED"]
     site = _with_labels(_site(values, values, {}, site), [("gpuModels", models)] if models else [])
     site = replace(site, image=Text.joined([image["repository"].text, Text.of(":"), image["tag"].text]))
     return in_container(_words(image["command"], site), [], site)

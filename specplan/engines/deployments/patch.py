@@ -38,10 +38,8 @@ def with_patch(
     needed = changes(start, plan, written, deployment)
     first = start.server.table.first_release
     if plan.release and plan.release < first and any(one.key == "method" and one.new for one in needed):
-        old = (
-            f"Release {plan.engine_version} lacks these settings. Upgrade to {'.'.join(map(str, first))} "
-            "or later."
-        )
+        needs = ".".join(map(str, first))
+        old = f"Release {plan.engine_version} lacks these settings. Upgrade to {needs} or later."
         return settings.model_copy(update={"notes": [old, *settings.notes]})
     notes = [f"{_described(one, start)}, {one.reason}." for one in needed if one.reason]
     if any(one.new and not one.old for one in needed):
@@ -65,11 +63,8 @@ def with_patch(
     diff: str | None = "".join(one.text for one in diffs)
     if line := next((one.hidden_line for one in diffs if one.hidden_line), None):
         diff = None
-        notes.insert(
-            0,
-            f"A patch would show line {line} of {start.name}, which holds a secret or is not UTF-8. "
-            f"{by_hand}",
-        )
+        fault = f"A patch would show line {line} of {start.name}, which holds a secret or is not UTF-8."
+        notes.insert(0, f"{fault} {by_hand}")
     else:
         notes += _how_to_apply(start, after, contents, diffs, plan)
     return settings.model_copy(

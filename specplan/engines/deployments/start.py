@@ -120,9 +120,8 @@ def _start(files: Files, servers: list[Found], index: int) -> Start:
     if site.unread_variables and "$" in server.table.flags["model"].names:
         unsettled.append(
             Unsettled(
-                f"{files.main.name} takes variables from {site.unread_variables}, which is not here, "
-                "and any of "
-                "this engine's flags may be one. Put a copy of it beside the file."
+                f"{files.main.name} takes variables from {site.unread_variables}, which is not here, and "
+                "any of this engine's flags may be one. Put a copy of it beside the file."
             )
         )
     return Start(files, servers, index, options, values, [*site.unsettled, *unsettled])
@@ -161,9 +160,8 @@ def _servers(files: Files) -> list[Found]:
     if not found:
         raise SpecplanError(
             f"{name} starts no server that specplan knows: `vllm serve`, `sglang.launch_server`, "
-            "`llama-server`, "
-            "`trtllm-serve` or an engine's own image. Give that command, or the server's log. For an "
-            "image of your own, add --engine."
+            "`llama-server`, `trtllm-serve` or an engine's own image. Give that command, or the server's "
+            "log. For an image of your own, add --engine."
         )
     return found
 
@@ -248,11 +246,8 @@ def _of_site(start: Start) -> Iterator[tuple[str, Stated]]:
 def _note_variables(start: Start, notes: Notes) -> None:
     if names := [f"${name}" for name in start.files.defaulted]:
         more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-        notes.assume(
-            "deployment-variables",
-            f"{start.name} is read with {', '.join(names[:_MOST_NAMED])}{more} unset (--deployment "
-            "NAME=VALUE).",
-        )
+        unset = f"{', '.join(names[:_MOST_NAMED])}{more} unset (--deployment NAME=VALUE)"
+        notes.assume("deployment-variables", f"{start.name} is read with {unset}.")
     if unread := start.site.unread_variables:
         notes.warn(
             "deployment-variables",

@@ -9,8 +9,8 @@ from specplan.engines.deployments.sites import Found, Site, assignments
 from specplan.engines.deployments.text import Text, Word
 
 _DIRECTIVE = re.compile(
-    r"(?m)^[ \t]*(Environment|EnvironmentFile|WorkingDirectory"
-    r"|ExecStart)[ \t]*=[-@+!]*((?:.*\\\n(?:[ \t]*[#;].*\n)*)*.*)"
+    r"(?m)^[ \t]*(Environment|EnvironmentFile|WorkingDirectory|ExecStart)[ \t]*=[-@+!]*"
+    r"((?:.*\\\n(?:[ \t]*[#;].*\n)*)*.*)"
 )
 
 
@@ -32,7 +32,6 @@ def in_unit(text: Text, site: Site) -> list[Found]:
             from_files |= assignments(file, site.files)
         else:
             site = replace(site, unread_variables=value.shown.strip())
-    # A file that is not here may change any of them.
     environment = own | from_files
     found: list[Found] = []
     for first, command in starts:
