@@ -46,6 +46,21 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_hits(setup, notes)
 
 
+def note_unknown_load(setup: Setup, notes: Notes) -> None:
+    """A file says how many requests a server lets in, and not how many it gets."""
+    deployed, inputs = setup.scenario.deployed, setup.inputs
+    if not (deployed and deployed.start) or deployed.given & {"batch", "requests_per_s"} or setup.spec.timed:
+        return
+    seen = (inputs.activity and inputs.activity.running) or (inputs.traffic and inputs.traffic.concurrency)
+    most = deployed.limits.max_requests
+    if not seen and (most > 1 if most else not get_engine(setup.engine).reads_gguf):
+        notes.warn(
+            "unknown-load",
+            "Nothing gives this server's load, so the plan is for one request at a time. Add its log or "
+            "address as --deployment, or give --batch.",
+        )
+
+
 def note_arrivals(setup: Setup, prediction: Prediction, length: int, notes: Notes) -> None:
     if prediction.arrivals is None:
         return

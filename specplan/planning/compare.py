@@ -206,6 +206,7 @@ def compare(**settings: Any) -> Comparison:
     best, length = ranked[0], ranked[0].draft_length
     first, prediction = resolved[entries.index(best)], predictions[entries.index(best)]
     caveats.note_plan(first, length, notes)
+    caveats.note_unknown_load(first, notes)
     if best.fits:
         caveats.note_arrivals(first, prediction, length, notes)
     # What is assumed of another entry cannot move this one.

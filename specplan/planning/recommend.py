@@ -64,6 +64,7 @@ def recommend_for(setup: Setup) -> Recommendation:
     notes = setup.notes.copy()
     caveats.note_memory(setup, memory, notes, chosen.verified_tokens)
     caveats.note_plan(setup, length, notes)
+    caveats.note_unknown_load(setup, notes)
     caveats.note_tile(setup, tile, notes)
     if memory.fits:
         caveats.note_slower_requests(chosen, notes)

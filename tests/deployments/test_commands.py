@@ -88,3 +88,17 @@ def test_a_design_file_names_no_address(write):
 def test_a_diff_needs_what_starts_the_server(cli):
     run = cli("recommend", "--model", "m.json", "--engine", "vllm", "--method", "ngram", "--format", "diff")
     assert (run.code, "as --deployment" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "is_said"),
+    [
+        ("", {}, True),
+        ("--max-num-seqs 1", {}, False),
+        ("", {"batch": 1}, False),
+        ("", {"requests_per_s": 1}, False),
+        ("", {"measured_time_per_token_ms": 7}, False),
+    ],
+)
+def test_a_file_alone_gives_no_load(flags, settings, is_said):
+    assert any("one request at a time" in one for one in plan(flags, **settings).warnings) is is_said
