@@ -1,12 +1,14 @@
 """Rank drafters and GPUs for one target."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from specplan.core import units
+from specplan.core.deployment import ReadSources
 from specplan.core.errors import SpecplanError
 from specplan.core.keywords import takes
 from specplan.core.methods import METHOD_SETTINGS, Method
@@ -141,6 +143,7 @@ def compare(**settings: Any) -> Comparison:
         ranking = specplan.compare(model="examples/qwen3-32b.json", gpu=["h100", "h200"])
         print(ranking.entries[0].method, ranking.entries[0].gpu)
     """
+    is_open = not any(as_list(settings.get(key)) for key in ("draft", "method", "acceptance_from"))
     settings = with_deployment(settings)
     drafts, methods, gpus = (as_list(settings.pop(key, None)) for key in LISTED)
     shared = CompareSettings.parse(settings)
@@ -160,6 +163,9 @@ def compare(**settings: Any) -> Comparison:
     inputs = _in_one_type(scenarios, target)
     if drafts or methods:
         resolved = [deploy(one, needs_method=True) for one in inputs]
+        if is_open:
+            others = [other for one in inputs for other in _beside_running(one)]
+            resolved += _worth_listing(others, shared.draft_length)
     else:
         resolved = [setup for one in inputs for setup in each_drafter(one)]
     if not resolved:
@@ -228,6 +234,22 @@ def compare(**settings: Any) -> Comparison:
         assumptions=leading.assumptions,
         warnings=notes.warnings,
     )
+
+
+def _beside_running(own: Inputs) -> list[DraftingSetup]:
+    """The other methods, on a server whose deployment names a drafter."""
+    deployed = own.scenario.deployed
+    assert deployed
+    sources = ReadSources(own.scenario.deployment)
+    sources.deployment = replace(deployed, keeps_drafter=False)
+    unset = dict.fromkeys({"draft", "draft_dtype", "tree_tokens"} - deployed.given)
+    shared = own.scenario.model_copy(update={**unset, "deployment": sources})
+    others = (
+        read_inputs(shared.model_copy(update={"method": method}), target=own.target, published=True)
+        for method in _possible_methods(shared, own.target)
+        if method is not own.scenario.method
+    )
+    return [setup for one in others for setup in each_drafter(one)]
 
 
 def _worth_listing(setups: list[DraftingSetup], length: int | None) -> list[DraftingSetup]:

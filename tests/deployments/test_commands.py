@@ -102,3 +102,14 @@ def test_a_diff_needs_what_starts_the_server(cli):
 )
 def test_a_file_alone_gives_no_load(flags, settings, is_said):
     assert any("one request at a time" in one for one in plan(flags, **settings).warnings) is is_said
+
+
+def test_compare_ranks_the_running_drafter_among_the_others():
+    settings = {"deployment": f"vllm serve m.json {DRAFTS % 5}", "gpu": "h100", "batch": 8}
+    ranking = specplan.compare(**settings)
+    speedups = {one.method: one.speedup for one in ranking.entries}
+    assert speedups["eagle3"] == specplan.recommend(**settings).speedup
+    assert speedups["ngram"] == specplan.recommend(**settings, method="ngram").speedup
+    best = specplan.recommend(**settings, method=ranking.entries[0].method)
+    assert ranking.engine_settings.diff == best.diff
+    assert len(specplan.compare(**settings, method="eagle3").entries) == 1
