@@ -84,7 +84,7 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
     if (version := plan.engine_version) and not (
         engine.app or is_current(version) or engine.version.startswith(version)
     ):
-        notes.append(f"The plan follows release {version}, whose flags may differ from these.")
+        notes.append(f"Check that your release, {version}, has these flags of {engine.version}.")
     return notes
 
 

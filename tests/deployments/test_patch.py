@@ -209,3 +209,12 @@ def test_no_output_replaces_a_file_that_was_read(cli, write):
         run = cli("recommend", "--deployment", f"{name}#1", "--method", "ngram", "--output", output)
         assert (run.code, "would replace an input" in run.err) == (2, True)
     assert Path("serve.yaml").read_text() == "model: m.json\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "is_said"), [("--trust-remote-code", True), ("--no-trust-remote-code", False), ("", False)]
+)
+def test_a_server_that_runs_remote_code_is_told_of_the_drafter_that_we_chose(examples, flag, is_said):
+    command = f"vllm serve {examples / 'qwen3-32b.json'} {flag}"
+    notes = specplan.recommend(deployment=command, method="eagle3", gpu="h200").engine_settings.notes
+    assert any("Qwen3-32B-speculator.eagle3 run code of its own" in one for one in notes) is is_said

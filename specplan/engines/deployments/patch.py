@@ -23,6 +23,7 @@ from specplan.engines.deployments.start import Start
 from specplan.engines.deployments.text import Document, Edit, Slot, UnpatchableError, Word, applied
 from specplan.engines.deployments.unified import Diff, patch_folder, unified
 from specplan.engines.plan import EnginePlan, EngineSettings, Written
+from specplan.engines.table import get_engine
 
 _MOST_TRIES = 12
 _NOT_FOR_A_PATCH = (
@@ -42,8 +43,11 @@ def with_patch(
         old = f"Release {plan.engine_version} lacks these settings. Upgrade to {needs} or later."
         return settings.model_copy(update={"notes": [old, *settings.notes]})
     notes = [f"{_described(one, start)}, {one.reason}." for one in needed if one.reason]
+    notes[:0] = _of_remote_code(start, needed, plan, deployment)
     if any(one.new and not one.old for one in needed):
         others = rf"{_NOT_FOR_A_PATCH}|^{re.escape(Path(plan.target).name)} is only a config"
+        if deployment.keeps_drafter and not plan.is_schedule:  # its release has the drafter's flags
+            others += "|^Check that your release"
         notes += [note for note in settings.notes if not re.search(others, note)]
     best: tuple[dict[Document, str], Start, list[Diff]] | None = None
     for anchor in _anchors(start):
@@ -76,6 +80,19 @@ def with_patch(
             "notes": notes,
         }
     )
+
+
+def _of_remote_code(
+    start: Start, needed: Sequence[Change], plan: EnginePlan, deployment: Deployment
+) -> Iterator[str]:
+    """The user trusted their own model's code, and has not seen that of a drafter from the catalogue."""
+    flag, table = get_engine(start.server.engine).limits.own_code_flag, start.server.table
+    is_ours = plan.drafter in plan.hub_ids and "draft" not in deployment.given
+    if not (flag and is_ours and any(one.new and one.key == "draft" for one in needed)):
+        return
+    values = [one.value for one in start.options.found if one.path == table.path(flag)]
+    if values and not (values[-1] and values[-1].value.lower() == "false"):
+        yield f"Your {flag} would let {plan.drafter} run code of its own too. Read that repository first."
 
 
 def _faults(diffs: list[Diff]) -> tuple[bool, bool]:
