@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import specplan
 from specplan import SpecplanError
 from specplan.engines.deployments.scripts import in_script
 from specplan.engines.deployments.sites import Files, Site
@@ -347,3 +349,17 @@ def test_a_manifest_in_json_is_read_alike(read, write):
         "spec": {"containers": [{"image": "vllm/vllm-openai", "args": ["m.json", "-tp=2"]}]},
     }
     assert read(write("pod.json", json.dumps({"kind": "List", "items": [pod]}))) == VLLM | {"tp": 2}
+
+
+@pytest.mark.parametrize(
+    "options", ["--mount type=bind,source=$PWD/a,target=/m IMAGE /m/x.json", "-v ./a:/m -w /m IMAGE x.json"]
+)
+def test_a_checkpoint_is_found_through_dockers_mounts(write, options):
+    write("a/x.json", Path("m.json").read_text())
+    command = f"docker run {options.replace('IMAGE', 'vllm/vllm-openai')}"
+    assert Path(specplan.recommend(deployment=command, gpu="h100").scenario.model) == Path("a/x.json")
+
+
+@pytest.mark.parametrize(("name", "tag"), [("a/b-GGUF", "Q4_K_M"), ("a/b-Q8_0-GGUF", "Q8_0")])
+def test_a_repository_without_a_tag_gives_the_type_that_it_has(read, name, tag):
+    assert read(f"llama-server -hf {name}")["model"] == f"{name}:{tag}"

@@ -139,8 +139,10 @@ def _docker_run(words: Sequence[Word], host: Site, depth: int) -> list[Found]:
             text = host.read_file(value.value)
             environment |= assignments(text, host.files) if text else {}
             site = site if text else replace(site, unread_variables=value.shown)
-        elif flag in ("-v", "--volume") and len(parts := value.value.split(":")) > 1:
-            mounts[parts[1]] = parts[0]
+        elif flag in ("-v", "--volume", "--mount"):
+            mounts |= _mount(value.value)
+        elif flag in ("-w", "--workdir"):
+            site = replace(site, working_folder=value.value)
         elif flag == "--entrypoint":
             entrypoint = [Word(value)] if value.value else []
         elif flag == "--gpus":
@@ -163,6 +165,14 @@ def _docker_run(words: Sequence[Word], host: Site, depth: int) -> list[Found]:
         add_variable=lambda name, value: _after(run, [["-e", f"{name}={value}"]]),
     )
     return in_container(entrypoint, words[at + 1 :], site, depth)
+
+
+def _mount(text: str) -> dict[str, str]:
+    """From `/host:/inner:ro` or `type=bind,source=/host,target=/inner`."""
+    keys = dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", text))
+    if target := keys.get("target") or keys.get("dst") or keys.get("destination"):
+        return {target: keys.get("source") or keys.get("src", "")}
+    return {parts[1]: parts[0]} if len(parts := text.split(":")) > 1 else {}
 
 
 def _hides_options(words: Sequence[Word]) -> bool:

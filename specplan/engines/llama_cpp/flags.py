@@ -97,7 +97,9 @@ def _interpret(values: Values) -> None:
 
 
 def _tagged(repository: str) -> str:
-    return repository if ":" in repository else f"{repository}:Q4_K_M"
+    """With no tag llama.cpp takes Q4_K_M, or else the only type of a repository that is named after one."""
+    named = re.search(r"(?i)-(i?q\d_\w+)-gguf$", repository)
+    return repository if ":" in repository else f"{repository}:{named[1].upper() if named else 'Q4_K_M'}"
 
 
 def _interpret_layout(values: Values) -> None:
