@@ -23,6 +23,7 @@ _OTHER_FILES = (
     ("the config of a diffusion model", "_diffusers_version", _GENERATIVE),
     ("a GPU profile", "memory_bytes bytes_per_s nvml_name", "Pass it as --gpu"),
     ("a specplan design file or report", "schema_version scenarios", "Pass the model's config.json"),
+    ("a deployment", "services apiVersion servingEngineSpec", "Pass it as --deployment"),
     ("a generation config", "do_sample _from_model_config temperature max_new_tokens eos_token_id", _BESIDE),
 )
 _OTHER_HEADS = re.compile(

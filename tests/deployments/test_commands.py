@@ -113,3 +113,10 @@ def test_compare_ranks_the_running_drafter_among_the_others():
     best = specplan.recommend(**settings, method=ranking.entries[0].method)
     assert ranking.engine_settings.diff == best.diff
     assert len(specplan.compare(**settings, method="eagle3").entries) == 1
+
+
+def test_a_source_in_the_wrong_form_is_told_the_right_one(write):
+    with pytest.raises(SpecplanError, match="Pass it as --deployment"):
+        specplan.recommend(model=write("compose.yaml", "services:\n  llm:\n    image: vllm/vllm-openai\n"))
+    with pytest.raises(SpecplanError, match="write http://localhost:8000"):
+        specplan.recommend(deployment="localhost:8000")

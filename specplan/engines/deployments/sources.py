@@ -62,6 +62,8 @@ def _read_source(
     """An address, a log or metrics show what a server is doing. Anything else starts one."""
     if re.match(r"(?i)https?://", source):
         return _read_address(as_stored(source) if stored else source)
+    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", source) and not _exists(source):
+        raise SpecplanError(f"There is no file {source}. For a server's address, write http://{source}.")
     name, _, chosen = source.rpartition("#")
     if _exists(source) or not (name and _exists(name)):
         name, chosen = source, ""
