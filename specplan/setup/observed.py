@@ -96,6 +96,7 @@ def running_now(readings: Sequence[Reading], activity: Activity | None, notes: N
     for other in told[1:]:
         same = other.drafts == now.drafts and len({now.method, other.method} - {None}) < 2
         if not same or len({now.draft_length, other.draft_length} - {None}) > 1:
+            other = other._replace(schedule=(), tree_tokens=None)  # they go with its length
             notes.warn(
                 "deployment-differs",
                 f"{now.where} and {other.where} differ on how the server drafts. The first is taken as what "

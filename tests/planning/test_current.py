@@ -250,3 +250,11 @@ def test_the_other_commands_follow_the_same_corrected_server():
         **settings, requests_per_s=20 / fleet.replicas, draft_length=fleet.draft_length
     )
     assert fleet.time_per_token_s == pytest.approx(again.end_to_end.time_per_token_s, rel=1e-3)
+
+
+def test_a_schedule_that_does_not_run_yet_is_not_laid_over_the_logged_length():
+    config = {"method": "eagle3", "model": "/models/house-head", "num_speculative_tokens": 2}
+    config["num_speculative_tokens_per_batch_size"] = [[1, 43, 2], [44, 128, 1]]
+    command = f"vllm serve /models/m -tp 2 --speculative-config '{json.dumps(config)}'"
+    result = specplan.recommend(deployment=[command, str(FIELD / "vllm-got-slower.log")], **SLOWER)
+    assert (result.current.draft_length, result.measured.draft_length) == (5, 5)
