@@ -66,9 +66,8 @@ def acceptance_text(acceptance: Acceptance) -> str:
         positions += f". These are of the {acceptance.drafting_share:.0%} of steps that have a draft"
     return (
         f"{acceptance.source}. At draft length {acceptance.draft_length}: accept length "
-        f"{acceptance.accept_length:.2f}, "
-        f"alpha {acceptance.alpha:.2f}, accepted/drafted {acceptance.accepted_per_drafted:.0%}, "
-        f"per position {positions}"
+        f"{acceptance.accept_length:.2f}, alpha {acceptance.alpha:.2f}, "
+        f"accepted/drafted {acceptance.accepted_per_drafted:.0%}, per position {positions}"
     )
 
 
