@@ -218,3 +218,12 @@ def test_a_server_that_runs_remote_code_is_told_of_the_drafter_that_we_chose(exa
     command = f"vllm serve {examples / 'qwen3-32b.json'} {flag}"
     notes = specplan.recommend(deployment=command, method="eagle3", gpu="h200").engine_settings.notes
     assert any("Qwen3-32B-speculator.eagle3 run code of its own" in one for one in notes) is is_said
+
+
+@pytest.mark.parametrize("batch", [48, 128])
+def test_a_limit_on_graphs_stays_as_it_was_costed(apply, write, batch):
+    write("more.yaml", "cuda_graph_config:\n  max_batch_size: 64\n")
+    name = write("run.sh", "trtllm-serve m.json --config more.yaml\n")
+    before = apply(name, method="ngram", batch=batch, draft_length=1)
+    assert "max_batch_size: 64" in Path("more.yaml").read_text()
+    assert apply(name, batch=batch, draft_length=1).speedup == before.speedup

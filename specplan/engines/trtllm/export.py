@@ -103,7 +103,8 @@ def _options(plan: EnginePlan) -> dict[str, Any]:
             plan.memory_fraction, 0.99
         )
     if (batch := plan.in_each_group(plan.running_batch)) > _GRAPH_FOR_EVERY_BATCH:
-        options["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": batch}
+        most = plan.limits.graph_requests or batch  # a server's own limit is costed as it is
+        options["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": most}
     if plan.disaggregated:
         options["cache_transceiver_config"] = {"backend": "NIXL"}
     if plan.draft_length:
