@@ -37,7 +37,7 @@ def print_comparison(result: Comparison, explain: bool = True) -> None:
             page.text(why)
         show_warnings(page, result.warnings, detail)
         if result.engine_settings:
-            show_engine_settings(page, result.engine_settings, detail)
+            show_engine_settings(page, result.engine_settings, detail, "recommend --format diff")
         elif best.runs and best.accept_length and best.draft_length and not result.engine:
             page.heading(ADD_ENGINE)
         if detail.full:

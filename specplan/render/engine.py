@@ -18,18 +18,17 @@ ADD_ENGINE = "For a command to paste, add --engine, such as --engine vllm."
 _PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})[\w-]*")
 
 
-def show_engine_settings(page: Page, settings: EngineSettings, detail: Detail = FULL) -> None:
+def show_engine_settings(
+    page: Page, settings: EngineSettings, detail: Detail = FULL, patch_from: str = "--format diff"
+) -> None:
     """One block to paste. It is not indented, since that would break a here-document or Python code."""
     if not detail.body:
         page.heading("Read the warnings first. --explain has the command.")
         return
     title, notes = f"For {settings.version}", settings.notes
     if settings.patches and settings.diff is not None:
-        title = (
-            f"In {settings.patches} (--format diff)"
-            if settings.diff
-            else f"{settings.patches} needs no change"
-        )
+        name = settings.patches
+        title = f"In {name} ({patch_from})" if settings.diff else f"{name} needs no change"
     if not detail.full and (blanks := _PLACEHOLDER.findall(" ".join(notes))):
         title += f": fill in {' and '.join(dict.fromkeys(blanks))}"
         notes = [note for note in notes if not _PLACEHOLDER.search(note)]

@@ -227,3 +227,10 @@ def test_a_limit_on_graphs_stays_as_it_was_costed(apply, write, batch):
     before = apply(name, method="ngram", batch=batch, draft_length=1)
     assert "max_batch_size: 64" in Path("more.yaml").read_text()
     assert apply(name, batch=batch, draft_length=1).speedup == before.speedup
+
+
+def test_a_placeholder_that_replaces_a_drafter_is_pointed_out():
+    own = '{"method":"eagle3","model":"/x/head","num_speculative_tokens":5}'
+    plan = specplan.recommend(deployment=f"vllm serve m.json -sc '{own}'", method="dflash", gpu="h200")
+    assert "YOUR_DRAFTER" in plan.diff
+    assert any("in place of YOUR_DRAFTER" in note for note in plan.engine_settings.notes)
