@@ -75,9 +75,8 @@ def _counted(curve: SurvivalCurve, p_min: float, depth: int) -> tuple[Array, Arr
     def chances(totals: list[tuple[float, ...]]) -> Array:
         at_gate = [np.interp(p_min, [one.p_min for one in gates], column) for column in np.transpose(totals)]
         survival = np.minimum.accumulate(np.diff(at_gate, prepend=0).clip(0, 1))
-        return np.asarray(survival / np.maximum(_before(survival), _TINY))[
-            np.arange(depth).clip(max=lengths - 1)
-        ]
+        each: Array = survival / np.maximum(_before(survival), _TINY)
+        return each[np.arange(depth).clip(max=lengths - 1)]
 
     right = chances([one.accepted for one in gates])
     return np.maximum(chances([one.drafted for one in gates]), right), right
