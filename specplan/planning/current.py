@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from math import inf, log
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,13 @@ from specplan.core.activity import Activity
 from specplan.core.errors import SpecplanError
 from specplan.core.names import Origin
 from specplan.core.notes import Notes, Severity
-from specplan.core.settings import ACCEPTANCE_KEYS, MAX_BATCH
+from specplan.core.settings import MAX_BATCH
 from specplan.engines.readers.meter import CLEAR_FALL
 from specplan.planning import caveats, explain
 from specplan.planning.recommendation import Current, Finding, Measured
-from specplan.setup.acceptance import expect
 from specplan.setup.measured import running_length, with_running_drafter
 from specplan.setup.observed import runs_now
-from specplan.setup.resolve import deploy, listed_id
+from specplan.setup.resolve import deploy, guess_at, listed_id
 from specplan.setup.setup import Setup
 from specplan.setup.typical import reach_of
 from specplan.speculation.prediction import Prediction, predict
@@ -175,11 +173,7 @@ class _Server:
 
     def _published(self, context: int) -> Prediction | None:
         """The same server with the acceptance that is typical of its drafter at `context`."""
-        setup, spec = self.setup, self.setup.spec
-        assert setup.drafter
-        unmeasured = setup.scenario.model_copy(update=dict.fromkeys(ACCEPTANCE_KEYS))
-        models: dict[str, Any] = {"target": spec.target, "draft": spec.draft, "listed": listed_id(setup)}
-        usual = expect(unmeasured, setup.drafter.method, None, Notes(), context=context, **models)
+        setup, usual = self.setup, guess_at(self.setup, context)
         return predict(setup.server, setup.load, [self.length], usual) if usual else None
 
     def _acceptance(self) -> Iterator[Found]:

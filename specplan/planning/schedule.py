@@ -21,9 +21,9 @@ from specplan.planning.ceiling import attention_tile
 from specplan.planning.dynamic import DynamicGain, dynamic_gain
 from specplan.planning.engine_settings import engine_settings
 from specplan.planning.ranges import smooth_choices
-from specplan.planning.recommendation import Acceptance
+from specplan.planning.recommendation import Acceptance, Interval
 from specplan.setup.inputs import read_inputs, with_deployment
-from specplan.setup.resolve import deploy
+from specplan.setup.resolve import deploy, guess_at
 from specplan.setup.setup import DraftingSetup
 
 _MAPPED_CONTEXTS = 8
@@ -91,6 +91,8 @@ class Schedule(ContextPlan, Result):
     latency_goal: LatencyGoal | None
     chat_speedup: float | None = None
     """With no shape: what the last of `points` that drafts and fits would gain on the `chat` workload."""
+    speedup_range: Interval | None = None
+    """The 80% range of that point's `speedup`."""
     dynamic: list[DynamicGain]
     method: Method
     drafter: str
@@ -124,6 +126,8 @@ class _Sweep:
 
     def __init__(self, setup: DraftingSetup, max_batch: int, context: int) -> None:
         self.context = context
+        if setup.require_expectation().guessed:
+            setup = replace(setup, expectation=guess_at(setup, context))
         setup = setup.with_load(batch=np.arange(1.0, max_batch + 1), context=context)
         self._prediction = setup.predict(setup.lengths())
         merit = self._prediction.merit
@@ -167,6 +171,10 @@ class _Sweep:
             time_to_first_token_s=served.time_to_first_token_s[planned] if served.requests else None,
             fits=bool(prediction.runs[planned] and served.cached[planned] <= self.kv_batch),
         )
+
+    def speedup_range(self, batch: int) -> Interval:
+        low, high = (end[batch - 1, self._choices[batch - 1]] for end in self._prediction.speedup_range)
+        return low, high
 
     def goal(self, limit_s: float) -> LatencyGoal:
         prediction, rows = self._prediction, range(len(self.lengths))
@@ -217,6 +225,7 @@ def schedule(**settings: Any) -> Schedule:
         contexts=[_Sweep(setup, given.max_batch, one).plan(doublings) for one in _contexts(setup)],
         latency_goal=sweep.goal(given.max_time_per_token_ms / 1e3) if given.max_time_per_token_ms else None,
         chat_speedup=explain.chat_speedup(setup.with_load(batch=drafting[0].batch), drafting[0].draft_length),
+        speedup_range=sweep.speedup_range(drafting[0].batch),
         dynamic=[dynamic_gain(setup, batch) for batch in simulated],
         method=setup.drafter.method,
         drafter=setup.drafter.description,

@@ -3,7 +3,6 @@
 from math import ceil
 
 from specplan.core import units
-from specplan.core.names import Origin
 from specplan.planning.capacity import Capacity
 from specplan.planning.fleets import HOURS_A_MONTH, Fleet
 from specplan.render.detail import (
@@ -16,7 +15,15 @@ from specplan.render.detail import (
     show_warnings,
 )
 from specplan.render.engine import ADD_ENGINE, show_engine_settings
-from specplan.render.phrases import acceptance_text, host_text, marked, prompt_text, rate_text, traffic_field
+from specplan.render.phrases import (
+    acceptance_text,
+    host_text,
+    marked,
+    may_lose,
+    prompt_text,
+    rate_text,
+    traffic_field,
+)
 from specplan.render.terminal import Page, counted, rounded
 from specplan.render.working import request_sum, show_working, worked
 
@@ -81,10 +88,11 @@ def _answer(result: Capacity) -> str:
 
 
 def _doubt(result: Capacity) -> str:
-    low = result.gpus_at_low_acceptance
+    low, chosen = result.gpus_at_low_acceptance, result.working and result.working.chosen
+    if chosen and (warning := may_lose(result.acceptance.guessed, chosen.speedup or 1, chosen.speedup_range)):
+        return warning
     if result.best and low == result.best.gpus:
-        typical = result.acceptance.origin is Origin.ASSUMED and result.scenario.alpha is None
-        return ". Low acceptance needs no more" if typical else ""
+        return ". Low acceptance needs no more" if result.acceptance.guessed else ""
     return f". At low acceptance {f'it takes {low:,}' if low else 'the goal is missed'}"
 
 

@@ -7,7 +7,7 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import METHOD_SETTINGS, Method
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario
+from specplan.core.settings import ACCEPTANCE_KEYS, Scenario
 from specplan.cost.budget import GIB
 from specplan.cost.layout import Layout
 from specplan.engines.build import build, build_drafter
@@ -219,17 +219,23 @@ def _expectation(setup: Setup, notes: Notes) -> Expectation | None:
         from specplan.setup.published import note_other_target
 
         note_other_target(setup.inputs, spec.scenario.draft, notes)
-    measured = setup.inputs.acceptance
     return expect(
         spec.scenario,
         drafter.method,
-        measured,
+        setup.inputs.acceptance,
         notes,
         target=spec.target,
         draft=spec.draft,
         listed=listed_id(setup),
         context=spec.context,
     )
+
+
+def guess_at(setup: Setup, context: int) -> Expectation | None:
+    """The acceptance that is typical of the setup's drafter at `context`, whatever the user gave."""
+    scenario = setup.spec.scenario.model_copy(update=dict.fromkeys(ACCEPTANCE_KEYS))
+    spec = replace(setup.spec, scenario=scenario, context=context)
+    return _expectation(replace(setup, inputs=replace(setup.inputs, acceptance=None), spec=spec), Notes())
 
 
 def listed_id(setup: Setup) -> str | None:

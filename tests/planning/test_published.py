@@ -276,3 +276,25 @@ def test_a_guess_comes_with_its_break_even_and_says_when_it_may_lose(cli, comman
     assert "breaks even" in safe
     assert ("may lose" in safe, "may lose" in risky, "Next, measure" in risky) == (False, True, True)
     assert "guess" not in page("--alpha", "0.3")
+
+
+def test_a_schedules_map_follows_the_guess_at_each_context():
+    settings = {"model": named(QWEN_8B, "Qwen3-8B"), "gpu": "h200", "method": "eagle3"}
+    rows = {one.context: one.points[0] for one in specplan.schedule(**settings, max_batch=1).contexts}
+    for context in (2048, 8192, 32768):
+        alone = specplan.recommend(**settings, context=context)
+        assert rows[context].speedup == pytest.approx(alone.speedup, rel=0.01)
+    assert rows[32768].draft_length == 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["schedule --max-batch 2", "capacity --prompt-tokens 100 --output-tokens 1k --requests-per-s 0.1"],
+)
+def test_a_schedule_and_a_fleet_say_when_they_may_lose(cli, command):
+    def page(*more):
+        flags = ["--model", EXAMPLES / "llama-3.1-8b.json", "--gpu", "h200", "--method", "eagle3", *more]
+        return " ".join(cli(*command.split(), *flags).out.split())
+
+    assert "may lose" in page("--context", "16k")
+    assert "may lose" not in page() + page("--context", "16k", "--alpha", "0.3")
