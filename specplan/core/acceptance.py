@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.records import Record
 
@@ -78,6 +79,18 @@ class MeasuredAcceptance(Record):
     others: list["MeasuredAcceptance"] = Field(default=[], exclude=True, repr=False)
     """The figures of the source's other drafters. The planner takes those of the method that it plans."""
     warnings: list[str] = []
+
+    @property
+    def method(self) -> Method | None:
+        try:
+            return Method((self.drafter or "").partition(" ")[0].lower().replace("_", "-"))
+        except ValueError:
+            return None
+
+    @property
+    def draft(self) -> str:
+        """The drafter's own name, or nothing."""
+        return (self.drafter or "").partition(" ")[2]
 
     @property
     def longest_draft(self) -> int | None:

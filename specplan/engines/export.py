@@ -8,7 +8,14 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName
 from specplan.engines.engine import Engine
 from specplan.engines.limits import length_refusal, require_method
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, EngineSettings, Written
+from specplan.engines.plan import (
+    DRAFTER_PLACEHOLDER,
+    GGUF_PLACEHOLDER,
+    TARGET_PLACEHOLDER,
+    EnginePlan,
+    EngineSettings,
+    Written,
+)
 from specplan.engines.table import get_engine
 from specplan.engines.versions import is_current
 
@@ -119,6 +126,10 @@ def _with_checkpoints(plan: EnginePlan, engine: Engine, notes: list[str]) -> Eng
     needs_drafter = plan.separate_head or (plan.method.traits.needs_checkpoint and not plan.bundled)
     if plan.draft_length and plan.drafter:
         drafter = _checkpoint(plan.drafter, notes)
+        is_gguf = "gguf" in drafter.lower() or ":" in drafter
+        if engine.reads_gguf and drafter in plan.hub_ids and drafter != target and not is_gguf:
+            drafter = GGUF_PLACEHOLDER + drafter
+            notes.append(f"Download the drafter as GGUF, or convert it, and put it in place of {drafter}.")
     elif plan.draft_length and needs_drafter:
         drafter = DRAFTER_PLACEHOLDER
         notes.append(f"Put your {plan.method} checkpoint in place of {DRAFTER_PLACEHOLDER}.")

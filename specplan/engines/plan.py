@@ -15,6 +15,9 @@ from specplan.models.architecture import Installed
 
 TARGET_PLACEHOLDER = "YOUR_MODEL"
 DRAFTER_PLACEHOLDER = "YOUR_DRAFTER"
+GGUF_PLACEHOLDER = "YOUR_GGUF_OF_"
+"""It goes before the hub id of a drafter that was not published in GGUF."""
+PLACEHOLDERS = (TARGET_PLACEHOLDER, DRAFTER_PLACEHOLDER, GGUF_PLACEHOLDER)
 _USUAL_BRANCHES = 4  # SGLang's default for a tree
 
 

@@ -160,7 +160,7 @@ def compare(**settings: Any) -> Comparison:
         )
     ]
     scenarios = _with_own_settings(list(dict.fromkeys(scenarios)))
-    inputs = _in_one_type(scenarios, target)
+    inputs = _with_own_acceptance(_in_one_type(scenarios, target))
     if drafts or methods:
         resolved = [deploy(one, needs_method=True) for one in inputs]
         if is_open:
@@ -271,6 +271,15 @@ def _in_one_type(scenarios: list[CompareSettings], target: Architecture) -> list
     return [read_inputs(one, target=target, published=True, one_card=False) for one in scenarios]
 
 
+def _with_own_acceptance(inputs: list[Inputs]) -> list[Inputs]:
+    """What was measured with one of the methods says nothing of the others."""
+    measured = inputs[0].acceptance
+    known = {one.method for one in (measured, *measured.others)} - {None, Method.EAGLE} if measured else set()
+    if not any(one.scenario.method in known for one in inputs):
+        return inputs
+    return [one if one.scenario.method in (None, *known) else replace(one, acceptance=None) for one in inputs]
+
+
 def _with_own_settings(scenarios: list[CompareSettings]) -> list[CompareSettings]:
     """A setting of one method is kept from the other entries, which would warn that it does nothing."""
     for key, owner in METHOD_SETTINGS.items():
@@ -370,10 +379,14 @@ def _note_shared(
 ) -> None:
     """Every entry's assumptions, with those about acceptance said once."""
     if any(setup.notes.has("typical-acceptance") for setup in setups):
+        given = dict.fromkeys(
+            one.draft or one.method for one in entries if one.accept_length and not one.acceptance_guessed
+        )
+        but = f", but for {' and '.join(given)}," if given and shared.acceptance_from else ""
         notes.assume(
             "compared-acceptance",
-            "Acceptance is typical of each method's published results, moved a little by a drafter's own. "
-            "`specplan acceptance` measures it on your prompts.",
+            f"Acceptance{but} is typical of each method's published results, moved a little by a drafter's "
+            "own. `specplan acceptance` measures it on your prompts.",
         )
     for setup in setups:
         notes.extend(setup.notes.without("typical-acceptance", "hypothetical"))

@@ -47,9 +47,7 @@ def print_acceptance(report: AcceptanceReport) -> None:
         _groups(page, "Context", [(f"up to {one.context_up_to:,}", one) for one in report.contexts])
     page.notes(report.warnings)
     page.verbatim()
-    page.text(
-        "To plan with it, save it with --output FILE and give `specplan recommend` --acceptance-from FILE."
-    )
+    page.text("To plan with it, give the file of --output to `specplan recommend` as --acceptance-from.")
 
 
 def _shares(group: GroupAcceptance) -> tuple[list[float], list[float]]:

@@ -9,13 +9,13 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.settings import Scenario
 from specplan.engines.flags import Command, Flags
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EngineSettings
+from specplan.engines.plan import DRAFTER_PLACEHOLDER, GGUF_PLACEHOLDER, TARGET_PLACEHOLDER, EngineSettings
 from specplan.engines.table import get_engine
 from specplan.render.detail import FULL, Detail
 from specplan.render.terminal import Page, printable
 
 ADD_ENGINE = "For a command to paste, add --engine, such as --engine vllm."
-_PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})[\w-]*")
+_PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})[\w-]*|{GGUF_PLACEHOLDER}\S*\w")
 
 
 def show_engine_settings(

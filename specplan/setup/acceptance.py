@@ -138,23 +138,16 @@ def _note_fault(
 
 def _of_method(measured: MeasuredAcceptance, method: Method, notes: Notes) -> MeasuredAcceptance:
     """The figures of the planned method, where the source names its drafters."""
-    logged = {_logged_method(one): one for one in (*measured.others, measured)}
+    logged = {one.method: one for one in (*measured.others, measured)}
     if method in logged:
         return logged[method]
     # SGLang runs MTP under the name EAGLE, and older releases of vLLM run EAGLE-3 under it.
-    if (other := _logged_method(measured)) and other is not Method.EAGLE:
+    if (other := measured.method) and other is not Method.EAGLE:
         notes.warn(
             "acceptance-method",
             f"The acceptance was measured with {other}, but this plan is for {method}: check --method.",
         )
     return measured
-
-
-def _logged_method(measured: MeasuredAcceptance) -> Method | None:
-    try:
-        return Method((measured.drafter or "").partition(" ")[0].lower().replace("_", "-"))
-    except ValueError:
-        return None
 
 
 def _from_measurement(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from specplan.core.acceptance import MeasuredAcceptance
+from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario, as_list
@@ -99,14 +100,12 @@ def read_inputs(
         notes.assume("gpu", *chosen)
         if scenario.gpu is None and profile.name != FALLBACK_GPU:
             host_memory_bytes = _own_memory_bytes(scenario)
-    acceptance = acceptance or getattr(scenario.acceptance_from, "content", None)
+    acceptance = acceptance or _read_acceptance(scenario)
+    # Engines also call MTP and EAGLE-3 by the name EAGLE.
+    if acceptance and acceptance.method not in (None, Method.EAGLE) and not (scenario.method or draft):
+        notes.assume("method", f"Method: {acceptance.method}, whose acceptance was given (--method).")
+        scenario = scenario.model_copy(update={"method": acceptance.method})
     traffic = traffic or getattr(scenario.traffic, "content", None)
-    if acceptance is None and scenario.acceptance_from is not None:
-        from specplan.engines.readers.acceptance import read_acceptance
-
-        acceptance = read_acceptance(
-            scenario.acceptance_from, scenario.accept_length_at or scenario.draft_length
-        )
     if traffic is None and scenario.traffic is not None:
         from specplan.engines.readers.traffic import read_traffic
 
@@ -131,6 +130,15 @@ def read_inputs(
     from specplan.setup.observed import with_observed
 
     return with_observed(inputs)
+
+
+def _read_acceptance(scenario: Scenario) -> MeasuredAcceptance | None:
+    if (location := scenario.acceptance_from) is None:
+        return None
+    from specplan.engines.readers.acceptance import read_acceptance
+
+    length = scenario.accept_length_at or scenario.draft_length
+    return getattr(location, "content", None) or read_acceptance(location, length)
 
 
 def _with_real_mtp(target: Architecture, scenario: Scenario, notes: Notes) -> Architecture:

@@ -38,11 +38,15 @@ def read_draft(
     """The drafter's own config or, for a listed id that the hub does not send, the catalogue's shape."""
     try:
         return read_model(location, engine)
-    except HubError as error:
+    except HubError:
         listed = find_drafter(location)
         if not (listed and listed.id.lower() == location.lower()):
             raise
-        notes.assume("drafter-shape", f"The drafter's shape is from specplan's catalogue. {error}")
+        notes.assume(
+            "drafter-shape",
+            "The drafter's shape is from specplan's catalogue, since the hub did not send its config. "
+            f"Check that you can download {listed.id}.",
+        )
         return listed_architecture(listed, target)
 
 

@@ -123,6 +123,7 @@ def ranked(inputs: Inputs, engine: EngineName | None, method: Method) -> list[Li
             standing(one, target),
             not _is_shown(one, engine),
             needs_gguf and one.format != "gguf",
+            one.sizes.get("positions", context + 1) <= context,  # the requests would outgrow it
             -speedup(one),
         ),
     )
@@ -177,7 +178,7 @@ def candidates(inputs: Inputs, *, needs_method: bool) -> Iterator[Inputs]:
         default = [f"Method: {method}, since none was given (--method or --draft)."]
     found = ranked(inputs, engine, method) if method else []
     # An acceptance that names its drafter was measured on that one.
-    if measured := ((inputs.acceptance and inputs.acceptance.drafter) or "").partition(" ")[2]:
+    if measured := inputs.acceptance and inputs.acceptance.draft:
         logged = find_drafter(measured)
         found = [logged] if logged and logged.method is method else []
     for index, listed in enumerate(found):
@@ -220,10 +221,14 @@ def note_assumed(inputs: Inputs, method: Method | None, notes: Notes) -> None:
             "drafter-choice", f"The model is taken to be {identity.target.id}, which its config names."
         )
     elif identity.target and method:
+        others = [one.id for one in loadable(inputs, None) if one.method is method]
+        remedy = (
+            f"It lists {others[0]} for others" if others else "Leave out --method to see those that it has"
+        )
         notes.assume(
             "drafter-choice",
-            f"The catalogue has no {method} drafter for {identity.target.id} that runs with this engine and "
-            "these settings, so one is assumed. Leave out --method to see those that it has.",
+            f"The catalogue has no {method} drafter for {identity.target.id} that is known to run with this "
+            f"engine and these settings, so one is assumed. {remedy}.",
         )
     elif identity.misnamed:
         notes.assume(

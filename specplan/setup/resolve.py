@@ -99,7 +99,9 @@ def each_drafter(inputs: Inputs) -> list[DraftingSetup]:
     first = deploy(inputs, needs_method=True)
     if not first.drafter.held or identity_of(inputs).target is None:
         return [first]
-    if first.assumes_drafter or first.drafter.method not in available_methods(inputs, first.engine):
+    if inputs.acceptance and inputs.acceptance.draft:
+        inputs = replace(inputs, acceptance=None)  # it is the first one's alone
+    elif first.assumes_drafter or first.drafter.method not in available_methods(inputs, first.engine):
         return []
     others = (deploy(one, needs_method=True) for one in rivals(inputs, first.engine, first.scenario.draft))
     return [first, *(one for one in others if not one.obstacle and one.layout.gpus <= first.layout.gpus)]

@@ -51,6 +51,12 @@ def offline(monkeypatch, tmp_path):
         "bartowski/Qwen_Qwen3-8B-GGUF:IQ4_XS",
         "https://huggingface.co/Qwen/Qwen3-8B/blob/main/config.json",
         "/models/qwen3-8b/",
+        "/models/qwen3-8b/1",
+        "RedHatAI/Qwen3-8B-NVFP4A16",
+        "amd/Qwen3-8B-w-mxfp4-a-fp8",
+        "Intel/Qwen3-8B-int4-mixed-AutoRound",
+        "Qwen3-8B-MXFP4_MOE.gguf",
+        "Qwen3-8B-Q4_0_4_8.gguf",
         "/models/Qwen3-8B-GPTQ-Int4/config.json",
         "C:\\models\\Qwen3-8B.i1-Q4_K_M-00001-of-00002.gguf",
         "Qwen3-8B-GGUF/Q8_0/model.gguf",
@@ -188,6 +194,7 @@ def test_gemmas_assistant_is_real_and_minimax_m2s_mtp_is_not():
     }
     assisted = plan(gemma, "gemma-4-31B-it", method="mtp", engine="vllm")
     assert '"model":"google/gemma-4-31B-it-assistant"' in assisted.engine_settings.command
+    assert plan(gemma, "gemma-4-31B-it", method="mtp", engine="llama.cpp").draft == assisted.draft
     minimax = {"model_type": "minimax_m2", "num_hidden_layers": 62, "hidden_size": 3072, "vocab_size": 200064}
     minimax |= {
         "num_attention_heads": 48,
@@ -298,3 +305,41 @@ def test_a_schedule_and_a_fleet_say_when_they_may_lose(cli, command):
 
     assert "may lose" in page("--context", "16k")
     assert "may lose" not in page() + page("--context", "16k", "--alpha", "0.3")
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "ollama", "lmstudio"])
+def test_an_engine_that_reads_gguf_is_not_given_the_id_of_safetensors(cli, engine):
+    flags = ["--model", EXAMPLES / "qwen3-32b.json", "--gpu", "rtx-5090", "--method", "draft-model"]
+    page = " ".join(cli("recommend", *flags, "--engine", engine).out.split())
+    assert page.count("YOUR_GGUF_OF_Qwen/Qwen3-0.6B") == 2  # what to fill in, and the command
+
+
+def test_a_report_is_planned_with_the_method_and_the_drafter_that_it_measured(tmp_path):
+    def planned(method, draft):
+        report = {"method": method, "draft": draft, "acceptance": {"source": "x", "per_position": [0.6, 0.4]}}
+        (tmp_path / "mine.json").write_text(json.dumps(report | {"schema_version": 1}))
+        found = plan(QWEN_32B, "Qwen3-32B", acceptance_from=tmp_path / "mine.json")
+        return found.method, found.draft
+
+    for measured in (("ngram", None), ("draft-model", "Qwen/Qwen3-1.7B"), ("draft-model", "Qwen/Qwen3-0.6B")):
+        assert planned(*measured) == measured
+    assert planned("draft-model", "me/tiny") == ("draft-model", None)
+
+
+def test_compare_gives_a_report_only_to_the_drafter_that_it_measured(tmp_path):
+    report = {"schema_version": 1, "method": "draft-model", "draft": "Qwen/Qwen3-1.7B"}
+    (tmp_path / "mine.json").write_text(
+        json.dumps(report | {"acceptance": {"source": "x", "per_position": [0.6]}})
+    )
+    ranking = specplan.compare(
+        model=EXAMPLES / "qwen3-32b.json", gpu="h200", acceptance_from=tmp_path / "mine.json"
+    )
+    measured = [one.draft for one in ranking.entries if one.accept_length and not one.acceptance_guessed]
+    assert measured == ["Qwen/Qwen3-1.7B"]
+    assert "Qwen/Qwen3-0.6B" in [one.draft for one in ranking.entries]
+
+
+def test_a_head_is_not_chosen_for_a_context_at_which_its_positions_end():
+    llama = {"config": LLAMA_8B, "name": "Llama-3.1-8B-Instruct", "method": "eagle3", "engine": "vllm"}
+    assert find_drafter(plan(**llama, context="1k").draft).sizes["positions"] == 2048
+    assert plan(**llama, context="2k").draft == "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"

@@ -9,7 +9,7 @@ from specplan.engines.engine import App
 from specplan.engines.flags import Command, Flags, quoted
 from specplan.engines.llama_cpp.export import context_of, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, Written
+from specplan.engines.plan import PLACEHOLDERS, EnginePlan, Written
 from specplan.models.architecture import Installed
 
 
@@ -19,11 +19,11 @@ def _lacks(plan: EnginePlan) -> Iterator[str]:
         yield "an MTP head in a file of its own"
 
 
-def _key(location: str, installed: Installed | None, placeholder: str, notes: list[str]) -> str:
+def _key(location: str, installed: Installed | None, notes: list[str]) -> str:
     """It loads only what is in its own folder, by key."""
     if installed and installed.app is EngineName.LM_STUDIO:
         return installed.name
-    if location.startswith(placeholder):
+    if location.startswith(PLACEHOLDERS):
         return location.removesuffix(".gguf")
     notes.append(f"Get {location} into LM Studio as GGUF, and put its key from `lms ls` in its place.")
     return location
@@ -32,7 +32,7 @@ def _key(location: str, installed: Installed | None, placeholder: str, notes: li
 def _speculation(plan: EnginePlan, notes: list[str]) -> Flags:
     if not plan.draft_length:
         return {"--no-speculative-draft-mtp": plan.mtp_modules > 0}
-    drafter = plan.drafter and _key(plan.drafter, plan.installed_drafter, DRAFTER_PLACEHOLDER, notes)
+    drafter = plan.drafter and _key(plan.drafter, plan.installed_drafter, notes)
     return {
         "--speculative-draft-mtp" if plan.method is Method.MTP else "--speculative-draft-simple": True,
         "--speculative-draft-model": drafter,
@@ -43,7 +43,7 @@ def _speculation(plan: EnginePlan, notes: list[str]) -> Flags:
 
 def _write(plan: EnginePlan) -> Written:
     notes = mtp_notes(plan)
-    key = _key(plan.target, plan.installed, TARGET_PLACEHOLDER, notes)
+    key = _key(plan.target, plan.installed, notes)
     speculation, slots = _speculation(plan, notes), plan.running_batch
     tokens, shared = context_of(plan, slots)
     layers = 0 if plan.on_cpu else plan.gpu_layers

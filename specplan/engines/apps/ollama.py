@@ -17,7 +17,14 @@ from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
 from specplan.engines.llama_cpp.export import context_of, is_file, is_hub_gguf, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, SettingsFile, Written
+from specplan.engines.plan import (
+    DRAFTER_PLACEHOLDER,
+    PLACEHOLDERS,
+    TARGET_PLACEHOLDER,
+    EnginePlan,
+    SettingsFile,
+    Written,
+)
 from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
@@ -75,9 +82,9 @@ def _source(plan: EnginePlan, notes: list[str]) -> tuple[str, str]:
 def _drafter(plan: EnginePlan, notes: list[str]) -> str | None:
     """The file for DRAFT, unless the model already has it."""
     own = plan.installed.draft if plan.installed else None
-    if plan.drafter in (None, own):
+    if plan.drafter is None or plan.drafter == own:
         return None
-    if plan.drafter == DRAFTER_PLACEHOLDER or (
+    if plan.drafter.startswith(PLACEHOLDERS) or (
         is_file(plan, plan.drafter) and plan.drafter not in plan.hub_ids
     ):
         return plan.drafter

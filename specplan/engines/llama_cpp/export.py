@@ -12,7 +12,7 @@ from specplan.engines.engine import Lookup
 from specplan.engines.flags import Flags, above, quoted, rounded_up
 from specplan.engines.llama_cpp.flags import TABLE
 from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS
-from specplan.engines.plan import DRAFTER_PLACEHOLDER, TARGET_PLACEHOLDER, EnginePlan, Written
+from specplan.engines.plan import PLACEHOLDERS, TARGET_PLACEHOLDER, EnginePlan, Written
 
 _CONTEXT_STEP = 256  # it pads each slot's context to a multiple of this
 _NGRAM_MATCH = 3
@@ -85,7 +85,7 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list
         notes.append("llama-server cannot read Ollama's own layout of this model: download the same type.")
     if _target_flags(plan).get("projector") == _PROJECTOR:
         notes.append(f"Put the model's vision projector in place of {_PROJECTOR}.")
-    models = [name for name in (plan.target, plan.drafter) if name and name != DRAFTER_PLACEHOLDER]
+    models = [name for name in (plan.target, plan.drafter) if name and not name.startswith(PLACEHOLDERS)]
     others = [name for name in models if not is_file(plan, name) and not is_hub_gguf(plan, name)]
     if others:
         names = " and ".join(dict.fromkeys(others))

@@ -139,4 +139,7 @@ class Documents:
         warnings = list(measured.warnings)
         if report.get("acceptance_origin") == "forced":
             warnings.append("That report's acceptance was forced on random weights, not earned by a drafter.")
-        return measured.model_copy(update={"source": f"{OWN_REPORT} in {self._place}", "warnings": warnings})
+        named = [report[key] for key in ("method", "draft") if isinstance(report.get(key), str)]
+        drafter = " ".join(named) if report.get("method") else measured.drafter
+        source = f"{OWN_REPORT} in {self._place}"
+        return measured.model_copy(update={"source": source, "drafter": drafter, "warnings": warnings})

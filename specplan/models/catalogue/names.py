@@ -9,16 +9,16 @@ from specplan.models.architecture import Architecture, Attention, Mlp, generatio
 from specplan.models.catalogue.table import ListedDrafter, ListedTarget, drafters, targets
 
 _PACKAGING = re.compile(
-    r"(?<![a-z0-9])(?:(?:nv|mx)?fp\d+|b?f(?:16|32)|int\d|w\d+a(?:fp)?\d+|\d+(?:\.\d+)?[-_]?(?:bits?|bpw)|g\d+|"
-    r"[it]?q\d(?:_(?:[01k]|[msl]|x+[sl]|nl))*|\d{5}-of-\d{5}|e4m3|exl\d|i1|nf4|mxfp4_moe|awq|gptq|gguf|mlx|bnb|"
-    r"dynamic|quantized|block|unsloth|ud|imatrix|imat|mtp|qat|autoround|marlin|dwq|kv|hf|meta|nvidia|config)"
-    r"(?![a-z0-9])"
+    r"(?<![a-z0-9])(?:mxfp4_moe|(?:[wa]-)?(?:nv|mx)?fp\d+(?:a16)?|b?f(?:16|32)|int\d|w\d+a(?:fp)?\d+|\d+(?:\.\d+)?[-_]?(?:bits?|bpw)|g\d+|"
+    r"[it]?q\d(?:_(?:[0148k]|[msl]|x+[sl]|nl))*|\d{5}-of-\d{5}|e4m3|exl\d|i1|nf4|awq|gptq|gguf|mlx|bnb|"
+    r"dynamic|static|mixed|quantized|block|unsloth|ud|imatrix|imat|mtp|qat|autoround|marlin|dwq|kv|hf|"
+    r"meta|nvidia|config)(?![a-z0-9])"
 )
 """Words that tell copies of one model apart, and not one model from another."""
 _WORD = re.compile(r"(?<![a-z])[ae]?\d+(?:\.\d+)?[be]\b|\d+(?:\.\d+)?|[a-z]+")
 _LEFT_OUT = re.compile(r"instruct|it|chat|distill|qwen|llama|[ae]?[\d.]+[be]")
 _FILES = re.compile(r"\.(json|jsonc|ya?ml|gguf)$")
-_NOT_A_NAME = re.compile(r"|\.|snapshots|resolve|blob|tree|main|params|[0-9a-f]{40}")
+_NOT_A_NAME = re.compile(r"|\.|snapshots|resolve|blob|tree|main|params|original|\d+|[0-9a-f]{40}")
 
 
 class Identity(NamedTuple):

@@ -18,7 +18,9 @@ from specplan.core.progress import listener
 from specplan.core.secrets import shell_text
 from specplan.engines.limits import has_method, require_method
 from specplan.engines.memory import release_of
+from specplan.engines.plan import DRAFTER_PLACEHOLDER
 from specplan.engines.table import get_engine
+from specplan.models.catalogue.names import find_drafter
 from specplan.models.reader import read_model
 from specplan.validation.acceptance_report import SURVEY_DEPTH, AcceptanceReport
 from specplan.validation.replies import counts
@@ -150,6 +152,8 @@ def replay_log(settings: AcceptanceSettings, location: str) -> AcceptanceReport:
 def _method(settings: AcceptanceSettings, location: str) -> Method:
     """The method, if a log is enough to measure it."""
     method = settings.method
+    if method is None and settings.draft and (listed := find_drafter(settings.draft)):
+        method = listed.method
     if settings.draft and method in (None, Method.DRAFT_MODEL):
         draft = read_model(settings.draft)
         if draft.precision.is_gguf:
@@ -162,7 +166,8 @@ def _method(settings: AcceptanceSettings, location: str) -> Method:
     if method is Method.DRAFT_MODEL or (traits.copies_text and not traits.drafts_while_verifying):
         require_method(settings.engine, method)
         return method
-    named = ["--model", settings.model, *(["--draft", settings.draft] if settings.draft else [])]
+    head = settings.draft or (DRAFTER_PLACEHOLDER if traits.needs_checkpoint else None)
+    named = ["--model", settings.model, *(["--draft", head] if head else [])]
     named += ["--method", method, "--prompts", location, "--output", "acceptance.json"]
     engine = next((one for one in (settings.engine, *EngineName) if has_method(one, method)), None)
     ways = [f"specplan acceptance {shell_text(named)}"] if has_method(EngineName.SPECPLAN, method) else []
