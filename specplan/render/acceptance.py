@@ -14,7 +14,7 @@ _NAME_WIDTH = 20
 def print_acceptance(report: AcceptanceReport) -> None:
     page, overall, curve = Page(), report.tasks[0], report.acceptance
     depth = min(4, len(overall.accept_lengths))
-    positions, accepted_shares = _shares(overall)
+    positions, accepted_shares = overall.acceptance.per_position, _accepted_shares(overall)
     margin = "" if report.margin is None else f" (± {report.margin:.1%})"
     page.text(
         f"The first drafted token is accepted {positions[0]:.0%} of the time, and drafts of {depth} "
@@ -50,16 +50,12 @@ def print_acceptance(report: AcceptanceReport) -> None:
     page.text("To plan with it, give the file of --output to `specplan recommend` as --acceptance-from.")
 
 
-def _shares(group: GroupAcceptance) -> tuple[list[float], list[float]]:
-    """The share of rounds that accept each position, and accepted / drafted at each length."""
+def _accepted_shares(group: GroupAcceptance) -> list[float]:
+    """Accepted / drafted at each length."""
     if not group.steps:
-        positions = group.acceptance.per_position
-        return positions, [total / length for length, total in enumerate(accumulate(positions), 1)]
+        return [total / length for length, total in enumerate(accumulate(group.acceptance.per_position), 1)]
     by_length = zip(group.accept_lengths, group.steps, group.drafted, strict=True)
-    return (
-        [min(count / max(group.rounds[-1], 1), 1) for count in group.accepted_by_position],
-        [min((length - 1) * steps / max(drafted, 1), 1) for length, steps, drafted in by_length],
-    )
+    return [min((length - 1) * steps / max(drafted, 1), 1) for length, steps, drafted in by_length]
 
 
 def _groups(page: Page, title: str, groups: Sequence[tuple[str, GroupAcceptance]]) -> None:

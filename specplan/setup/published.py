@@ -216,7 +216,12 @@ def _why_chosen(
 def note_assumed(inputs: Inputs, method: Method | None, notes: Notes) -> None:
     """Say why a plan has no published drafter. With no `method`, that is said of every method."""
     identity = identity_of(inputs)
-    if identity.inherited and identity.target and not method:
+    if method and inputs.acceptance and (measured := inputs.acceptance.draft):
+        notes.warn(
+            "drafter-choice",
+            f"The acceptance is that of {measured}, but the drafter's size is assumed: give it as --draft.",
+        )
+    elif identity.inherited and identity.target and not method:
         notes.assume(
             "drafter-choice", f"The model is taken to be {identity.target.id}, which its config names."
         )

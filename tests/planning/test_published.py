@@ -324,6 +324,7 @@ def test_a_report_is_planned_with_the_method_and_the_drafter_that_it_measured(tm
     for measured in (("ngram", None), ("draft-model", "Qwen/Qwen3-1.7B"), ("draft-model", "Qwen/Qwen3-0.6B")):
         assert planned(*measured) == measured
     assert planned("draft-model", "me/tiny") == ("draft-model", None)
+    assert "that of me/tiny" in " ".join(plan(acceptance_from=tmp_path / "mine.json").warnings)
 
 
 def test_compare_gives_a_report_only_to_the_drafter_that_it_measured(tmp_path):
@@ -343,3 +344,10 @@ def test_a_head_is_not_chosen_for_a_context_at_which_its_positions_end():
     llama = {"config": LLAMA_8B, "name": "Llama-3.1-8B-Instruct", "method": "eagle3", "engine": "vllm"}
     assert find_drafter(plan(**llama, context="1k").draft).sizes["positions"] == 2048
     assert plan(**llama, context="2k").draft == "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"
+
+
+@pytest.mark.parametrize("flag", ["", "--trust-remote-code"])
+def test_a_server_that_trusts_remote_code_is_told_that_this_covers_the_drafter(flag):
+    command = f"vllm serve {EXAMPLES / 'qwen3-32b.json'} {flag}"
+    notes = specplan.recommend(deployment=command, gpu="h200", method="eagle3").engine_settings.notes
+    assert any("run its own code" in note for note in notes) == bool(flag)
