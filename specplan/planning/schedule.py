@@ -126,7 +126,7 @@ class _Sweep:
 
     def __init__(self, setup: DraftingSetup, max_batch: int, context: int) -> None:
         self.context = context
-        if setup.require_expectation().guessed:
+        if context != setup.context and setup.require_expectation().guessed:
             setup = replace(setup, expectation=guess_at(setup, context))
         setup = setup.with_load(batch=np.arange(1.0, max_batch + 1), context=context)
         self._prediction = setup.predict(setup.lengths())

@@ -237,7 +237,9 @@ def guess_at(setup: Setup, context: int) -> Expectation | None:
     """The acceptance that is typical of the setup's drafter at `context`, whatever the user gave."""
     scenario = setup.spec.scenario.model_copy(update=dict.fromkeys(ACCEPTANCE_KEYS))
     spec = replace(setup.spec, scenario=scenario, context=context)
-    return _expectation(replace(setup, inputs=replace(setup.inputs, acceptance=None), spec=spec), Notes())
+    setup = replace(setup, inputs=replace(setup.inputs, acceptance=None), spec=spec)
+    typical = _expectation(setup, Notes())
+    return typical and as_drafted(setup, typical, Notes())
 
 
 def listed_id(setup: Setup) -> str | None:

@@ -197,6 +197,15 @@ def test_a_long_log_is_cut_to_a_sample(chat_model, log, monkeypatch):
     assert specplan.acceptance(**settings, max_prompts=3).tasks[0].prompts == 3
 
 
+def test_the_page_gives_the_first_position_that_a_plan_takes(chat_model, cli, log):
+    text = "one two three four five six " * 3
+    path = log(row(text, text + "seven two three nine four five ten"))
+    settings = {"model": chat_model(), "method": "ngram", "replies": path}
+    first = specplan.acceptance(**settings).acceptance.per_position[0]
+    page = cli("acceptance", *(word for key, value in settings.items() for word in (f"--{key}", value))).out
+    assert f"accepted {first:.0%} of the time" in page
+
+
 def test_a_head_is_refused_with_the_commands_that_measure_it(cli, log):
     path = log(row("Go", "Gone"))
     shown = cli(
