@@ -239,6 +239,8 @@ def speedup_reason(setup: Setup, prediction: Prediction, length: int) -> str:
     gain = prediction.accept_length[best + 1] / prediction.accept_length[best] - 1
     cost = prediction.round_s[best + 1] / prediction.round_s[best] - 1
     if length >= longest_useful(setup.server, setup.expectation):
+        if setup.server.p_min:
+            return "It is the longest draft at which a gate has been measured."
         return "A longer draft gives no more tokens a round."
     longer = prediction.lengths[best + 1]
     start = f"Going to {longer}" if length else f"Even a draft of {longer}"

@@ -12,7 +12,7 @@ from specplan.core.notes import Notes
 from specplan.setup.setup import Setup
 from specplan.setup.typical import typical_for
 from specplan.speculation.acceptance import Counted, Expectation, SurvivalCurve, solve_first
-from specplan.speculation.gate import SEARCHED_GATES, Gate, chain
+from specplan.speculation.gate import LONGEST_GATED, SEARCHED_GATES, Gate, chain
 from specplan.speculation.lengths import taken_lengths
 from specplan.speculation.load import Load
 from specplan.speculation.prediction import predict
@@ -21,7 +21,6 @@ _Setup = TypeVar("_Setup", bound=Setup)
 _OLD_DEFAULT = 0.75
 WORTH_A_CHANGE = 1.05
 """A gate's effect is known less well than a length's, so another gate must gain this much."""
-_LONGEST_TRIED = 16
 _SHARE_ERROR = 0.08
 """About the error of a predicted accepted share under a gate. Its tails are those of Student's t."""
 _DEVIATIONS, _TENTH = np.linspace(-3, 3, 25), 1.28
@@ -110,7 +109,7 @@ def _when_found(found: Expectation, chance: float) -> Expectation:
     def in_fewer_steps(curve: SurvivalCurve) -> SurvivalCurve:
         if curve.drafting_share < 1 or not 0 < curve.survival(1)[0] < chance:
             return curve
-        depth, drafts = ceil(found.depth or _LONGEST_TRIED), SurvivalCurve(chance, curve.fade)
+        depth, drafts = ceil(found.depth or LONGEST_GATED), SurvivalCurve(chance, curve.fade)
         share = float(curve.survival(depth).sum() / drafts.survival(depth).sum())
         return replace(drafts, drafting_share=share) if share < 1 else curve
 
@@ -137,7 +136,7 @@ def with_best_gate(setup: _Setup) -> _Setup:
         return setup
     chosen = expectation.p_min
     if scenario.draft_length is None or scenario.draft_length != expectation.depth:
-        load, lengths = Load(batch=1, context=setup.context), taken_lengths(setup.server, _LONGEST_TRIED)
+        load, lengths = Load(batch=1, context=setup.context), taken_lengths(setup.server, LONGEST_GATED)
 
         def gain(p_min: float) -> float:
             prediction = predict(setup.with_gate(p_min).server, load, lengths, expectation)

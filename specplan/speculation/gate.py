@@ -10,6 +10,8 @@ from specplan.cost.device import Array
 from specplan.speculation.acceptance import Counted, SurvivalCurve
 
 SEARCHED_GATES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
+LONGEST_GATED = 16
+"""No published run or replay of a gate has longer drafts, so no search has."""
 _CALIBRATED = 0.5
 """If confidences are true and evenly spread, 1 - (1 - p)² of wrong tokens lie below p, which is about √p."""
 _TINY = 1e-9
@@ -76,7 +78,7 @@ def _counted(curve: SurvivalCurve, p_min: float, depth: int) -> tuple[Array, Arr
         at_gate = [np.interp(p_min, [one.p_min for one in gates], column) for column in np.transpose(totals)]
         survival = np.minimum.accumulate(np.diff(at_gate, prepend=0).clip(0, 1))
         each: Array = survival / np.maximum(_before(survival), _TINY)
-        return each[np.arange(depth).clip(max=lengths - 1)]
+        return each.take(np.arange(depth), mode="clip")
 
     right = chances([one.accepted for one in gates])
     return np.maximum(chances([one.drafted for one in gates]), right), right

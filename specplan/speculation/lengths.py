@@ -8,6 +8,7 @@ from specplan.core.errors import SpecplanError
 from specplan.cost.device import Array
 from specplan.speculation.acceptance import Expectation, SurvivalCurve
 from specplan.speculation.drafter import Draft
+from specplan.speculation.gate import LONGEST_GATED
 from specplan.speculation.round import at
 from specplan.speculation.server import Server
 from specplan.speculation.tree import best_tree
@@ -31,6 +32,8 @@ def longest_useful(server: Server, acceptance: Expectation | None) -> int:
     There is none where a wider pass may cost less: past a kernel's edge, or along timed passes.
     """
     placement = server.placement
+    if server.p_min:
+        return LONGEST_GATED
     if (
         acceptance is None
         or server.tree_tokens

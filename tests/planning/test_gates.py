@@ -68,6 +68,11 @@ def test_no_gate_is_searched_for_an_alpha_a_measured_run_or_an_app_without_one(g
     assert plan(HYBRID, **OLD_MAC, **given).p_min == 0
 
 
+def test_a_gated_search_ends_where_the_measurements_do():
+    result = plan(method="draft-model", alpha=0.99, p_min=0.6)
+    assert result.draft_length <= 16 < max(result.candidates, key=lambda one: one.speedup).draft_length
+
+
 def test_a_figure_is_of_the_given_gate_unless_it_says_otherwise():
     run = {"method": "mtp", "accept_length": 2.5, "draft_length": 6}
     assert plan(HYBRID, **run, p_min=0.75).chosen.accept_length == pytest.approx(2.5)
