@@ -164,8 +164,8 @@ def compare(**settings: Any) -> Comparison:
     if drafts or methods:
         resolved = [deploy(one, needs_method=True) for one in inputs]
         if is_open:
-            others = [other for one in inputs for other in _beside_running(one)]
-            resolved += _worth_listing(others, shared.draft_length)
+            rivals = [rival for one in inputs for rival in _beside_running(one)]
+            resolved += _worth_listing(rivals, shared.draft_length)
     else:
         resolved = [setup for one in inputs for setup in each_drafter(one)]
     if not resolved:
