@@ -47,6 +47,8 @@ class MeasuredAcceptance(Record):
     accepted_per_drafted: _Fraction | None = None
     draft_length: Annotated[float, Field(gt=0)] | None = None
     """Mean tokens drafted in a drafting round."""
+    tree_tokens: int | None = Field(default=None, exclude=True, repr=False)
+    """Where the drafts were a tree, which accepts more than a chain of its depth."""
     drafting_share: _Fraction = 1.0
     """Share of decode steps that had a draft. It is below 1 for n-gram lookups and gated drafters."""
     drafting_share_known: bool = True

@@ -257,8 +257,15 @@ def _measured_curve(
         curve = through_points(measured.by_draft_length, fade)
     else:
         depth, accept_length = _depth_and_length(scenario, measured)
-        if scenario.tree_tokens and scenario.accept_length is not None:
-            curve = _through_tree(accept_length, scenario.tree_tokens, round(depth), fade, notes)
+        tree = measured.tree_tokens if scenario.accept_length is None else scenario.tree_tokens
+        if tree and not scenario.tree_tokens:
+            notes.warn(
+                "tree-acceptance",
+                f"{measured.source} is of a tree of {tree} tokens, which accepts more than a chain of "
+                f"{depth:g} would. To plan for a tree, give --tree-tokens.",
+            )
+        if tree and scenario.tree_tokens:
+            curve = _through_tree(accept_length, tree, round(depth), fade, notes)
         else:
             curve = through_accept_length(accept_length, depth, fade)
         return curve, depth, accept_length

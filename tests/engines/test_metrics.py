@@ -162,7 +162,7 @@ def test_doubtful_sources_warn(read):
     assert "pooled" in read(two_models).warnings[0]
     assert "only 10 rounds" in read(vllm_line(10, RATES)).warnings[0]
     tree = "speculative_num_steps=5, speculative_num_draft_tokens=8\n" + sglang_line(1, 3.1, 0.3)
-    assert (read(tree).draft_length, read(tree).warnings[0][:27]) == (5, "This was measured on a tree")
+    assert (read(tree).draft_length, read(tree).tree_tokens) == (5, 8)
 
 
 def test_nothing_accepted_is_a_measurement(read):

@@ -258,3 +258,15 @@ def test_a_schedule_that_does_not_run_yet_is_not_laid_over_the_logged_length():
     command = f"vllm serve /models/m -tp 2 --speculative-config '{json.dumps(config)}'"
     result = specplan.recommend(deployment=[command, str(FIELD / "vllm-got-slower.log")], **SLOWER)
     assert (result.current.draft_length, result.measured.draft_length) == (5, 5)
+
+
+def test_a_tree_accepts_what_its_log_says(tmp_path):
+    settings = (
+        "server_args=ServerArgs(model_path='/m', speculative_algorithm='EAGLE3', speculative_num_steps=5, "
+        "speculative_eagle_topk=4, speculative_num_draft_tokens=16)\n"
+    )
+    step = "Decode batch, #running-req: 4, #token: 7200, accept len: 2.60, gen throughput (token/s): 900.00\n"
+    (log := tmp_path / "sglang.log").write_text(settings + 50 * step)
+    result = specplan.recommend(deployment=str(log), model=LLAMA, gpu="h100", draft_length=5)
+    (own,) = result.candidates
+    assert (own.verified_tokens, own.accept_length) == (16, pytest.approx(2.6, abs=0.01))

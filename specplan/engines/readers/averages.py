@@ -71,11 +71,6 @@ class Averages:
             warnings.append(
                 "Intervals with an accept length of exactly 1 were left out, as speculation was off in them."
             )
-        if self.shape.is_tree:
-            warnings.append(
-                f"This was measured on a tree of {self.shape.num_draft_tokens} tokens, which accepts more "
-                f"than a chain of {self.shape.draft_length} would."
-            )
         known = self.shape.draft_length or draft_length
         groups = {} if self.shape.is_tree else _by_draft_length(means, known)
         if not known and max(groups, default=0) >= _SMALLEST_USUAL_TREE:
@@ -104,6 +99,7 @@ class Averages:
             accept_length=length,
             accepted_per_drafted=(length - 1) / depth if depth else None,
             draft_length=depth,
+            tree_tokens=self.shape.num_draft_tokens if self.shape.is_tree else None,
             drafting_share_known=not self.of_drafts_only,
             rounds=round(self.rounds * sum(means.values()) / sum(self.means.values())) or None,
             warnings=warnings,
