@@ -102,7 +102,7 @@ def test_a_command_over_several_lines(read):
     flags = ["algorithm EAGLE3", "num-steps 5", "eagle-topk 8", "num-draft-tokens 32"]
     found = read("".join(f" --speculative-{flag} \\\n" for flag in flags) + "accept len: 3.45\n" * 9)
     assert found.draft_length == 5
-    assert "tree of 32" in found.warnings[0]
+    assert found.tree_tokens == 32
 
 
 def vllm_table(accepted):
