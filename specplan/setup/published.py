@@ -139,12 +139,11 @@ def available_methods(inputs: Inputs, engine: EngineName | None) -> list[Method]
     usual = usual_methods(engine, inputs.target)
     if identity_of(inputs).target is None:
         return usual
-    listed = {one.method for one in loadable(inputs, engine) if one.method not in STAND_INS}
     own = own_method(inputs.target)
-    order = dict.fromkeys([*(one for one in usual if one == own), Method.MTP, Method.EAGLE3, *Method])
-    ready: list[Method] = [
-        one for one in order if one in listed or (one in usual and (one is own or not one.traits.weights))
-    ]
+    found = {one.method for one in loadable(inputs, engine) if one.method not in STAND_INS}
+    found |= {one for one in usual if one is own or not one.traits.weights}
+    order: list[Method] = [own or Method.MTP, Method.MTP, Method.EAGLE3, *Method]
+    ready = sorted(found, key=order.index)
     ready.sort(key=lambda one: (one.traits.weights != "head", not one.traits.weights))
     return apps_first(engine, ready)
 
