@@ -51,6 +51,8 @@ def _project(url: str) -> str:
     host, owner, name = url.split("#")[0].split("/")[2:5]
     if owner == "blog":
         return host
+    if "reddit" in host and owner == "posts":
+        return f"Reddit post {name}"
     return f"arXiv {name}" if owner == "abs" else f"{owner}/{name}"
 
 
