@@ -252,3 +252,13 @@ def test_a_file_that_dropped_its_mtp_layer_is_said_to_have(pull, home):
     pull("mimo:7b-rl", model=write_gguf(home / "m.gguf", "mimo", (36, 4096, 32, 11008, 151_680)))
     warnings = specplan.recommend(model="mimo:7b-rl", gpu="4090").warnings
     assert "made without the MTP layer of XiaomiMiMo/MiMo-7B-RL" in " ".join(warnings)
+
+
+def test_an_app_is_told_how_short_its_context_is_and_which_files_to_time(home):
+    folder = home / ".lmstudio/models/some"
+    big = write_gguf(folder / "Big-GGUF/Big-Q4_K_M.gguf", nextn_predict_layers=1)
+    small = write_gguf(folder / "Small-GGUF/Small-Q4_K_M.gguf", sizes=(4, 1024, 8, 2048, 128_256))
+    drafted = specplan.recommend(model="big@q4_k_m", draft="small", gpu="4090")
+    assert shlex.split(drafted.bench_command.replace("\\\n", ""))[1:5] == ["-m", str(big), "-m", str(small)]
+    for plan in (drafted, specplan.recommend(model=big, method="mtp", engine="ollama", gpu="4090")):
+        assert "gives a request 2,304 tokens" in " ".join(plan.engine_settings.notes)

@@ -7,7 +7,7 @@ from specplan.core.names import EngineName
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
 from specplan.engines.flags import Command, Flags, quoted
-from specplan.engines.llama_cpp.export import context_of, mtp_notes
+from specplan.engines.llama_cpp.export import context_note, context_of, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.plan import PLACEHOLDERS, EnginePlan, Written
 from specplan.models.architecture import Installed
@@ -46,6 +46,7 @@ def _write(plan: EnginePlan) -> Written:
     key = _key(plan.target, plan.installed, notes)
     speculation, slots = _speculation(plan, notes), plan.running_batch
     tokens, shared = context_of(plan, slots)
+    notes.append(context_note("--context-length", slots, tokens, shared))
     layers = 0 if plan.on_cpu else plan.gpu_layers
     flags: Flags = {
         "--gpu": "max" if layers is None else round(min(layers / plan.layers, 1), 3) or "off",

@@ -15,7 +15,7 @@ from specplan.core.names import EngineName
 from specplan.core.settings import Scenario
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
-from specplan.engines.llama_cpp.export import context_of, is_file, is_hub_gguf, mtp_notes
+from specplan.engines.llama_cpp.export import context_note, context_of, is_file, is_hub_gguf, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.plan import (
     DRAFTER_PLACEHOLDER,
@@ -98,6 +98,8 @@ def _write(plan: EnginePlan) -> Written:
     notes = mtp_notes(plan)
     (source, name), drafter = _source(plan, notes), _drafter(plan, notes)
     tokens, shared = context_of(plan, plan.running_batch)
+    tokens = tokens // plan.running_batch if shared else tokens
+    notes.append(context_note("num_ctx", plan.running_batch, tokens, shared=False))
     layers = 0 if plan.on_cpu else plan.gpu_layers
     server = {
         "OLLAMA_NUM_PARALLEL": plan.running_batch if plan.running_batch > 1 else None,
@@ -111,7 +113,7 @@ def _write(plan: EnginePlan) -> Written:
         f"FROM {source}",
         drafter and f"DRAFT {drafter}",
         f"PARAMETER draft_num_predict {plan.draft_length}",
-        f"PARAMETER num_ctx {tokens // plan.running_batch if shared else tokens}",
+        f"PARAMETER num_ctx {tokens}",
         f"PARAMETER num_gpu {_ALL_LAYERS if layers is None else layers}",
     ]
     if plan.draft_length and plan.method is Method.DFLASH:

@@ -8,6 +8,7 @@ from specplan.cost.layout import Layout
 from specplan.engines.flags import Command, Flags, above
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.spec import Remedy, ServerSpec
+from specplan.models.architecture import Architecture
 from specplan.speculation.server import Server
 
 _USUAL_MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "IQ3_XXS", "IQ2_M")
@@ -47,9 +48,9 @@ def remedies(spec: ServerSpec, layout: Layout) -> list[Remedy]:
 def bench_command(scenario: Scenario, server: Server, batch: int, context: int) -> str:
     """The `llama-bench` command that times this plan's passes."""
     placement = server.placement
-    models = [_model_flag(scenario.model, "TARGET.gguf")]
+    models = [_model_flag(scenario.model, server.target, "TARGET.gguf")]
     if server.drafter and server.drafter.method is Method.DRAFT_MODEL:  # a head cannot be run by itself
-        models.append(_model_flag(scenario.draft or "", "DRAFT.gguf"))
+        models.append(_model_flag(scenario.draft or "", server.drafter.held[0].network, "DRAFT.gguf"))
     cache = KV_DTYPES.get(placement.kv_dtype)
     widest = min(batch * (1 + _TIMED_DRAFT), max(_MOST_TIMED_TOKENS, 2 * batch))
     quantised = cache if cache and "f" not in cache else None
@@ -72,7 +73,9 @@ def bench_command(scenario: Scenario, server: Server, batch: int, context: int) 
     return f"{Command(['llama-bench'], flags, [word for pair in models for word in pair])} > bench.json"
 
 
-def _model_flag(location: str, placeholder: str) -> tuple[str, str]:
+def _model_flag(location: str, model: Architecture, placeholder: str) -> tuple[str, str]:
+    if (installed := model.installed) and not (installed.mlx or installed.repacked):
+        return "-m", installed.path
     if location.lower().endswith(".gguf"):
         return "-m", location
     return ("-hf", location) if "gguf:" in location.lower() else ("-m", placeholder)

@@ -78,6 +78,13 @@ def mtp_notes(plan: EnginePlan) -> list[str]:
     return ["The GGUF must be one that kept its MTP layer: many drop it. Look for MTP in its name."]
 
 
+def context_note(setting: str, slots: int, tokens: int, shared: bool) -> str:
+    whom = (
+        "a request" if slots == 1 else f"{slots} requests together" if shared else f"each of {slots} requests"
+    )
+    return f"{setting} gives {whom} {tokens:,} tokens. For more, plan again with a larger --context."
+
+
 def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list[str]:
     notes = mtp_notes(plan)
     if plan.target == _REPACKED:
@@ -94,10 +101,7 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list
         notes.append("-hfd takes a type and not a file's name: download the drafter, and give it with -md.")
     if {plan.target_revision, plan.drafter_revision} - {None, "main"}:
         notes.append("llama-server cannot download a revision: download it yourself, and give the file.")
-    whom = (
-        "a request" if slots == 1 else f"{slots} requests together" if shared else f"each of {slots} requests"
-    )
-    notes.append(f"-c gives {whom} {slot_tokens:,} tokens. For more, plan again with a larger --context.")
+    notes.append(context_note("-c", slots, slot_tokens, shared))
     if plan.tp > 1:
         notes.append("llama.cpp marks --split-mode tensor as experimental.")
     if plan.compute_backend:
