@@ -96,6 +96,8 @@ class Schedule(ContextPlan, Result):
     dynamic: list[DynamicGain]
     method: Method
     drafter: str
+    p_min: float = 0.0
+    """The gate, under which each length is the longest draft."""
     hypothetical: bool = False
     """The method needs layers that the model does not have."""
     acceptance: Acceptance
@@ -229,6 +231,7 @@ def schedule(**settings: Any) -> Schedule:
         dynamic=[dynamic_gain(setup, batch) for batch in simulated],
         method=setup.drafter.method,
         drafter=setup.drafter.description,
+        p_min=setup.server.p_min if longest else 0,
         hypothetical=bool(setup.drafter.hypothetical),
         acceptance=explain.acceptance(expectation, longest),
         engine_settings=engine_settings(setup, ranges, is_schedule=True),
@@ -263,13 +266,14 @@ def _note_settings(given: ScheduleSettings, notes: Notes) -> None:
 def _note_limits(setup: DraftingSetup, plan: ContextPlan, max_batch: int, notes: Notes) -> None:
     if plan.kv_batch == 0 or setup.layout.uses_host:
         caveats.note_memory(setup, explain.memory(setup, setup.predict([1]), 0), notes)
+    engine = get_engine(setup.engine)
     if 0 < plan.kv_batch < max_batch:
+        remedy = "--kv-dtype q8_0" if engine.reads_gguf else "A larger --tp or --kv-dtype fp8"
         notes.warn(
             "cache-full",
             f"Above batch {plan.kv_batch:,} ({plan.baseline_kv_batch:,} without the drafter) the KV "
-            "cache is full and requests queue. A larger --tp or --kv-dtype fp8 makes room.",
+            f"cache is full and requests queue. {remedy} makes room.",
         )
-    engine = get_engine(setup.engine)
     if (most := setup.server.max_speculative_batch) and max_batch > most:
         notes.warn("engine-batch-limit", f"{engine.title} speculates at batch {most} only.")
     stops = len({one.draft_length > 0 for one in plan.ranges}) > 1

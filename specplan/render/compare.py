@@ -8,6 +8,7 @@ from specplan.render.phrases import (
     MEASURE,
     drafter_name,
     gain_text,
+    gated,
     guess_text,
     host_text,
     lead_text,
@@ -80,7 +81,7 @@ def _headline(result: Comparison) -> str:
     if best.draft_length == 0:
         return f"Fastest: plain decoding on {_cards(result, best)}{alone}"
     return (
-        f"Fastest: {name} at length {best.draft_length}, "
+        f"Fastest: {name} at length {best.draft_length}{gated(best.p_min)}, "
         f"{gain_text(best.speedup, best.speedup_range, result.with_prefill, best.chat_speedup)}"
         f"{'. Plain decoding is faster' if best.speedup < 1 else ''}"
         f"{may_lose(best.acceptance_guessed, best.speedup, best.speedup_range)}"
@@ -176,6 +177,7 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
         ],
         "GPU": [ending(one.gpu, _GPU_COLUMNS) * several for one in entries],
         "length": [str(one.draft_length) for one in entries],
+        "p-min": [f"{one.p_min:g}" if one.p_min else "" for one in entries],
         "speedup": [units.times(one.speedup) if one.speedup else "" for one in entries],
         "80% range": [
             "{:.1f}-{:.1f}".format(*one.speedup_range) if one.speedup_range else "" for one in entries

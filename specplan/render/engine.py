@@ -58,8 +58,11 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None, comm
     page.verbatim()
     page.text("Next, confirm and tune this on your own machine:")
     changes: dict[str, object] = {"method": method}
-    if file := re.search(rf"{TARGET_PLACEHOLDER}\w*\.gguf", command):
+    if file := re.search(rf"{TARGET_PLACEHOLDER}(_IN_[\w-]+)?\.gguf", command):
         changes |= {"model": file[0], "weight_dtype": None}
+    for blank in _PLACEHOLDER.findall(command):
+        if not blank.startswith(TARGET_PLACEHOLDER):
+            changes |= {"draft": blank, "draft_dtype": None}
     page.verbatim(specplan_command(["validate", "--launch"], scenario.model_copy(update=changes)))
 
 

@@ -38,6 +38,10 @@ def may_lose(guessed: bool, speedup: float, interval: Interval | None) -> str:
     return ". It may lose: measure first" if guessed and interval and interval[0] < 1 <= speedup else ""
 
 
+def gated(p_min: float) -> str:
+    return f" with p-min {p_min:g}" if p_min else ""
+
+
 def guess_text(length: int, guess: float, needed: float) -> str:
     return f"Acceptance is a guess: {guess:.2f} tokens a round at length {length}. {needed:.2f} breaks even."
 

@@ -3,7 +3,7 @@
 from specplan.core import units
 from specplan.planning.schedule import LatencyGoal, Point, Range, Schedule
 from specplan.render.engine import show_engine_settings
-from specplan.render.phrases import acceptance_text, gain_text, marked, may_lose, scope, traffic_field
+from specplan.render.phrases import acceptance_text, gain_text, gated, marked, may_lose, scope, traffic_field
 from specplan.render.terminal import Page, counted, gpus
 
 MAP_HEADING = "Best draft length and its speedup, by context (rows) and batch (columns)"
@@ -41,7 +41,7 @@ def headline(result: Schedule) -> str:
     if point := next((one for one in reversed(result.points) if one.draft_length and one.fits), None):
         gain = f". At batch {point.batch:,}: {gain_text(point.speedup, None, whole, result.chat_speedup)}"
         gain += may_lose(result.acceptance.guessed, point.speedup, result.speedup_range)
-    return marked(f"Draft {tokens}{reach}{gain}", result.hypothetical)
+    return marked(f"Draft {tokens}{gated(result.p_min)}{reach}{gain}", result.hypothetical)
 
 
 def subject(result: Schedule) -> str:

@@ -9,6 +9,7 @@ import pytest
 import specplan
 from specplan import SpecplanError
 from specplan.core.settings import Scenario
+from specplan.render import compare, schedule
 from specplan.render.recommend import print_recommendation
 from specplan.setup.resolve import resolve
 from specplan.speculation.acceptance import SurvivalCurve
@@ -164,6 +165,26 @@ def test_a_radeon_on_vulkan_keeps_clear_of_the_cliffs_and_leads_with_llama_bench
     assert not plan(HYBRID, **run, backend="rocm").bench_first
 
 
-def test_the_page_gives_one_command_that_times_the_plan(capsys):
-    print_recommendation(plan(HYBRID, method="mtp"), explain=False)
-    assert "specplan validate --launch --model YOUR_MODEL_IN_Q4_K_M.gguf" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("settings", "files"),
+    [
+        ({"method": "mtp"}, "YOUR_MODEL_IN_Q4_K_M.gguf --method"),
+        ({"method": "mtp", "weight_dtype": "UD-Q4_K_XL"}, "YOUR_MODEL_IN_UD-Q4_K_XL.gguf --method"),
+        ({"method": "eagle3"}, "YOUR_MODEL_IN_Q4_K_M.gguf --draft YOUR_DRAFTER --method"),
+    ],
+)
+def test_the_page_gives_one_command_that_times_the_plan(capsys, settings, files):
+    print_recommendation(plan(HYBRID, **settings), explain=False)
+    page = " ".join(capsys.readouterr().out.replace("\\\n", "").split())
+    assert f"specplan validate --launch --model {files}" in page
+
+
+def test_a_schedule_and_a_comparison_name_the_gate_that_their_lengths_need(examples, capsys):
+    given = OLD_MAC | {"model": examples / "llama-3.1-8b.json"}
+    gate = specplan.recommend(**given).p_min
+    ranges, ranked = specplan.schedule(**given, max_batch=64), specplan.compare(**given)
+    assert ranges.p_min == ranked.entries[0].p_min == gate > 0
+    assert f"p-min {gate}" in schedule.headline(ranges)
+    compare.print_comparison(ranked)
+    assert f"p-min {gate}" in capsys.readouterr().out
+    assert "--kv-dtype fp8" not in " ".join(specplan.schedule(**given, context=65536).warnings)
