@@ -7,13 +7,16 @@ from specplan.core.dtypes import Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.names import EngineName, Origin, Workload
 from specplan.core.notes import Notes
+from specplan.core.settings import Scenario
 from specplan.cost.budget import GIB, Budget
 from specplan.cost.layout import Layout
+from specplan.engines.engine import Engine
 from specplan.engines.plan import has_deepep
 from specplan.engines.spec import ServerSpec
 from specplan.engines.table import get_engine
 from specplan.engines.versions import is_current, require_checkout
 from specplan.hardware.profile import APPLE, Profile
+from specplan.models.architecture import Architecture
 
 # NVIDIA's driver keeps this much of a card. An H100 of 80 GiB reports 79.2, and an H200 of 141 reports 139.8.
 _DRIVER_BYTES = 0.3 * GIB
@@ -73,19 +76,20 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
         given_step_tokens=limits.step_tokens,
         given_requests=limits.max_requests and -(-limits.max_requests // layout.attention_dp),
         correction_bytes=spec.cache_correction_bytes,
-        projector_bytes=_projector_bytes(spec, notes) / layout.gpus if engine.reads_gguf else 0,
+        projector_bytes=projector_bytes(spec.scenario, spec.target, engine, notes) / layout.gpus,
     )
     if scenario.memory_fraction is None and not spec.cache_correction_bytes:
         notes.assume("memory-fraction", f"{budget.fraction_meaning} (--memory-fraction).")
     return budget
 
 
-def _projector_bytes(spec: ServerSpec, notes: Notes) -> float:
+def projector_bytes(scenario: Scenario, target: Architecture, engine: Engine, notes: Notes) -> float:
     """The weights of a GGUF model's image encoder in 16 bits, and its compute buffer, if it is loaded."""
-    target, given = spec.target, spec.scenario.projector_gib
-    has_one = target.vision_size is not None
-    unasked = target.projector_bytes is not None or (has_one and get_engine(spec.engine).app is not None)
-    if given == 0 or not (given or unasked or spec.scenario.workload is Workload.IMAGE):
+    if not engine.reads_gguf:
+        return 0
+    given, has_one = scenario.projector_gib, target.vision_size is not None
+    unasked = target.projector_bytes is not None or (has_one and engine.app is not None)
+    if given == 0 or not (given or unasked or scenario.workload is Workload.IMAGE):
         if has_one and given is None:
             notes.assume("projector", "The vision projector is not loaded (--projector-gib).")
         return 0

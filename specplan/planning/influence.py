@@ -67,6 +67,8 @@ def influence(setup: Setup, prediction: Prediction, length: int, *, on_speed: bo
         "link": grown(at(exchange_s, index), at(exchange_s, 0)),
         "gpu": hardware,
         "host": hardware,
+        "metal-build": 1.05 * hardware,
+        "as-checkpoint": _DOUBLED,
         "kernel-origin": decoding * float(doubt.slower[index]) / 2
         + on_speed * (errors.step + errors.unfitted),
         "drafter-shape": grown(at(one.draft_s, index)),

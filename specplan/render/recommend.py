@@ -241,6 +241,7 @@ def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
         "drafter": [drafter_name(gain.draft or "", 17 if on_chat else 26) for gain in gains],
         "GPUs": [str(gain.gpus or gain.tp or result.gpus) for gain in gains],
         "length": [str(gain.draft_length) if gain else "" for gain in held],
+        "p-min": [f"{gain.p_min:g}" if gain and gain.p_min else "" for gain in held],
         "speedup": [units.times(gain.speedup) if gain and gain.speedup else "" for gain in held],
         "80% range": [
             span(gain.speedup_range) if gain and gain.speedup_range else "does not fit" for gain in held
@@ -295,7 +296,7 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
     if gain.draft:
         drafter = gain.draft
     elif traits.may_be_bundled:
-        drafter = "the model's own layers"
+        drafter = "the head that is published beside the model" if gain.assumed else "the model's own layers"
     elif traits.weights == "model":
         drafter = "a small model with the same tokenizer"
     else:

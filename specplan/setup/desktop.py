@@ -12,7 +12,7 @@ from specplan.cost.layout import Layout
 from specplan.cost.memory import weight_bytes
 from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
-from specplan.engines.memory import reported_bytes
+from specplan.engines.memory import projector_bytes, reported_bytes
 from specplan.engines.table import get_engine
 from specplan.hardware.catalogue import find_datasheet
 from specplan.hardware.profile import Profile
@@ -48,12 +48,18 @@ def usual_type(
         if engine or profile.peer_to_peer or not one_card or _is_for_a_server(scenario):
             return {}
         if weight_bytes(Layout(), target) <= room + GIB:  # tight, but it may start
+            notes.assume(
+                "as-checkpoint",
+                "The checkpoint is planned as it is. For a GGUF file, add --engine llama.cpp.",
+            )
             return {}
         remedy += "; --tp or --engine for the checkpoint as it is"
+    room -= projector_bytes(scenario, target, get_engine(engine or EngineName.LLAMA_CPP), Notes())
 
     def fits(name: str) -> bool:
+        """The smallest type may be tight, since the next choice is one that does not fit at all."""
         model = with_weight_dtype(target, GgufType(name), Notes())
-        return weight_bytes(Layout(), model, with_embedding=False) <= room
+        return weight_bytes(Layout(), model, with_embedding=False) <= room + GIB * (name == _USUAL_TYPES[-1])
 
     spread = (
         scenario.layer_split > 1 or scenario.tp or scenario.cpu_moe_layers or scenario.gpu_layers is not None

@@ -9,6 +9,7 @@ from specplan.engines.limits import has_method
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Architecture
 from specplan.speculation.drafter import DrafterInputs
+from specplan.speculation.methods.autoregressive import has_assistant
 from specplan.speculation.methods.table import METHODS
 
 
@@ -31,9 +32,8 @@ def own_method(target: Architecture) -> Method | None:
 def usual_methods(engine: EngineName | None, target: Architecture) -> list[Method]:
     """The target's own method, then the common ones that need no layers in it, if the engine has them."""
     others = [method for method in common_methods() if not method.traits.part_of_target]
-    return apps_first(
-        engine, [one for one in (own_method(target), *others) if one and has_method(engine, one)]
-    )
+    own = Method.MTP if has_assistant(target) else own_method(target)
+    return apps_first(engine, [one for one in (own, *others) if one and has_method(engine, one)])
 
 
 def apps_first(engine: EngineName | None, methods: list[Method]) -> list[Method]:

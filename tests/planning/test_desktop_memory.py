@@ -5,6 +5,7 @@ import pytest
 import specplan
 from specplan.core.settings import Scenario
 from specplan.cost.budget import GIB, MIB
+from specplan.render.recommend import print_recommendation
 from specplan.setup.resolve import resolve
 
 HYBRID = {
@@ -114,3 +115,39 @@ def test_cards_are_compared_in_one_type(examples):
     assert baselines(*desktops) == baselines(*desktops, weight_dtype="Q4_K_M")
     mixed = ("qwen3-32b.json", "4090", "h100")
     assert baselines(*mixed) == baselines(*mixed, weight_dtype="bf16")
+
+
+def test_the_usual_type_leaves_room_for_a_projector_that_is_loaded(data):
+    model = data / "desktop/models/nvidia--Gemma-4-26B-A4B-NVFP4.json"
+    plans = [
+        specplan.recommend(model=model, gpu="5070ti", method="mtp", engine=engine)
+        for engine in ("llama.cpp", "lmstudio")
+    ]
+    assert [(one.scenario.weight_dtype, one.memory.fits) for one in plans] == [
+        ("IQ4_XS", True),
+        ("Q3_K_M", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said", "silenced_by"),
+    [
+        ({"gpu": "4090"}, "For a GGUF file, add --engine llama.cpp", {"engine": "vllm"}),
+        ({"gpu": "m4-pro", "engine": "ollama"}, "as in Ollama 0.33", {"engine_version": "0.33"}),
+    ],
+)
+def test_a_default_that_changes_a_desktops_answer_leads_the_assumptions(
+    examples, settings, said, silenced_by
+):
+    given = {"model": examples / "llama-3.1-8b.json", "method": "draft-model"} | settings
+    assert said in " ".join(specplan.recommend(**given).assumptions[:2])
+    assert said not in " ".join(specplan.recommend(**given | silenced_by).assumptions)
+
+
+def test_gemmas_assistant_is_offered_for_a_config_with_no_name(capsys):
+    gemma = {"model_type": "gemma4_text", "num_hidden_layers": 30, "hidden_size": 2816, "vocab_size": 262144}
+    gemma |= {"intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
+    print_recommendation(specplan.recommend(model=gemma, gpu="4090", engine="llama.cpp"), explain=False)
+    page = " ".join(capsys.readouterr().out.split())
+    assert "Add --method mtp" in page
+    assert "own layers" not in page

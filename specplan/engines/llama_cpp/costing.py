@@ -147,6 +147,12 @@ def _note_costs(
         f"Kernel times are llama.cpp's on {backend} (--backend) in {_BUILD_WORDS[build]} (--engine-version), "
         f"with flash attention, from the {profile.name}'s datasheet and public runs.",
     )
+    if backend is ComputeBackend.METAL and spec.scenario.engine_version is None:
+        notes.assume(
+            "metal-build",
+            "The build is taken to be current. Before llama.cpp v0.7.0, as in Ollama 0.33, drafts cost far "
+            "more on a Mac and may lose: give --engine-version.",
+        )
     if layout.uses_host:
         notes.assume(
             "host",

@@ -69,9 +69,14 @@ def eagle(request: DrafterInputs) -> Drafter:
     return replace(head, assumptions=() if given else (note,))
 
 
+def has_assistant(target: Architecture) -> bool:
+    """Every Gemma 4 has an MTP head that is published beside it."""
+    return (target.variant_of or target.model_type or "").startswith("gemma4")
+
+
 def mtp(request: DrafterInputs) -> Drafter:
     target = request.target
-    if (target.variant_of or target.model_type or "").startswith("gemma4"):
+    if has_assistant(target):
         return _gemma_assistant(request)
     if request.draft:
         return _feature_head(Method.MTP, "an MTP head", request.draft)
