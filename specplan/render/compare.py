@@ -170,7 +170,7 @@ def _show_table(page: Page, entries: list[Entry], several: bool, detail: Detail)
     bars = (
         rates if several or not all(one.speedup for one in entries) else [one.speedup or 0 for one in entries]
     )
-    name_columns = _NAME_COLUMNS - 10 * (several or detail.full)
+    name_columns = _NAME_COLUMNS - 10 * (several or detail.full or any(one.p_min for one in entries))
     columns = {
         "drafter": [
             drafter_name((one.draft or one.method) + "*" * one.hypothetical, name_columns) for one in entries

@@ -16,6 +16,7 @@ from specplan.render.phrases import (
     acceptance_text,
     drafter_name,
     gain_text,
+    gated,
     guess_text,
     host_text,
     lead_text,
@@ -241,7 +242,6 @@ def _show_methods(page: Page, result: Recommendation, detail: Detail) -> None:
         "drafter": [drafter_name(gain.draft or "", 17 if on_chat else 26) for gain in gains],
         "GPUs": [str(gain.gpus or gain.tp or result.gpus) for gain in gains],
         "length": [str(gain.draft_length) if gain else "" for gain in held],
-        "p-min": [f"{gain.p_min:g}" if gain and gain.p_min else "" for gain in held],
         "speedup": [units.times(gain.speedup) if gain and gain.speedup else "" for gain in held],
         "80% range": [
             span(gain.speedup_range) if gain and gain.speedup_range else "does not fit" for gain in held
@@ -306,8 +306,8 @@ def _advice(result: Recommendation, gains: list[MethodGain], whole: bool) -> str
     given = "" if result.scenario.draft_length is None else " in place of --draft-length"
     more = f" on {gpus(gain.gpus, result.gpu)}" if gain.gpus and gain.gpus != result.gpus else ""
     text = (
-        f"Add --method {gain.method}{given}: {counted(gain.draft_length, 'token')} from {drafter}. It gives "
-        f"about {gain_text(gain.speedup or 1, None, whole, gain.chat_speedup)}{more}."
+        f"Add --method {gain.method}{given}: {counted(gain.draft_length, 'token')}{gated(gain.p_min)} from "
+        f"{drafter}. It gives about {gain_text(gain.speedup or 1, None, whole, gain.chat_speedup)}{more}."
     )
     if may_lose(True, gain.speedup or 1, gain.speedup_range):
         text += " It may lose, so measure its acceptance first."
