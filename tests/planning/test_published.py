@@ -311,7 +311,8 @@ def test_a_schedule_and_a_fleet_say_when_they_may_lose(cli, command):
 def test_an_engine_that_reads_gguf_is_not_given_the_id_of_safetensors(cli, engine):
     flags = ["--model", EXAMPLES / "qwen3-32b.json", "--gpu", "rtx-5090", "--method", "draft-model"]
     page = " ".join(cli("recommend", *flags, "--engine", engine).out.split())
-    assert page.count("YOUR_GGUF_OF_Qwen/Qwen3-0.6B") == 2  # what to fill in, and the command
+    # What to fill in, the command, and for llama.cpp the one that times it.
+    assert page.count("YOUR_GGUF_OF_Qwen/Qwen3-0.6B") == 2 + (engine == "llama.cpp")
 
 
 def test_a_report_is_planned_with_the_method_and_the_drafter_that_it_measured(tmp_path):
