@@ -101,9 +101,10 @@ def ours(turns: Turns, lane: Lane, prompt: int) -> Reply:
 
 
 def take_turns(race: Race, turns: Turns, urls: list[str], prompt: int, mine: Results, peer: Results) -> None:
-    for _ in range(race.repeats):
-        for turn in range(max(len(turns.lanes), len(urls))):
-            for length, lane in zip(race.lengths[turn:], turns.lanes[turn : turn + 1], strict=False):
+    for repeat in range(race.repeats):
+        lanes = turns.lanes[repeat :: race.repeats]  # a lane answers once after each prefill
+        for turn in range(max(len(lanes), len(urls))):
+            for length, lane in zip(race.lengths[turn:], lanes[turn : turn + 1], strict=False):
                 mine[length, ""].append(ours(turns, lane, prompt))
             for way, url in zip(race.peers[turn:], urls[turn : turn + 1], strict=False):
                 peer[way].append(theirs(url, race.prompts[prompt], NEW_TOKENS))
@@ -111,7 +112,7 @@ def take_turns(race: Race, turns: Turns, urls: list[str], prompt: int, mine: Res
 
 def run(race: Race, pair: Pair) -> tuple[Results, Results]:
     mine, peer = defaultdict(list), defaultdict(list)
-    ways = [Options(NEW_TOKENS, length) for length in race.lengths]
+    ways = [Options(NEW_TOKENS, length) for length in race.lengths for _ in range(race.repeats)]
     turns = Turns(pair.target, pair.drafter, race.prompts, ways)
     with ExitStack() as stack:
         urls = [start_peer(stack, max(map(len, race.prompts)) + 4 * NEW_TOKENS, *way) for way in race.peers]
