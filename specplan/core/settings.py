@@ -417,6 +417,12 @@ class Scenario(Settings):
         return self
 
     @property
+    def has_run(self) -> bool:
+        """It is a server that exists: a deployment, its time, or a length with what that accepted."""
+        one_run = self.draft_length and self.accept_length and not self.accept_length_at
+        return bool(self.deployment or self.measured_time_per_token_ms or one_run)
+
+    @property
     def acceptance_keys(self) -> list[str]:
         """Those of ACCEPTANCE_KEYS that are set."""
         return [key for key in ACCEPTANCE_KEYS if getattr(self, key) is not None]

@@ -61,13 +61,13 @@ def faster_backend(spec: ServerSpec, usual: str | None, release: tuple[int, ...]
     """The backend that our command names in place of the engine's `usual` one, if any.
 
     An older release keeps its own, since the others may lose their CUDA graphs there. So does a server that
-    the user already runs.
+    the user has run, which is costed as it ran.
     """
     backends, scenario = get_engine(spec.engine).attention, spec.scenario
-    if not (usual and isinstance(backends, Backends) and backends.faster):
+    if scenario.attention_backend or scenario.has_run or release:
         return None
     return (
-        None if scenario.attention_backend or scenario.deployment or release else backends.faster(spec, usual)
+        backends.faster(spec, usual) if usual and isinstance(backends, Backends) and backends.faster else None
     )
 
 

@@ -145,7 +145,9 @@ class TestSpeedupBasis:
         assert ours.speedup > 1.5
         assert ours.baseline_step_s <= theirs.baseline_step_s
         assert "--attention-backend FLASHINFER" in ours.engine_settings.command
-        assert "--attention-backend" not in plan(engine_version="0.28.0", **settings).engine_settings.command
+        ran = {"alpha": None, "draft_length": 3, "accept_length": 2.2}
+        for own in ({"engine_version": "0.28.0"}, {"measured_time_per_token_ms": 25}, ran):
+            assert "--attention-backend" not in plan(**settings | own).engine_settings.command
 
     def test_pcie_makes_verifying_dearer_than_nvlink(self, plan):
         def reduce_s(gpu):
