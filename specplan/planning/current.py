@@ -116,7 +116,7 @@ class _Server:
         yield from (*self._context(), *fault, *self._memory(), *self._hits())
         yield from (*self._fallbacks(), *self._graph_size())
         if not fault:
-            yield from (*self._load(), *self._length(), *self._acceptance())
+            yield from (*self._load(), *self._length(), *self._tree(), *self._acceptance())
 
     def _load(self) -> Iterator[Found]:
         edge, batch = self.current.break_even_batch, self.setup.batch
@@ -164,6 +164,22 @@ class _Server:
             f"round, and take {round_s:.0%} longer. {remedy} "
             f"{units.times(prediction.speedup[shorter])}.",
         )
+
+    def _tree(self) -> Iterator[Found]:
+        """A plan keeps the server's tree, and searches only its depth."""
+        setup, tokens = self.setup, self.setup.server.tree_tokens
+        if not tokens:
+            return
+        chain = replace(setup, server=replace(setup.server, tree_tokens=None)).search()
+        speedup = float(chain.speedup[chain.best()])
+        if speedup >= _WORTH_SAYING * self.prediction.speedup[self.prediction.best()]:
+            yield (
+                log(speedup / self.speedup),
+                "tree-too-wide",
+                f"The tree is too wide: verifying its {tokens} tokens costs more than they give here. "
+                f"A chain of {chain.best_length} would give {units.times(speedup)}. Set the top-k to 1, and "
+                "plan again.",
+            )
 
     def _setup_fault(self) -> Iterator[Found]:
         for note in self.setup.notes:

@@ -54,13 +54,7 @@ def engine_settings(
         return settings
     from specplan.engines.deployments.patch import with_patch
 
-    patched = with_patch(settings, plan, write_settings(setup.engine, plan), deployed)
-    flag = get_engine(setup.engine).limits.own_code_flag
-    is_new = plan.draft_length and plan.drafter in plan.hub_ids and not (now and now.draft)
-    if not (is_new and flag and flag in patched.command.split()):
-        return patched
-    trusts = f"Your {flag} also lets {plan.drafter} run its own code. Read its files first."
-    return patched.model_copy(update={"notes": [trusts, *patched.notes]})
+    return with_patch(settings, plan, write_settings(setup.engine, plan), deployed)
 
 
 def _decoding_ranges(setup: Setup, ranges: Sequence[DraftRange]) -> list[DraftRange]:

@@ -26,6 +26,8 @@ def lead(result: Recommendation) -> str | None:
         return f"{text} Its setup looks broken: mend that first."
     if result.scenario.draft_length is not None:
         return text
+    if any(one.key == "tree-too-wide" for one in result.findings):
+        return f"{text} A chain would be faster than any depth of your tree."
     if result.method is now.method and result.draft_length and result.p_min != now.p_min:
         return f"{text} Draft {result.draft_length}, with p-min {result.p_min:g} in place of {now.p_min:g}."
     if now.method not in (None, result.method) or result.draft_length != now.best_draft_length:
@@ -33,7 +35,7 @@ def lead(result: Recommendation) -> str | None:
     if result.draft_length == now.draft_length:
         return f"{text} Keep that."
     if now.speedup >= 1 and now.speedup * _WORTH_A_CHANGE >= (result.speedup or 1):
-        return f"{text} No other length is clearly faster."
+        return f"{text} You may keep that: {result.draft_length} is about as fast."
     edge = now.break_even_batch if now.speedup < 1 else None
     above = f" above {edge - 1:,}" if edge and edge > 1 else ""
     if not result.draft_length:

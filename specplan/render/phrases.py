@@ -43,7 +43,7 @@ def gated(p_min: float) -> str:
 
 
 def guess_text(length: int, guess: float, needed: float) -> str:
-    return f"Acceptance is a guess: {guess:.2f} tokens a round at length {length}. {needed:.2f} breaks even."
+    return f"Acceptance is a guess: {guess:.2f} tokens a round at length {length}; {needed:.2f} breaks even."
 
 
 MEASURE = "Next, measure it with `specplan acceptance` or on a server, and give --acceptance-from."

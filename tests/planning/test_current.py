@@ -270,5 +270,8 @@ def test_a_tree_accepts_what_its_log_says(tmp_path):
     result = specplan.recommend(deployment=str(log), model=LLAMA, gpu="h100", draft_length=5)
     (own,) = result.candidates
     assert (own.verified_tokens, own.accept_length) == (16, pytest.approx(2.6, abs=0.01))
+    assert "tree-too-wide" not in {one.key for one in result.findings}
+    busy = specplan.recommend(deployment=str(log), model=LLAMA, gpu="h100", batch=48)
+    assert "tree-too-wide" in {one.key for one in busy.findings}
     chain = {"deployment": f"sglang serve --model-path {LLAMA}", "method": "eagle3", "gpu": "h100"}
     assert any("a tree of 16" in one for one in specplan.recommend(**chain, acceptance_from=log).warnings)

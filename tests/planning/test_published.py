@@ -278,7 +278,7 @@ def test_a_guess_comes_with_its_break_even_and_says_when_it_may_lose(cli, comman
         return " ".join(cli(command, *flags).out.split())
 
     safe, risky = page(), page("--context", "16k", "--draft-length", "2")
-    needed = re.search(r"at length 2\. (\S+) breaks even", risky)[1]
+    needed = re.search(r"at length 2; (\S+) breaks even", risky)[1]
     assert "1.00×" in page("--context", "16k", "--draft-length", "2", "--accept-length", needed)[:70]
     assert "breaks even" in safe
     assert ("may lose" in safe, "may lose" in risky, "Next, measure" in risky) == (False, True, True)
@@ -345,10 +345,3 @@ def test_a_head_is_not_chosen_for_a_context_at_which_its_positions_end():
     llama = {"config": LLAMA_8B, "name": "Llama-3.1-8B-Instruct", "method": "eagle3", "engine": "vllm"}
     assert find_drafter(plan(**llama, context="1k").draft).sizes["positions"] == 2048
     assert plan(**llama, context="2k").draft == "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3"
-
-
-@pytest.mark.parametrize("flag", ["", "--trust-remote-code"])
-def test_a_server_that_trusts_remote_code_is_told_that_this_covers_the_drafter(flag):
-    command = f"vllm serve {EXAMPLES / 'qwen3-32b.json'} {flag}"
-    notes = specplan.recommend(deployment=command, gpu="h200", method="eagle3").engine_settings.notes
-    assert any("run its own code" in note for note in notes) == bool(flag)
