@@ -11,7 +11,7 @@ from specplan.render.html import page_for
 
 ROOT = Path(__file__).parent.parent
 PICTURE = ROOT / "docs/images/recommend.png"
-SETTINGS = {"method": "eagle3", "gpu": "h200", "engine": "vllm", "batch": 4, "context": "32k"}
+SETTINGS = {"method": "eagle3", "gpu": "h200", "engine": "vllm", "batch": 4, "context": "32k", "alpha": 0.7}
 _ONLY_THE_TOP = "<style>section ~ section, figcaption, footer { display: none }</style>"
 _MARGIN = 36
 
