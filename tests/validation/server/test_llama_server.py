@@ -148,19 +148,10 @@ exec {llama.find_server()} -m "$MODEL" -md "$MODEL" --spec-type draft-simple \\
     assert (before, after) == pytest.approx((5, 2), rel=0.2)  # the end of a reply cuts a draft short
 
 
-def test_a_launch_runs_the_gate_and_counts_its_steps(llama, models, tmp_path):
+def test_a_launch_runs_the_gate_and_counts_its_steps(launch):
+    itself = {"draft": launch["model"]}  # so only the gate ends a draft
     report = specplan.validate(
-        **models,
-        launch=True,
-        engine="llama.cpp",
-        server_command=str(llama.find_server()),
-        threads=1,
-        p_min=0.7,
-        draft_length=6,
-        max_launches=2,
-        max_new_tokens=32,
-        repeats=2,
-        launch_dir=tmp_path,
+        **launch | itself, p_min=0.7, draft_length=6, max_new_tokens=12, max_launches=2
     )
     assert "--spec-draft-p-min 0.7" in report.launches[1].command
     (run,) = report.runs
