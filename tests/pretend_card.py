@@ -47,7 +47,7 @@ def _tensors(value):
 
 def on_card(tensor):
     with torch._C.DisableTorchFunction():
-        return hasattr(tensor.untyped_storage(), "on_card")
+        return not tensor.is_mkldnn and hasattr(tensor.untyped_storage(), "on_card")  # oneDNN has no storage
 
 
 class PretendCard(TorchFunctionMode):
