@@ -6,8 +6,9 @@ from typing import NamedTuple
 import psutil
 
 from specplan.hardware.nvml import gpu_utilization
+from specplan.hardware.profile import Profile
 
-BUSY = "The machine was busy"
+_BUSY = "The machine was busy"
 """How each warning starts, also where a profile has stored it."""
 _SHORTEST_WATCH_S = 1.0
 """The kernel counts CPU time in ticks of 10 ms, so a shorter watch is mostly rounding."""
@@ -16,6 +17,10 @@ _BUSY_SHARE = 0.1
 _WORKING = ("user", "nice", "system", "irq", "softirq", "steal")
 _GPU_WINDOW_S, _GPU_POLL_S = 1.2, 0.1
 """NVML averages utilization over as much as the last second."""
+
+
+def was_busy(profile: Profile) -> bool:
+    return bool(profile.measurements and any(one.startswith(_BUSY) for one in profile.measurements.warnings))
 
 
 class BusyWatch:
@@ -34,7 +39,7 @@ class BusyWatch:
         """One warning for each of the CPU and the GPU that was busy. Empty on an idle machine."""
         found = (self._cpu_warning(), self._gpu_at_start or self._gpu_warning())
         return [
-            f"{BUSY}: {what}, so the timings may be wrong. Stop the other work and run again."
+            f"{_BUSY}: {what}, so the timings may be wrong. Stop the other work and run again."
             for what in found
             if what
         ]

@@ -6,6 +6,7 @@ from typing import Any
 from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import check_writable, data_folder
 from specplan.core.progress import listener
+from specplan.hardware.busy import was_busy
 from specplan.hardware.catalogue import save_profile
 from specplan.hardware.local import saved_path, saved_profile
 from specplan.hardware.nvml import first_visible_gpu
@@ -77,15 +78,27 @@ def measure_and_save(device: Any, *, replace: bool = True, must_save: bool = Fal
         with watching_device("while profiling"):
             profile = measure(device, sizes_for(device), listener().reached)
     except CutShortError as error:  # its few samples must not replace a whole profile
-        kept = data_folder() / "last-profile.json"
-        with suppress(SpecplanError):  # a read-only folder must not hide why it stopped
-            save_profile(error.profile, kept)
-            listener().note(f"What had been measured is kept. To plan with it: --gpu {kept}")
+        _keep_aside(error.profile, "What had been measured is kept.")
         raise
-    if saving:
+    if saving and was_busy(profile) and _has_sound_profile(identity.key):
+        _keep_aside(profile, "The machine was busy, so this does not replace the saved profile.")
+    elif saving:
         try:
             save_profile(profile, path)
             listener().note(f"The profile is kept in {path}")
         except SpecplanError as error:
             listener().note(f"Other commands will not find this profile by themselves. {error} {_ELSEWHERE}")
     return profile
+
+
+def _has_sound_profile(key: str) -> bool:
+    with suppress(SpecplanError):  # one that cannot be read is replaced
+        return bool((saved := saved_profile(key)) and not was_busy(saved))
+    return False
+
+
+def _keep_aside(profile: Profile, why: str) -> None:
+    path = data_folder() / "last-profile.json"
+    with suppress(SpecplanError):  # a read-only folder must not hide why the run stopped
+        save_profile(profile, path)
+        listener().note(f"{why} To plan with it: --gpu {path}")

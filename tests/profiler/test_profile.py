@@ -52,6 +52,21 @@ def test_profile_gpu_closes_the_loop_on_a_cpu(cli, monkeypatch, tmp_path, exampl
     assert plan.ridge.rows == pytest.approx(ridge_rows, abs=1)
 
 
+def test_a_busy_run_replaces_only_a_busy_profile(monkeypatch, specplan_home):
+    def profiled(*warnings):
+        profile = devices.profile(H100)
+        profile = profile.model_copy(
+            update={"measurements": profile.measurements.model_copy(update={"warnings": list(warnings)})}
+        )
+        monkeypatch.setattr(measure, "measure", lambda *_: profile)
+        specplan.profile_gpu("cpu")
+        return local.saved_profile("cpu").measurements.warnings
+
+    first, second = (f"The machine was busy: {what}" for what in ("a build", "a game"))
+    assert [profiled(first), profiled(second), profiled(), profiled(first)] == [[first], [second], [], []]
+    assert load_profile(specplan_home / "last-profile.json").measurements.warnings == [first]
+
+
 def test_a_bare_recommend_uses_the_local_gpus_measurements(monkeypatch, examples):
     monkeypatch.setattr(local, "first_visible_gpu", lambda: NvmlGpu(name=H100.name))
 

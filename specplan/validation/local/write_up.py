@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from specplan.core.notes import Notes
 from specplan.core.units import times
-from specplan.hardware.busy import BUSY
+from specplan.hardware.busy import was_busy
 from specplan.profiler.identity import identify
 from specplan.validation.acceptance_report import SURVEY_DEPTH
 from specplan.validation.local.confirm import BatchResult
@@ -132,8 +132,7 @@ def _other_work(evidence: Evidence) -> str | None:
     """The probe of bandwidth keeps its best read, so it can miss other work that spoiled a profile."""
     if evidence.busy_warnings:
         return "the machine was busy, so the timings prove nothing."
-    measured = evidence.forecasts[0].setup.profile.measurements
-    if measured and any(warning.startswith(BUSY) for warning in measured.warnings):
+    if was_busy(evidence.forecasts[0].setup.profile):
         return "the machine was busy when it was profiled. Run `specplan profile-gpu`, and validate again."
     return None
 
