@@ -38,6 +38,10 @@ def first_obstacle(spec: ServerSpec, placement: Placement, notes: Notes) -> str 
             "model fits, or how fast it runs."
         )
         notes.warn("uncounted-weights", obstacles[-1])
+    if spec.target.precision.is_unknown and not spec.scenario.weight_dtype:
+        obstacles.append(
+            f"The size of {spec.target.name}'s quantised weights is unknown: give --weight-dtype."
+        )
     mismatch = why_unusable(spec.drafter.method, spec.target, spec.draft) if spec.drafter else None
     return mismatch or next(iter(obstacles), None)
 

@@ -141,6 +141,8 @@ class Precision:
     """The formats were counted from a GGUF file's tensors."""
     scale_block: int | None = None
     """For block-quantised fp8, the rows of a matrix that share a scale."""
+    is_unknown: bool = False
+    """The config names a quantisation whose size specplan cannot tell."""
 
     def format_of(self, role: Role) -> WeightFormat:
         for quantized_role, weight in reversed(self.quantized):

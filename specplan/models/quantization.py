@@ -50,7 +50,7 @@ def read_precision(fields: Fields, layers: Sequence[Layer], tied: bool) -> Preci
     if experts and not any(form.bits < 8 and shares.get(Role.EXPERT) for form, shares in schemes):
         schemes.insert(0, (WEIGHT_FORMATS[experts], {Role.EXPERT: 1.0}))
     if not schemes:
-        return Precision(dtype, kv_dtype=kv_dtype)
+        return Precision(dtype, kv_dtype=kv_dtype, is_unknown=bool(settings) and not _cache_dtype(settings))
     formats = {role: _blend(role, schemes, dtype) for role in parts_of(layers)}
     if tied:
         formats[Role.EMBEDDING] = formats[Role.HEAD] = formats[Role.HEAD] or formats[Role.EMBEDDING]
@@ -173,7 +173,7 @@ def _whole_model_scheme(
         if not _cache_dtype(settings):
             fields.warn(
                 f"specplan does not know the quantisation {brief(method or settings.get('quant_algo'))}, "
-                "so it costs the weights at 16 bits. Pass --weight-dtype with the nearest format."
+                "so a plan needs --weight-dtype with the nearest format."
             )
         return []
     if method == "mxfp4" and Role.EXPERT in parts_of(layers):
@@ -267,7 +267,8 @@ def _single_format(fields: Fields, settings: _Section, method: str) -> WeightFor
     if method == "bitsandbytes" or "load_in_4bit" in settings:
         return _bitsandbytes(settings)
     settings = _nested(settings, "quant_config", "weight_quant_params") or settings  # HQQ
-    if _INTEGER_METHODS.search(method) or (not method and ("bits" in settings or "w_bit" in settings)):
+    states_bits = any(settings.get(key) for key in ("bits", "w_bit", "nbits"))
+    if _INTEGER_METHODS.search(method) or (states_bits and not _named_format(method)):
         bits = _stated_bits(
             fields,
             {"bits": 4} if method == "awq" and "bits" not in settings else settings,

@@ -66,10 +66,11 @@ def read_load(inputs: Inputs, notes: Notes) -> Load:
         preset, prompt, output, inputs.target.max_positions, notes
     )
     if prompt and prompt > context:
+        short, context = context, _default_context(None, prompt, output, None, Notes())
         notes.warn(
             "context",
-            f"The context of {context:,} tokens is shorter than the prompt of {prompt:,}, so this "
-            "understates the KV cache and the attention time. Leave out --context, or raise it.",
+            f"The context of {short:,} tokens is shorter than the prompt of {prompt:,}, so this plans for "
+            f"{context:,}. For less, lower --prompt-tokens.",
         )
     if preset:
         whole = preset.prompt_tokens == preset.context

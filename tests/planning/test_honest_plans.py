@@ -1,5 +1,6 @@
 """A plan's first lines must not promise what the server will not do."""
 
+import json
 import math
 import re
 
@@ -59,6 +60,23 @@ def test_the_context_follows_the_prompt(examples):
     ).memory.fits
     short = recommend(model=model, prompt_tokens="8k", output_tokens=64, context=2048)
     assert any("shorter than the prompt" in text for text in short.warnings)
+    assert short.end_to_end == recommend(model=model, prompt_tokens="8k", output_tokens=64).end_to_end
+
+
+def test_weights_of_an_unknown_size_get_no_speedup_until_their_type_is_given(examples):
+    config = json.loads((examples / "llama-3.1-8b.json").read_text())
+
+    def plan(quantization, **settings):
+        return recommend(model=config | {"quantization_config": quantization}, method="ngram", **settings)
+
+    unknown = plan({"quant_method": "aqlm"})
+    assert (unknown.speedup, "--weight-dtype" in unknown.obstacle) == (None, True)
+    given, stated = (
+        plan({"quant_method": "aqlm"}, weight_dtype="int4"),
+        plan({"quant_method": "x", "bits": 4}),
+    )
+    assert stated.memory.weight_bytes == pytest.approx(given.memory.weight_bytes, rel=0.03)
+    assert min(given.speedup, stated.speedup) > 1
 
 
 def test_a_length_that_slows_whole_requests_is_not_headlined_as_a_gain(cli, examples):

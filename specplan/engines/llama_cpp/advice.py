@@ -20,7 +20,8 @@ _MOST_TIMED_TOKENS = 64
 
 def remedies(spec: ServerSpec, layout: Layout) -> list[Remedy]:
     target, layers = spec.target, len(spec.target.layers)
-    contexts = range(spec.context // _CONTEXT_STEP * _CONTEXT_STEP, 0, -_CONTEXT_STEP)
+    longest = spec.context // _CONTEXT_STEP * _CONTEXT_STEP
+    contexts = range(longest, spec.scenario.prompt_tokens or 0, -_CONTEXT_STEP)
     as_file = target.precision.from_gguf_file
     found = [
         Remedy("context", contexts, "--context {}"),
