@@ -29,7 +29,8 @@ _ASSIGNED = (
     rf"""(?=(\[[^\]]*\]|{_QUOTED}|(?:(?i:bearer|basic) )?[^\s"',&#}}]+))"""
 )
 _URL_PASSWORD = r"://([^/:@\s]*):?([^/\s]*)@"
-_QUOTES_A_CONVERSATION = r"""(?s)(['"]input['"]: |input_value=|Failed to parse input at pos \d+: ).+"""
+QUOTES_A_REPLY = "Failed to parse input at pos "
+_QUOTES_A_CONVERSATION = rf"""(?s)(['"]input['"]: |input_value=|{QUOTES_A_REPLY}\d+: ).+"""
 """pydantic's errors quote the request that they refuse, and llama.cpp's the reply that it cannot parse."""
 _DISTINCTIVE = 8
 """A shorter value, such as EMPTY, may be a word or a figure, so our own text loses it only after a name."""

@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from specplan.core.secrets import without_echoes
+from specplan.core.secrets import QUOTES_A_REPLY, without_echoes
 from specplan.core.syntax import without_colour
 
 # vLLM's "(EngineCore pid=7) ERROR 12-25 10:00:00 [core.py:1] ", and llama.cpp's time stamp.
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^\]]*\] ?)?(\d+(\.\d+){3} )?")
 _ROUTINE = re.compile(r"(\(\w+ pid=\d+\) )?(DEBUG|INFO|WARNING)\b|\d+(\.\d+){3} [DIW] ")
+_STARTS_A_RECORD = re.compile(r"\d+(\.\d+){3} [DIWE] |(srv|slot|que|res) +\S+: ")
 _FAULT = re.compile(
     r"^[\w.]*(Error|Exception)\b|^E |^Value error|\berror( while [\w ]+)?( \"[^\"]*\")?:"
     r"|(?i:out of memory|failed to|GGML_ASSERT|segmentation fault|no module named)"
@@ -40,9 +41,13 @@ _REMEDIES = {
 def copy_output(output: IO[bytes], log: IO[bytes]) -> None:
     """Copy a server's output to its log, line by line and without secrets: servers print their arguments."""
     with io.TextIOWrapper(output, "utf-8", "replace", newline="") as lines, log:
+        is_quoting = False
         for line in lines:
+            if is_quoting and not _STARTS_A_RECORD.match(without_colour(line)):
+                continue  # a further line of a reply
+            is_quoting = QUOTES_A_REPLY in line
             with suppress(OSError):  # a full disk must not block the server
-                log.write(without_echoes(line).encode())
+                log.write((without_echoes(text := line.rstrip("\r\n")) + line[len(text) :]).encode())
 
 
 class ServerLog:
