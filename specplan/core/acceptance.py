@@ -78,6 +78,8 @@ class MeasuredAcceptance(Record):
     """All that the source showed, as an `Activity`."""
     drafter: str | None = None
     """The engine's name for the method, then the drafter's, where the source gives them."""
+    model: str | None = Field(default=None, exclude=True, repr=False)
+    """The target, where the source is one of specplan's reports."""
     others: list["MeasuredAcceptance"] = Field(default=[], exclude=True, repr=False)
     """The figures of the source's other drafters. The planner takes those of the method that it plans."""
     warnings: list[str] = []

@@ -101,6 +101,7 @@ def read_inputs(
         if scenario.gpu is None and profile.name != FALLBACK_GPU:
             host_memory_bytes = _own_memory_bytes(scenario)
     acceptance = acceptance or _read_acceptance(scenario)
+    _note_other_model(acceptance.model if acceptance else None, target, scenario, notes)
     # Engines also call MTP and EAGLE-3 by the name EAGLE.
     if acceptance and acceptance.method not in (None, Method.EAGLE) and not (scenario.method or draft):
         notes.assume("method", f"Method: {acceptance.method}, whose acceptance was given (--method).")
@@ -139,6 +140,18 @@ def _read_acceptance(scenario: Scenario) -> MeasuredAcceptance | None:
 
     length = scenario.accept_length_at or scenario.draft_length
     return getattr(location, "content", None) or read_acceptance(location, length)
+
+
+def _note_other_model(measured: str | None, target: Architecture, scenario: Scenario, notes: Notes) -> None:
+    if measured is None:
+        return
+    from specplan.models.catalogue.names import may_be_called
+
+    if not may_be_called(target, scenario.model, measured):
+        notes.warn(
+            "acceptance-model",
+            f"The acceptance was measured on {measured}. If {target.name} is another model, measure it too.",
+        )
 
 
 def _with_real_mtp(target: Architecture, scenario: Scenario, notes: Notes) -> Architecture:

@@ -142,4 +142,6 @@ class Documents:
         named = [report[key] for key in ("method", "draft") if isinstance(report.get(key), str)]
         drafter = " ".join(named) if report.get("method") else measured.drafter
         source = f"{OWN_REPORT} in {self._place}"
-        return measured.model_copy(update={"source": source, "drafter": drafter, "warnings": warnings})
+        settings = report["scenario"] if isinstance(report.get("scenario"), dict) else report
+        found = {"source": source, "drafter": drafter, "model": str(settings.get("model") or "") or None}
+        return measured.model_copy(update=found | {"warnings": warnings})

@@ -44,6 +44,13 @@ def _name_in(location: str) -> str:
     return ""
 
 
+def may_be_called(model: Architecture, location: str, other: str) -> bool:
+    """Whether `other` could name the model at `location`, or a copy of it in another format."""
+    theirs = _name_in(other)
+    ours = filter(None, map(_name_in, (str(location), model.name, model.made_from or "")))
+    return any(name in theirs or theirs in name for name in ours)
+
+
 @lru_cache(maxsize=1)
 def _targets_by_name() -> dict[str, ListedTarget]:
     """Some who publish copies put the organisation before the name."""
