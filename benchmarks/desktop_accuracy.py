@@ -5,7 +5,7 @@ python -m benchmarks.desktop_accuracy
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from benchmarks.fit_llama_cpp import BACKENDS, Runs, fit, gate_ratios
 from benchmarks.public_data import data_folder, equal_weights, quantile
 from specplan.engines.llama_cpp.costs import Costs
 from specplan.setup.gates import WORTH_A_CHANGE
+from specplan.validation.deployment_fit import MeasuredStep, fit_deployment, with_engine_costs
 
 _BEFORE = """\
 **What to expect on a new rig.** The last blind test was of the fit before this one, on 93 runs from new rigs.
@@ -56,20 +57,48 @@ def inside(found: list[Outcome]) -> str:
     return f"{held @ equal_weights([one.case.sweep for one in found]):.0%} ({held.mean():.0%} of the rows)"
 
 
+def _sweeps(cases: list[Case]) -> dict[tuple[str, ...], list[Case]]:
+    """The runs that differ only in their length and gate."""
+    groups = defaultdict(list)
+    for one in cases:
+        keys = (one.row[key] for key in ("context", "batch", "draft", "quant"))
+        groups[one.sweep.removesuffix("-pmin"), *keys].append(one)
+    return {
+        key: group for key, group in groups.items() if len({(one.length, one.p_min) for one in group}) > 1
+    }
+
+
+def _first_run(group: list[Case]) -> Case:
+    return min(group, key=lambda one: (one.p_min, abs(one.length - 3)))
+
+
+def after_one_run(cases: list[Case], by_rig: dict[str, Costs]) -> list[tuple[Outcome, Outcome]]:
+    """A sweep's other runs, before and after `validate --launch`'s fit to the first and a plain step."""
+    found = []
+    for group in _sweeps(cases).values():
+        first, costs = _first_run(group), by_rig[group[0].rig]
+        if not first.row["baseline_step_ms"]:
+            continue
+        setup, step_s = first.costed(costs), float(first.row["baseline_step_ms"]) / 1e3
+        round_s = step_s * setup.predict([first.length]).accept_length[1] / first.speedup
+        timed = [MeasuredStep(setup, 0, step_s), MeasuredStep(setup, first.length, round_s)]
+        fitted = fit_deployment(timed, setup.drafter.method).costs
+        for one in group:
+            if one is not first:
+                before = outcome(one, costs)
+                speedup = with_engine_costs(one.costed(costs), fitted).predict([one.length]).speedup[1]
+                found.append((before, replace(before, predicted=float(speedup))))
+    return found
+
+
 def regrets(cases: list[Case], by_rig: dict[str, Costs]) -> list[tuple[float, str]]:
     """For each sweep, the speedup lost by taking the run whose length and gate we would choose, or no draft.
 
     The planner is given the acceptance of one run only: the ungated one nearest to the default length of 3.
     """
-    groups = defaultdict(list)
-    for one in cases:
-        keys = (one.row[key] for key in ("context", "batch", "draft", "quant"))
-        groups[one.sweep.removesuffix("-pmin"), *keys].append(one)
     found = []
-    for (name, *_), group in groups.items():
-        if len({(one.length, one.p_min) for one in group}) < 2:
-            continue
-        known = min(group, key=lambda one: (one.p_min, abs(one.length - 3)))
+    for (name, *_), group in _sweeps(cases).items():
+        known = _first_run(group)
         setup, choices = known.costed(by_rig[known.rig]), [(1.0, 1.0)]
         for one in group:
             merit = float(setup.with_gate(one.p_min).predict([one.length]).merit[1])
@@ -134,6 +163,8 @@ def section(data: Path) -> str:
     unknown = (case(data, one.case.row, accept_length=None, accepted_share=None) for one in gated)
     typical = [outcome(one, by_rig[one.rig]) for one in unknown]
     lost, (share, tokens) = regrets(runs.cases, by_rig), _gate_spreads(runs.cases, by_rig)
+    pairs = after_one_run([one.case for one in found], by_rig)
+    before, after = (speedup_spread(list(side)) for side in zip(*pairs, strict=True))
     backends, rigs = [], []
     for backend in BACKENDS:
         own = [one for one in found if one.case.backend is backend]
@@ -170,6 +201,9 @@ The table includes three runs that their sources do not explain, and that no fit
 
 Given one ungated run's acceptance, our choice among a sweep's lengths and gates loses {mean_lost:.1%} of the
 speedup on average, over {len(lost)} sweeps. The worst are {worst}.
+The fit of `validate --launch` to that run and to plain decoding cuts the error on the sweep's other runs
+({len(pairs)} in all) from {before} to {after}, given their true accept lengths. One of that fit's
+values, the factor on the kernels' arithmetic, was added with these runs in view: without it, 4.6% / 21.5%.
 From a sweep's ungated runs, a gated run's accepted share is off by {share}, and its accept length by
 {tokens}. No run checks a stacked lookup, or a gate above batch 1.
 

@@ -1,6 +1,7 @@
 """Correct a server's placements by timed passes, by a fit to a whole server, and by its time per token."""
 
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 from specplan.core import units
 from specplan.core.dtypes import bytes_per_value, parse_dtype
@@ -8,6 +9,7 @@ from specplan.core.names import Origin
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.cost.correction import UNCORRECTED
+from specplan.cost.device import Device
 from specplan.cost.layout import Layout
 from specplan.cost.memory import layer_bytes, vocabulary_bytes
 from specplan.cost.pass_curve import fit_correction
@@ -27,6 +29,11 @@ _IN_A_PASS = ("layer_s", "state_token_s")
 _OF_DRAFTING = ("round_s", "sync_s", "draft_pass_s", "token_s", "tree_pass_s")
 _COST_ERROR = 0.15
 """Assumed: what is left of the error in a round's extra cost, most of it in drafting and on the host."""
+
+
+@runtime_checkable
+class _Rescalable(Protocol):
+    def with_arithmetic(self, factor: float) -> Device: ...
 
 
 def corrected(
@@ -68,9 +75,11 @@ def with_costs(placement: Placement, costs: EngineCosts) -> Placement:
     # These two are inside a pass, all of which the correction scales.
     inside = {"layer_s": costs.layer_s / factor, "state_token_s": usual.state_token_s / factor}
     # The fitted round holds any wait for the accepted tokens.
-    overheads = usual.model_copy(update=costs.model_dump(exclude={"kernel_factor"}) | inside | {"sync_s": 0})
+    times_s = costs.model_dump(exclude={"kernel_factor", "arithmetic_factor"})
+    overheads, device = usual.model_copy(update=times_s | inside | {"sync_s": 0}), placement.device
     return replace(
         placement,
+        device=device.with_arithmetic(costs.arithmetic_factor) if isinstance(device, _Rescalable) else device,
         serving=replace(placement.serving, overheads=overheads, origin=Origin.MEASURED),
         correction=(placement.correction or UNCORRECTED).times(factor),
     )
@@ -78,7 +87,7 @@ def with_costs(placement: Placement, costs: EngineCosts) -> Placement:
 
 def _fitted_costs(spec: ServerSpec, notes: Notes) -> EngineCosts | None:
     fits, name = spec.profile.engine_fits or [], spec.target.name
-    fit = next((fit for fit in fits if fit.engine is spec.engine), None)
+    fit = next((fit for fit in fits if fit.engine is inner_engine(spec.engine)), None)
     if fit is None:
         if fits:
             remedy = f"add --engine {fits[0].engine}" if fits[0].engine else "leave out --engine"

@@ -20,6 +20,8 @@ class EngineCosts(Record):
 
     kernel_factor: Annotated[_Factor, Spread(0.25)] = 1
     """The engine's kernels take this many times what the profile says."""
+    arithmetic_factor: Annotated[_Factor, Spread(0.4)] = 1
+    """A further factor on the arithmetic of llama.cpp's kernels, which sets the cost of a verified token."""
     step_s: _Overhead
     sequence_s: _Overhead
     round_s: _Overhead

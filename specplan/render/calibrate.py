@@ -106,9 +106,10 @@ def print_deployment_calibration(result: DeploymentCalibration, saved: Path | No
     page.heading("Costs")
     both = (result.start, fit.costs)
     costs = [(label, *(seconds(getattr(one, name)) for one in both)) for name, label in _OVERHEADS.items()]
-    page.table(
-        ("", "Start", "Fitted"), [("Kernel times", *(times(one.kernel_factor) for one in both)), *costs]
-    )
+    factors = [("Kernel times", *(times(one.kernel_factor) for one in both))]
+    if fit.own_kernels:
+        factors.append(("Their arithmetic", *(times(one.arithmetic_factor) for one in both)))
+    page.table(("", "Start", "Fitted"), [*factors, *costs])
     page.notes(result.warnings)
     _show_saving(page, saved, f" --engine {fit.engine}" if fit.engine else "")
 

@@ -16,6 +16,7 @@ from specplan.render.terminal import Page, printable
 
 ADD_ENGINE = "For a command to paste, add --engine, such as --engine vllm."
 _PLACEHOLDER = re.compile(rf"(?:{TARGET_PLACEHOLDER}|{DRAFTER_PLACEHOLDER})[\w-]*|{GGUF_PLACEHOLDER}\S*\w")
+_MODEL_FILE = re.compile(rf"{TARGET_PLACEHOLDER}(_IN_[\w-]+|\b)|(?<= )TARGET(?=\.gguf)")
 
 
 def show_engine_settings(
@@ -48,19 +49,20 @@ def show_engine_settings(
     page.verbatim(settings.command)
 
 
-def show_launch_step(page: Page, scenario: Scenario, method: Method | None, command: str = "") -> None:
+def show_launch_step(page: Page, scenario: Scenario, method: Method | None, commands: str) -> None:
     """The command that starts this engine and times the plan, if specplan can start it.
 
-    What the engine's `command` leaves to be filled in is left here too.
+    What the plan's other `commands` leave to be filled in is left here too.
     """
-    if get_engine(scenario.engine).launch_module is None:
+    engine = get_engine(scenario.engine)
+    if engine.launch_module is None:
         return
     page.verbatim()
-    page.text("Next, confirm and tune this on your own machine:")
+    page.text(f"Next, confirm and tune this {'with llama-server' if engine.app else 'on your own machine'}:")
     changes: dict[str, object] = {"method": method}
-    if file := re.search(rf"{TARGET_PLACEHOLDER}(_IN_[\w-]+)?\.gguf", command):
-        changes |= {"model": file[0], "weight_dtype": None}
-    for blank in _PLACEHOLDER.findall(command):
+    if engine.reads_gguf and (file := _MODEL_FILE.search(commands)):
+        changes |= {"model": f"{file[0]}.gguf", "weight_dtype": None}
+    for blank in _PLACEHOLDER.findall(commands):
         if not blank.startswith(TARGET_PLACEHOLDER):
             changes |= {"draft": blank, "draft_dtype": None}
     page.verbatim(specplan_command(["validate", "--launch"], scenario.model_copy(update=changes)))

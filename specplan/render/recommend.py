@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from specplan.core import units
 from specplan.core.names import Workload
-from specplan.engines.table import get_engine
 from specplan.planning.ceiling import limit_arithmetic
 from specplan.planning.explain import SEARCHED_BATCHES
 from specplan.planning.recommendation import Candidate, EndToEnd, MethodGain, Recommendation, Tile
@@ -198,8 +197,7 @@ def guess_sentences(result: Recommendation) -> str:
 
 def _times_next(result: Recommendation) -> bool:
     """On a desktop one timed run is cheap, and settles both the acceptance and the rig's own costs."""
-    launches = get_engine(result.scenario.engine).launch_module
-    return bool(result.bench_command and launches and not result.measured)
+    return bool(result.bench_command and not result.measured)
 
 
 def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -> None:
@@ -212,7 +210,8 @@ def show_what_to_do(page: Page, result: Recommendation, detail: Detail = FULL) -
     elif result.engine_settings and not result.failure:
         show_engine_settings(page, result.engine_settings, detail)
         if detail.full or (detail.next_step and _times_next(result) and not bench_first):
-            show_launch_step(page, result.at_fixed_batch, result.method, result.engine_settings.command)
+            commands = f"{result.engine_settings.command} {result.engine_settings.text} {bench or ''}"
+            show_launch_step(page, result.at_fixed_batch, result.method, commands)
     elif result.acceptance and result.draft_length and not (result.failure or result.scenario.engine):
         page.heading(ADD_ENGINE)
     if bench and detail.full and not bench_first:

@@ -10,7 +10,7 @@ from specplan.core.methods import Method
 from specplan.cost.device import Array
 from specplan.cost.solver import fit_parameters
 from specplan.engines.corrections import with_costs
-from specplan.engines.table import get_engine
+from specplan.engines.table import get_engine, inner_engine
 from specplan.hardware.engine_fit import LEAST_OVERHEAD_S, CpuEngineCosts, EngineCosts, EngineFit
 from specplan.hardware.profile import Profile
 from specplan.setup.setup import Setup
@@ -37,6 +37,12 @@ def timed_round_s(prediction: Prediction) -> Array:
     return served.request_s / served.requests.output_tokens * prediction.accept_length
 
 
+def with_engine_costs(setup: Setup, costs: EngineCosts) -> Setup:
+    server = setup.server
+    target, drafter = (with_costs(one, costs) for one in (server.placement, server.draft_placement))
+    return replace(setup, server=replace(server, placement=target, draft_placement=drafter))
+
+
 @dataclass(frozen=True, slots=True)
 class MeasuredStep:
     """A plain step (length 0) or a round, with the setup that predicts it."""
@@ -46,13 +52,7 @@ class MeasuredStep:
     measured_s: float
 
     def predicted_s(self, costs: EngineCosts | None = None) -> float:
-        setup = self.setup
-        if costs:
-            placement, draft_placement = (
-                with_costs(one, costs) for one in (setup.server.placement, setup.server.draft_placement)
-            )
-            server = replace(setup.server, placement=placement, draft_placement=draft_placement)
-            setup = replace(setup, server=server)
+        setup = with_engine_costs(self.setup, costs) if costs else self.setup
         return float(timed_round_s(setup.predict([self.draft_length]))[-1])
 
 
@@ -81,11 +81,13 @@ def fit_deployment(timings: Sequence[MeasuredStep], method: Method | None) -> En
     measured_s = np.repeat([timing.measured_s for timing in timings], _WEIGHT)
     start, gap = starting_costs(timings), timings[0].measured_s / timings[0].predicted_s()
     if not 1 / _OTHER_HARDWARE < gap < _OTHER_HARDWARE:
-        start = start.model_copy(update={name: gap * value for name, value in start})
+        start = start.model_copy(
+            update={name: gap * value for name, value in start} | {"arithmetic_factor": 1}
+        )
     costs = fit_parameters(start, predict, measured_s)
     setup = timings[-1].setup
     return EngineFit(
-        engine=setup.engine,
+        engine=inner_engine(setup.engine),
         model=setup.target.name,
         method=method,
         draft_lengths=sorted({timing.draft_length for timing in timings} - {0}),

@@ -254,6 +254,23 @@ def test_a_file_that_dropped_its_mtp_layer_is_said_to_have(pull, home):
     assert "made without the MTP layer of XiaomiMiMo/MiMo-7B-RL" in " ".join(warnings)
 
 
+@pytest.mark.parametrize(("own_layout", "model"), [(False, "tuned:8b"), (True, "TARGET.gguf")])
+def test_an_apps_next_step_times_llama_server_on_its_file(pull, home, cli, own_layout, model):
+    extra = {"mtp.fc": (4096, 8192)} if own_layout else None
+    blob = pull(
+        "tuned:8b", model=write_gguf(home / "m.gguf", extra=extra, nextn_predict_layers=not own_layout)
+    )
+    page = cli("recommend", "--model", "tuned:8b", "--gpu", "4090", "--method", "mtp").out
+    step = shlex.split(page.replace("\\\n", "").partition("with llama-server:\nspecplan ")[2].split("\n")[0])
+    assert step[:4] == ["validate", "--launch", "--model", model]
+    if own_layout:
+        with pytest.raises(SpecplanError, match="Give --model as a GGUF file"):
+            specplan.validate(launch=True, model="tuned:8b", gpu="4090", method="mtp")
+    else:
+        launches = cli(*step, "--dry-run", "--format", "json").json["launches"]
+        assert [one["command"].split()[:3] for one in launches] == 2 * [["llama-server", "-m", blob]]
+
+
 def test_an_app_is_told_how_short_its_context_is_and_which_files_to_time(home):
     folder = home / ".lmstudio/models/some"
     big = write_gguf(folder / "Big-GGUF/Big-Q4_K_M.gguf", nextn_predict_layers=1)

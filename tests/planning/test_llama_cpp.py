@@ -12,12 +12,15 @@ import specplan
 from benchmarks.fit_llama_cpp import Runs
 from specplan import SpecplanError
 from specplan.core.dtypes import Dtype, WeightFormat
+from specplan.core.settings import Scenario
 from specplan.engines.llama_cpp.costs import KernelCosts
 from specplan.engines.llama_cpp.device import LlamaCppDevice
 from specplan.engines.llama_cpp.fitted import COSTS
 from specplan.engines.llama_cpp.kernels import Build, Dispatch, build_of
 from specplan.hardware.catalogue import load_profile, shipped_names
 from specplan.hardware.engine_fit import EngineFit
+from specplan.setup.resolve import resolve
+from specplan.validation.deployment_fit import MeasuredStep, fit_deployment
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 HYBRID = {
@@ -219,6 +222,22 @@ def test_a_fit_to_other_kernels_opens_and_is_not_used():
     assert verify_s(planned(True))[8] == pytest.approx(2 * usual[8], rel=0.01)
     assert verify_s(planned(False)) == usual
     assert "Fit it again" in " ".join(planned(False).warnings)
+
+
+def test_one_timed_run_finds_a_rig_whose_arithmetic_is_faster(examples):
+    """The rig is our own model with cores of twice the clock, which the fit is not told."""
+    scenario = Scenario(
+        model=examples / "llama-3.1-8b.json", method="eagle3", engine_version="b10964", weight_dtype="Q4_K_M"
+    )
+    usual = load_profile("m3-pro")
+    faster = usual.model_copy(
+        update={"clock_hz": usual.clock_hz.model_copy(update={"value": 2 * usual.clock_hz.value})}
+    )
+    ours, rig = (resolve(scenario.model_copy(update={"p_min": 0}), profile=one) for one in (usual, faster))
+    true_s = rig.predict([3, 6]).round_s
+    costs = fit_deployment([MeasuredStep(ours, 0, true_s[0]), MeasuredStep(ours, 3, true_s[1])], None).costs
+    assert ours.predict([6]).round_s[1] > 1.6 * true_s[2]
+    assert MeasuredStep(ours, 6, 0).predicted_s(costs) == pytest.approx(true_s[2], rel=0.08)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

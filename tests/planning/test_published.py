@@ -311,8 +311,8 @@ def test_a_schedule_and_a_fleet_say_when_they_may_lose(cli, command):
 def test_an_engine_that_reads_gguf_is_not_given_the_id_of_safetensors(cli, engine):
     flags = ["--model", EXAMPLES / "qwen3-32b.json", "--gpu", "rtx-5090", "--method", "draft-model"]
     page = " ".join(cli("recommend", *flags, "--engine", engine).out.split())
-    # What to fill in, the command, and for llama.cpp the one that times it.
-    assert page.count("YOUR_GGUF_OF_Qwen/Qwen3-0.6B") == 2 + (engine == "llama.cpp")
+    # What to fill in, the command, and the one that times it.
+    assert page.count("YOUR_GGUF_OF_Qwen/Qwen3-0.6B") == 3
 
 
 def test_a_report_is_planned_with_the_method_and_the_drafter_that_it_measured(tmp_path):
@@ -326,6 +326,17 @@ def test_a_report_is_planned_with_the_method_and_the_drafter_that_it_measured(tm
         assert planned(*measured) == measured
     assert planned("draft-model", "me/tiny") == ("draft-model", None)
     assert "that of me/tiny" in " ".join(plan(acceptance_from=tmp_path / "mine.json").warnings)
+
+
+@pytest.mark.parametrize(
+    ("measured", "is_said"),
+    [("Qwen/Qwen3-32B-AWQ", False), ("/m/qwen3-32b/", False), ("Qwen/Qwen3-8B", True)],
+)
+def test_a_report_of_another_model_is_noticed(tmp_path, measured, is_said):
+    report = {"schema_version": 1, "model": measured, "acceptance": {"source": "x", "per_position": [0.6]}}
+    (tmp_path / "mine.json").write_text(json.dumps(report))
+    warnings = plan(QWEN_32B, "Qwen3-32B", acceptance_from=tmp_path / "mine.json").warnings
+    assert (f"measured on {measured}" in " ".join(warnings)) is is_said
 
 
 def test_compare_gives_a_report_only_to_the_drafter_that_it_measured(tmp_path):

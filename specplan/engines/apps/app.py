@@ -23,7 +23,7 @@ def app_engine(
     *,
     gates: bool = True,
 ) -> Engine:
-    """llama.cpp's record, less its flags, logs and server. `as_run` gives what the app sets in llama.cpp."""
+    """llama.cpp's record, less its flags and logs. `as_run` gives what the app sets in llama.cpp."""
 
     def app_costing(spec: ServerSpec, layout: Layout, notes: Notes) -> Costing:
         scenario = spec.scenario
@@ -42,7 +42,6 @@ def app_engine(
         write=write,
         flags=None,
         readers_module=None,
-        launch_module=None,
         api=ServerApi(),
     )
 

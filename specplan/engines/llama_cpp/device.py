@@ -4,6 +4,8 @@ The mat-vec kernel reads each weight once, but has no tensor cores, so its arith
 Past a limit a matrix kernel takes over, whose cost is flat inside a tile. The cost may fall or jump there.
 """
 
+from copy import copy
+
 import numpy as np
 
 from specplan.core.dtypes import Dtype, WeightFormat
@@ -50,7 +52,12 @@ class LlamaCppDevice:
         self._tile_macs_per_s = self._matrix_macs_per_s
         if dispatch.int8_macs_per_cycle:
             self._tile_macs_per_s = costs.tile_share * dispatch.int8_macs_per_cycle * self._cycles_per_s
-        self._tiles = np.array(dispatch.tiles, dtype=float)
+        self._tiles, self._arithmetic_factor = np.array(dispatch.tiles, dtype=float), 1.0
+
+    def with_arithmetic(self, factor: float) -> "LlamaCppDevice":
+        device = copy(self)
+        device._arithmetic_factor = factor
+        return device
 
     def linear(self, rows: Numbers, inputs: float, outputs: float, weight: WeightFormat) -> OpTime:
         costs, kind = self._costs, tensor_type(weight)
@@ -175,6 +182,6 @@ class LlamaCppDevice:
         return seconds
 
     def _op(self, launches: Numbers, memory_s: Numbers, compute_s: Numbers) -> OpTime:
-        power = self._costs.overlap
+        power, compute_s = self._costs.overlap, self._arithmetic_factor * compute_s
         busy_s = (memory_s**power + compute_s**power) ** (1 / power)
         return OpTime(launches * self._launch_s + busy_s, memory_s, compute_s)

@@ -11,14 +11,14 @@ from specplan.core.files import at_home
 from specplan.core.names import EngineName
 from specplan.core.secrets import shell_text
 from specplan.engines.deployments.arguments import given_flags
-from specplan.engines.export import export, write_settings
+from specplan.engines.export import app_refusal, export, write_settings
 from specplan.engines.flags import Command
 from specplan.engines.launcher import Launcher
 from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile, Written
 from specplan.engines.table import get_engine
 from specplan.planning.engine_settings import engine_plan
 from specplan.setup.setup import DraftingSetup
-from specplan.speculation.lengths import drafts
+from specplan.speculation.lengths import drafts, verified_tokens
 from specplan.validation.settings import ValidationSettings
 
 LOOPBACK = "127.0.0.1"
@@ -42,6 +42,7 @@ class ServerCommand:
 @dataclass(frozen=True, slots=True)
 class Commands:
     engine: EngineName
+    """The one that is started. For a desktop app, that is the engine inside it."""
     launcher: Launcher
     settings: ValidationSettings
     setup: DraftingSetup
@@ -52,7 +53,8 @@ class Commands:
     """Folders to load in place of the plan's `target` and `drafter`, for a model that is only a config."""
 
     def fits(self, length: int) -> bool:
-        return self._plan_at(length) is not None
+        room = longest_held(self.setup, self.launcher, length)
+        return self._plan_at(length) is not None and self.longest_tokens <= room
 
     def to_launch(self, length: int) -> ServerCommand:
         """The exported command for `length`, with metrics on, and on a free loopback port."""
@@ -82,6 +84,8 @@ class Commands:
         plan = self._plan(ranges)
         if plan is None:
             return None
+        if (app := self.setup.engine) and app is not self.engine and not app_refusal(app, plan):
+            return export(app, plan)
         command = self._without_repeats(write_settings(self.engine, plan))
         text = str(replace(command, program=self._program(command)))
         if self.settings.server_args:
@@ -133,6 +137,14 @@ class Commands:
         if given[-1:] == rest[-1:] or (needs_python and not Path(given[-1]).name.startswith("python")):
             return program
         return [*program, *rest]
+
+
+def longest_held(setup: DraftingSetup, launcher: Launcher, length: int) -> int:
+    """The longest request that a server has room for. Where a flag sizes the cache, each has a slot."""
+    drafted = verified_tokens(setup.server, length, setup.expectation) - 1
+    sequences = float(setup.server.memory.sequences(setup.context, drafted, setup.batch))
+    slots = setup.batch if launcher.cache_size and not setup.inputs.traffic else setup.layout.attention_dp
+    return int(setup.context * sequences / slots)
 
 
 def free_port() -> int:

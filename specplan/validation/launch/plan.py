@@ -1,5 +1,6 @@
 """Everything that is settled before the first launch: the prediction, the requests and the commands."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ from specplan.core.files import at_home, data_folder
 from specplan.core.own_files import OwnFiles
 from specplan.engines.deployments.arguments import given_flags
 from specplan.engines.launcher import get_launcher
-from specplan.engines.plan import TARGET_PLACEHOLDER
+from specplan.engines.plan import PLACEHOLDERS, TARGET_PLACEHOLDER
+from specplan.engines.table import get_engine, inner_engine
 from specplan.hardware.detect import local_gpu
 from specplan.hardware.nvml import first_visible_gpu
 from specplan.setup.resolve import resolve
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import require_length, taken_lengths
 from specplan.validation.launch.checkpoints import configs_to_stage
-from specplan.validation.launch.commands import Commands
+from specplan.validation.launch.commands import Commands, longest_held
 from specplan.validation.launch.journal import run_key
 from specplan.validation.launch.server_args import uncosted_flags, with_server_args
 from specplan.validation.report import Speedup
@@ -80,7 +82,7 @@ class LaunchPlan(Experiment):
 
 
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
-    engine = settings.engine or _setup(settings).engine
+    engine = inner_engine(settings.engine or _setup(settings).engine)
     launcher = get_launcher(engine)
     assert engine is not None
     settings = with_server_args(settings, engine)
@@ -89,14 +91,21 @@ def plan_launches(settings: ValidationSettings) -> LaunchPlan:
     setup = _setup(settings)
     if uncosted := uncosted_flags(settings, engine):
         setup.notes.warn("unlike-the-plan", f"specplan cannot predict the cost of {' or '.join(uncosted)}.")
+    if setup.engine is not engine:
+        app = get_engine(setup.engine).title
+        setup.notes.assume("app-launch", f"Your llama-server is timed in place of the build inside {app}.")
     _require_startable(setup)
     configs = configs_to_stage(settings, setup, launcher)
-    requests = _requests(settings, setup)
+    planned = max(
+        settings.lengths or [setup.choose()[0] if setup.expectation else _UNKNOWN_ACCEPTANCE_LENGTH]
+    )
+    held = max(longest_held(setup, launcher, planned), setup.context)
+    requests = _requests(settings, setup, min(held, setup.target.max_positions or held))
     key = run_key(settings, repr((requests, setup.spec.limits) if settings.deployed else requests))
     folder = (
         at_home(settings.launch_dir) if settings.launch_dir else data_folder() / "launches" / key
     ).absolute()
-    longest = round(requests.longest_tokens * _LENGTH_MARGIN)
+    longest = min(round(requests.longest_tokens * _LENGTH_MARGIN), held)
     checkpoints = {role: str(folder / role) for role in configs}
     commands = Commands(engine, launcher, settings, setup, longest, folder, checkpoints)
     if isinstance(requests, Waves):
@@ -147,8 +156,15 @@ def _require_startable(setup: DraftingSetup) -> None:
 
 def _require_checkpoint(plan: LaunchPlan) -> None:
     """A command to paste may leave the model for the user to fill in. One to start may not."""
-    if not any(word.startswith(TARGET_PLACEHOLDER) for word in plan.commands.to_launch(0).arguments):
+    commands = (plan.commands.to_launch(length) for length in (0, *plan.first_lengths))
+    texts = (text for one in commands for text in (*one.arguments, one.file.content if one.file else ""))
+    blank = re.search(rf"(?:{'|'.join(PLACEHOLDERS)})[\w./-]*", " ".join(texts))
+    if blank is None:
         return
+    if not blank[0].startswith(TARGET_PLACEHOLDER):
+        raise SpecplanError(f"The engine has no drafter to load. Give --draft in place of {blank[0]}.")
+    if plan.setup.target.installed or blank[0].endswith(".gguf"):
+        raise SpecplanError(f"The engine has no file to load for {blank[0]}. Give --model as a GGUF file.")
     if dtype := plan.settings.weight_dtype:
         raise SpecplanError(
             f"{plan.settings.model} does not have {dtype} weights, and the engine cannot convert them. Give "
@@ -159,11 +175,14 @@ def _require_checkpoint(plan: LaunchPlan) -> None:
     )
 
 
-def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Load:
+def _requests(settings: ValidationSettings, setup: DraftingSetup, most_tokens: int) -> Waves | Load:
+    """A request is shortened where the server would refuse it, or run out of memory."""
+    most = round(most_tokens / _LENGTH_MARGIN)
     prompts = replace(RequestSet.of(settings), most_waves=_MOST_WAVES)
     shape = setup.predict([0]).served.requests
     if shape is None:
-        return Waves(prompts, settings.max_new_tokens, settings.context)
+        context = settings.context and min(settings.context, max(most - settings.max_new_tokens, 1))
+        return Waves(prompts, settings.max_new_tokens, context)
     lengths = [(round(float(np.mean(shape.prompt_tokens))), round(shape.output_tokens))]
     traffic = setup.inputs.traffic
     if traffic and traffic.sample:  # a length that the user gives still wins
@@ -173,9 +192,9 @@ def _requests(settings: ValidationSettings, setup: DraftingSetup) -> Waves | Loa
             for p, o in traffic.sample
         ]
     prefix = round(float(np.mean(shape.prefix_tokens)))
-    if limit := setup.target.max_positions:  # shrink a request that the server would refuse
-        room = max(round(limit / _LENGTH_MARGIN) - prefix, 2)
-        lengths = [(max(p * room // max(p + o, room), 1), o * room // max(p + o, room)) for p, o in lengths]
+    prefix = min(prefix, max(most - min(map(sum, lengths)), 0))
+    room = max(most - prefix, 2)
+    lengths = [(max(p * room // max(p + o, room), 1), o * room // max(p + o, room)) for p, o in lengths]
     return Load(prompts, [(prompt, max(output, 2)) for prompt, output in lengths], prefix)
 
 

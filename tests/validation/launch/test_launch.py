@@ -12,7 +12,9 @@ import pytest
 
 import specplan
 from specplan import SpecplanError
+from specplan.validation.launch.plan import plan_launches
 from specplan.validation.server.timing import Waves
+from specplan.validation.settings import ValidationSettings
 
 
 def lengths(report):
@@ -339,6 +341,24 @@ def test_a_context_pads_the_prompts_and_tools_are_sent(stand_in, tmp_path):
     last = stand_in.requests(1)[-1]
     assert last["tools"] == tools
     assert last["messages"][0]["content"].endswith("Rain?")
+
+
+@pytest.mark.parametrize("load", [{"context": 48_000}, {"prompt_tokens": 47_000, "output_tokens": 2000}])
+def test_a_launch_on_a_full_card_asks_for_no_more_cache_than_fits(examples, load):
+    given = {"model": examples / "llama-3.1-8b.json", "gpu": "3060", "method": "ngram", "draft_length": 3}
+    room = specplan.recommend(**given, **load).memory.kv_tokens
+    assert 48_000 < room < 1.1 * 48_000
+    plan = plan_launches(ValidationSettings.parse(given | load | {"launch": True, "dry_run": True}))
+    cache = int(value({"arguments": plan.commands.to_launch(3).arguments}, "-c"))
+    assert 1.1 * plan.requests.longest_tokens < cache <= room + 256  # llama.cpp pads it to that
+
+
+def test_a_drafter_that_is_not_here_is_asked_for_before_any_launch(stand_in):
+    flags = json.dumps({"method": "eagle3", "model": "/x/head", "num_speculative_tokens": 2})
+    deployment = f"vllm serve {stand_in.settings['model']} -sc '{flags}'"
+    with pytest.raises(SpecplanError, match="--draft"):
+        specplan.validate(**stand_in.settings | {"draft": None, "deployment": deployment})
+    assert not stand_in.starts
 
 
 def test_batch_sizes_that_want_other_lengths_get_a_schedule(stand_in, monkeypatch):

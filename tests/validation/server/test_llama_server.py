@@ -148,6 +148,17 @@ exec {llama.find_server()} -m "$MODEL" -md "$MODEL" --spec-type draft-simple \\
     assert (before, after) == pytest.approx((5, 2), rel=0.2)  # the end of a reply cuts a draft short
 
 
+def test_an_app_is_timed_on_llama_server_and_gets_its_own_settings(launch, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "1")  # LM Studio has no setting for the flag
+    app = {"engine": "lmstudio", "draft": launch["model"], "draft_lengths": [2], "max_new_tokens": 12}
+    report = specplan.validate(**launch | app | {"server_args": []}, max_launches=2)
+    assert report.engine_settings.command.startswith("lms load ")
+    fitted = {"gpu": report.fitted_profile, "acceptance_from": report.saved_acceptance, "draft_length": 2}
+    plan = specplan.recommend(**report.scenario.model_dump(exclude_none=True) | fitted | {"alpha": None})
+    assert plan.scenario.engine == "lmstudio"
+    assert plan.baseline_step_s == pytest.approx(report.baselines[0].step_s, rel=0.3)
+
+
 def test_a_launch_runs_the_gate_and_counts_its_steps(launch):
     itself = {"draft": launch["model"]}  # so only the gate ends a draft
     report = specplan.validate(
