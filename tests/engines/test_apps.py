@@ -267,7 +267,9 @@ def test_an_apps_next_step_times_llama_server_on_its_file(pull, home, cli, own_l
         with pytest.raises(SpecplanError, match="Give --model as a GGUF file"):
             specplan.validate(launch=True, model="tuned:8b", gpu="4090", method="mtp")
     else:
-        launches = cli(*step, "--dry-run", "--format", "json").json["launches"]
+        report = cli(*step, "--dry-run", "--format", "json").json
+        assert report["scenario"]["engine"] == "ollama"
+        launches = report["launches"]
         assert [one["command"].split()[:3] for one in launches] == 2 * [["llama-server", "-m", blob]]
 
 

@@ -82,10 +82,11 @@ class LaunchPlan(Experiment):
 
 
 def plan_launches(settings: ValidationSettings) -> LaunchPlan:
-    engine = inner_engine(settings.engine or _setup(settings).engine)
+    named = settings.engine or _setup(settings).engine
+    engine = inner_engine(named)
     launcher = get_launcher(engine)
     assert engine is not None
-    settings = with_server_args(settings, engine)
+    settings = with_server_args(settings, engine).model_copy(update={"engine": named})
     if any(one.key == "spreads_experts" for one in given_flags(engine, settings.server_args)):
         settings = settings.model_copy(update={"ep": _setup(settings).layout.tp})
     setup = _setup(settings)
