@@ -4,7 +4,7 @@ from pathlib import Path
 
 from specplan.checks.schema import Checks
 from specplan.cli.options import flag_help
-from specplan.core.settings import Scenario, Settings
+from specplan.core.settings import ARRIVAL_KEYS, Scenario, Settings
 from specplan.designs.settings import DesignSettings
 from specplan.planning.capacity import SEARCHED, CapacitySettings
 from specplan.planning.chunk import ChunkSettings
@@ -46,7 +46,8 @@ def page() -> str:
         rows = [(name, flag_help(field)) for name, field in model.model_fields.items()]
         parts.append(f"## {title}\n")
         if model is not Scenario and issubclass(model, Scenario):
-            left_out = f" (less {_names(SEARCHED)})" if model is CapacitySettings else ""
+            lacking = SEARCHED if model is CapacitySettings else () if model.takes_arrivals else ARRIVAL_KEYS
+            left_out = f" (less {_names(lacking)})" if lacking else ""
             parts.append(f"Those of `recommend`{left_out}, and:\n")
         elif shared := [name for name, text in rows if (name, text) in described]:
             parts.append(f"{_names(shared)} as above, and:\n")

@@ -319,11 +319,12 @@ def check(
     *,
     baseline: str | PathLike[str] | None = ...,
     save_baseline: str | PathLike[str] | None = ...,
+    deployment: str | PathLike[str] | list[str | PathLike[str]] | None = ...,
 ) -> CheckReport:
     """Judge each rule of a design file in each of its scenarios.
 
     `baseline` is a saved result to compare with, in place of the one that the file names. `save_baseline`
-    saves this result as the new baseline, and skips the comparison.
+    saves this result as the new baseline, and skips the comparison. `deployment` replaces the file's.
 
     Example:
         report = specplan.check("examples/check/passing.yaml")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from specplan.core.files import as_path, at_home, keep_inputs, write_text
 from specplan.core.names import Workload
 from specplan.core.notes import Note, Notes
 from specplan.core.progress import listener
+from specplan.core.settings import as_list
 from specplan.setup.input_files import input_files
 
 _REGRESSION = "max_regression_percent"
@@ -32,26 +33,29 @@ def check(
     *,
     baseline: _PathLike | None = None,
     save_baseline: _PathLike | None = None,
+    deployment: _PathLike | list[_PathLike] | None = None,
 ) -> CheckReport:
     """Judge each rule of a design file in each of its scenarios.
 
     `baseline` is a saved result to compare with, in place of the one that the file names. `save_baseline`
-    saves this result as the new baseline, and skips the comparison.
+    saves this result as the new baseline, and skips the comparison. `deployment` replaces the file's.
 
     Example:
         report = specplan.check("examples/check/passing.yaml")
         print(report.passed)
     """
-    report = judge(path, baseline, save_baseline)
+    report = judge(path, baseline, save_baseline, [str(one) for one in as_list(deployment)])
     if save_baseline:
         write_text(Path(save_baseline), report.model_dump_json(indent=2) + "\n")
     return report
 
 
-def judge(path: _PathLike, baseline: _PathLike | None, save_baseline: _PathLike | None) -> CheckReport:
+def judge(
+    path: _PathLike, baseline: _PathLike | None, save_baseline: _PathLike | None, deployment: Sequence[str]
+) -> CheckReport:
     """The report, not yet saved. A `save_baseline` that is one of the inputs is refused first."""
     file, notes = _design_path(path), Notes()
-    scenarios, stored = read_design(file)
+    scenarios, stored = read_design(file, deployment)
     for declared in scenarios:
         if not declared.checks:
             with naming(file, declared.name):

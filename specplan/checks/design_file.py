@@ -5,7 +5,7 @@ Paths are resolved from the design file alone, never from this machine or the wo
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -102,8 +102,8 @@ def naming(file: Path, scenario: str) -> Iterator[None]:
         raise SpecplanError(f"{where}: {error}") from None
 
 
-def read_design(file: Path) -> tuple[list[DeclaredScenario], Path | None]:
-    """The scenarios, and the baseline that the file names."""
+def read_design(file: Path, deployment: Sequence[str] = ()) -> tuple[list[DeclaredScenario], Path | None]:
+    """The scenarios, and the baseline that the file names. A `deployment` replaces the file's own."""
     text = read_text(file)
     data = parse_mapping(text, str(file))
     _refuse_misplaced(data, file)
@@ -114,6 +114,11 @@ def read_design(file: Path) -> tuple[list[DeclaredScenario], Path | None]:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SpecplanError(f"{file} has two scenarios named {repeated[0]}. Rename one.")
     scenarios: list[dict[str, Any]] = data.get("scenarios") or [{}]
+    if deployment:
+        sources = [
+            one if _is_inline(one) or "://" in one else str(at_home(one).absolute()) for one in deployment
+        ]
+        scenarios = [one | {"deployment": sources} for one in scenarios]
     for index, (name, own) in enumerate(zip(names or [UNNAMED], scenarios, strict=True)):
         with naming(file, name):
             checks = Checks.parse((data.get("checks") or {}) | (own.get("checks") or {}))
@@ -177,15 +182,17 @@ def with_saved_deployment(settings: dict[str, Any], file: Path) -> dict[str, Any
         return settings
     from specplan.setup.deployment import read_deployment
 
-    paths = [
-        one if re.match(r"\w+=|(?!https?:).*\s-", one) else _saved(file, "deployment", one)
-        for one in map(str.strip, sources)
-    ]
+    paths = [one if _is_inline(one) else _saved(file, "deployment", one) for one in map(str.strip, sources)]
     own = {key: str(settings[key]) for key in ("model", "draft") if settings.get(key)}
     located = {key: model_location(file, key, name).removeprefix("hf://") for key, name in own.items()}
     read = read_deployment(settings | located | {"deployment": paths}, stored=True, guards=True)
     found = {key: read[key] for key in ("model", "draft") if read.get(key) and os.path.lexists(read[key])}
     return read | {key: os.path.relpath(path, file.parent) for key, path in found.items()} | own
+
+
+def _is_inline(source: str) -> bool:
+    """A variable or a command, and not the name of a file."""
+    return bool(re.match(r"\w+=|(?!https?:).*\s-", source))
 
 
 def beside(file: Path, location: str) -> str:

@@ -49,6 +49,10 @@ def command(
     save_baseline: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Store this result as the baseline.")
     ] = None,
+    deployment: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="What starts the server to judge, in place of the design file's."),
+    ] = None,
     output_format: Annotated[CheckFormat, FORMAT] = CheckFormat.TERMINAL,
 ) -> None:
     """Fail when a design misses its targets: a guard for CI.
@@ -65,7 +69,7 @@ def command(
     """
     try:
         with showing_progress():
-            report = judge(file, baseline, save_baseline)
+            report = judge(file, baseline, save_baseline, deployment or [])
     except SpecplanError as error:
         if output_format is CheckFormat.GITHUB:
             check_ci.print_error_annotation(str(file), str(error))

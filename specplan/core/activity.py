@@ -18,6 +18,8 @@ class Timing(NamedTuple):
     kind: TimeKind = "token"
     running: float | None = None
     """The requests that each worker ran meanwhile."""
+    is_instant: bool = False
+    """They were counted at one moment, and the time is a mean since the server started."""
 
 
 class Running(NamedTuple):

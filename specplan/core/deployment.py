@@ -34,6 +34,8 @@ class ServerLimits(NamedTuple):
     """The largest step that has a CUDA graph, in one measure or the other."""
     shared_context: bool | None = None
     """The running requests share `max_context` between them."""
+    deepep: bool | None = None
+    """Its tokens reach their experts by DeepEP. None leaves that to our command."""
 
 
 class Speculation(NamedTuple):

@@ -82,6 +82,8 @@ class Limits:
     methods: Collection[Method]
     schedule_methods: Collection[Method] = ()
     """The methods whose draft length can change with the batch size."""
+    first_schedule: tuple[int, int] = (0, 0)
+    """The first release in which it can."""
     tree_methods: Collection[Method] = ()
     """The methods whose drafts can be verified as a tree."""
     kv_dtypes: Collection[Dtype] = ()

@@ -17,7 +17,7 @@ from specplan.engines.plan import (
     Written,
 )
 from specplan.engines.table import get_engine
-from specplan.engines.versions import is_current
+from specplan.engines.versions import is_current, since
 
 _CONFIG_NAMES = ("config.json", "params.json")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
@@ -105,6 +105,8 @@ def without_schedule(plan: EnginePlan, engine: Engine, notes: list[str]) -> Engi
         obstacle = "a tree of drafts"
     elif plan.method not in engine.limits.schedule_methods:
         obstacle = plan.method
+    elif not since(plan.release, engine.limits.first_schedule):
+        obstacle = f"release {plan.engine_version}"
     else:
         return plan
     held = [item for item in plan.ranges if item.min_batch <= plan.running_batch]

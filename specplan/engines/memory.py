@@ -71,7 +71,8 @@ def budget_for(spec: ServerSpec, layout: Layout, notes: Notes) -> Budget:
         vision_size=spec.target.vision_size,
         attention_dp=layout.attention_dp,
         decode_only=layout.disaggregated,
-        uses_deepep=has_deepep(layout.tp, layout.ep, layout.attention_dp, profile.compute_capability),
+        uses_deepep=limits.deepep is not False
+        and has_deepep(layout.tp, layout.ep, layout.attention_dp, profile.compute_capability),
         given_fraction=scenario.memory_fraction,
         given_step_tokens=limits.step_tokens,
         given_requests=limits.max_requests and -(-limits.max_requests // layout.attention_dp),

@@ -179,7 +179,8 @@ class EnginePlan:
 
     @property
     def uses_deepep(self) -> bool:
-        return has_deepep(self.tp, self.ep, self.attention_dp, self.compute_capability)
+        able = has_deepep(self.tp, self.ep, self.attention_dp, self.compute_capability)
+        return able and self.limits.deepep is not False
 
     @property
     def tree_branches(self) -> int:

@@ -3,9 +3,12 @@
 import re
 
 from specplan.hardware.catalogue import match_nvml_name, shipped_name
-from specplan.hardware.instances import find_instance
+from specplan.hardware.instances import find_instance, instance_types
 
-_KEYS = r"gpu[./-](product|class|name|type|model)(-name)?$|(^|[/.-])accelerator$|instance-type$|machine-type$"
+_KEYS = (
+    r"gpu[./-](nvidia\.com/)?(product|class|name|type|model)(-name)?$|(^|[/.-])accelerator$"
+    r"|instance-(type|family)$|machine-type$"
+)
 # Google's names, where the same words elsewhere mean another card.
 _GKE = {
     "nvidia-tesla-a100": "a100-sxm-40gb",
@@ -20,7 +23,8 @@ def is_gpu_label(key: str) -> bool:
 
 def gpu_of_label(value: str) -> str | None:
     """A shipped GPU's name. A slice of a GPU has none."""
-    if instance := find_instance(value):
+    of_family = (one for name, one in instance_types().items() if name.startswith(f"{value.lower()}."))
+    if instance := find_instance(value) or next(of_family, None):
         return instance.gpu
     if re.search(r"(?i)mig|shared", value):
         return None

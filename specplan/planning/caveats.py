@@ -47,11 +47,25 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
 
 
 def note_unknown_load(setup: Setup, notes: Notes) -> None:
-    """A file says how many requests a server lets in, and not how many it gets."""
-    deployed, inputs = setup.scenario.deployed, setup.inputs
+    """A file says how many requests a server lets in, and a request log not how many servers shared them."""
+    deployed, inputs, traffic = setup.scenario.deployed, setup.inputs, setup.inputs.traffic
+    is_given = "batch" in setup.scenario.model_fields_set or setup.scenario.requests_per_s
+    if is_given and deployed and (replicas := deployed.settings.get("replicas")) and replicas.value > 1:
+        notes.warn(
+            "replicas",
+            f"The load is taken as that of one of the {replicas.value} replicas that {replicas.where} "
+            f"starts. If it is that of all, divide it by {replicas.value}.",
+        )
+    seen = (inputs.activity and inputs.activity.running) or (traffic and traffic.concurrency)
+    if traffic and traffic.requests_per_s and not (is_given or seen or setup.spec.timed):
+        notes.warn(
+            "unknown-load",
+            f"The traffic's {traffic.requests_per_s:.3g} requests/s may be a whole fleet's, so the plan is "
+            "for one request at a time. Give one server's share as --requests-per-s, or use `capacity`.",
+        )
+        return
     if not (deployed and deployed.start) or deployed.given & {"batch", "requests_per_s"} or setup.spec.timed:
         return
-    seen = (inputs.activity and inputs.activity.running) or (inputs.traffic and inputs.traffic.concurrency)
     most = deployed.limits.max_requests
     if not seen and (most > 1 if most else not get_engine(setup.engine).reads_gguf):
         notes.warn(

@@ -1,6 +1,8 @@
 """Rank drafters and GPUs for one target."""
 
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -146,6 +148,8 @@ def compare(**settings: Any) -> Comparison:
     is_open = not any(as_list(settings.get(key)) for key in ("draft", "method", "acceptance_from"))
     settings = with_deployment(settings)
     drafts, methods, gpus = (as_list(settings.pop(key, None)) for key in LISTED)
+    if max(len(drafts), len(methods)) != 1 and (own := _guess_running(settings, gpus)) and is_open:
+        drafts, methods = as_list(own.scenario.draft), [own.drafter.method]
     shared = CompareSettings.parse(settings)
     if shared.draft_length == 0:
         raise SpecplanError(
@@ -167,7 +171,7 @@ def compare(**settings: Any) -> Comparison:
             rivals = [rival for one in inputs for rival in _beside_running(one)]
             resolved += _worth_listing(rivals, shared.draft_length)
     else:
-        resolved = [setup for one in inputs for setup in each_drafter(one)]
+        resolved = _each_that_runs(inputs) or each_drafter(inputs[0])  # which says why none does
     if not resolved:
         raise SpecplanError(
             f"No published drafter for {target.name} runs with these settings. Give --method."
@@ -236,6 +240,24 @@ def compare(**settings: Any) -> Comparison:
     )
 
 
+def _guess_running(settings: dict[str, Any], gpus: list[Any]) -> DraftingSetup | None:
+    """Metrics show drafts but not their method. It is settled as `recommend` does, and written in `settings`.
+
+    Otherwise every entry would be taken for the running drafter, and get its acceptance and its times.
+    """
+    scenario = CompareSettings.parse(settings | {"gpu": next(iter(gpus), None)})
+    deployed = scenario.deployed
+    if not (deployed and (now := deployed.speculation) and now.drafts and now.method is None):
+        return None
+    own = deploy(read_inputs(scenario, published=True), needs_method=True)
+    guess = [note for note in own.notes if note.key == "method"]
+    settings["deployment"] = sources = ReadSources(scenario.deployment)
+    sources.deployment = replace(
+        deployed, speculation=now._replace(method=own.drafter.method), notes=[*deployed.notes, *guess]
+    )
+    return own
+
+
 def _beside_running(own: Inputs) -> list[DraftingSetup]:
     """The other methods, on a server whose deployment names a drafter."""
     deployed = own.scenario.deployed
@@ -249,7 +271,16 @@ def _beside_running(own: Inputs) -> list[DraftingSetup]:
         for method in _possible_methods(shared, own.target)
         if method is not own.scenario.method
     )
-    return [setup for one in others for setup in each_drafter(one)]
+    return _each_that_runs(others)
+
+
+def _each_that_runs(methods: Iterable[Inputs]) -> list[DraftingSetup]:
+    """Nobody named these methods, so one that the engine refuses with the other settings is left out."""
+    setups = []
+    for inputs in methods:
+        with suppress(SpecplanError):
+            setups += each_drafter(inputs)
+    return setups
 
 
 def _worth_listing(setups: list[DraftingSetup], length: int | None) -> list[DraftingSetup]:

@@ -17,7 +17,7 @@ from specplan.planning import caveats, explain
 from specplan.planning.recommendation import Current, Finding, Measured
 from specplan.setup.measured import running_length, with_running_drafter
 from specplan.setup.observed import runs_now
-from specplan.setup.resolve import deploy, guess_at, listed_id
+from specplan.setup.resolve import WORTH_A_CHAIN, deploy, guess_at, listed_id
 from specplan.setup.setup import Setup
 from specplan.setup.typical import reach_of
 from specplan.speculation.prediction import Prediction, predict
@@ -58,7 +58,9 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     if not (now and now.drafts):
         return None, [], notes
     setup: Setup | None = planned
-    if not (runs_now(planned.inputs, now) and planned.drafter):
+    if not (runs_now(planned.inputs, now) and planned.drafter) or (
+        now.tree_tokens and not planned.scenario.tree_tokens
+    ):
         setup = _with_own_drafter(planned)
     setup = setup and setup.with_gate(now.p_min or (setup.expectation and setup.expectation.p_min) or 0)
     length = running_length(setup, now) if setup else now.draft_length
@@ -115,8 +117,8 @@ class _Server:
         fault = list(self._setup_fault())
         yield from (*self._context(), *fault, *self._memory(), *self._hits())
         yield from (*self._fallbacks(), *self._graph_size())
-        if not fault:
-            yield from (*self._load(), *self._length(), *self._tree(), *self._acceptance())
+        if not fault:  # a chain mends what the tree's load and depth would be blamed for
+            yield from (*(list(self._tree()) or (*self._load(), *self._length())), *self._acceptance())
 
     def _load(self) -> Iterator[Found]:
         edge, batch = self.current.break_even_batch, self.setup.batch
@@ -166,19 +168,17 @@ class _Server:
         )
 
     def _tree(self) -> Iterator[Found]:
-        """A plan keeps the server's tree, and searches only its depth."""
         setup, tokens = self.setup, self.setup.server.tree_tokens
         if not tokens:
             return
         chain = replace(setup, server=replace(setup.server, tree_tokens=None)).search()
         speedup = float(chain.speedup[chain.best()])
-        if speedup >= _WORTH_SAYING * self.prediction.speedup[self.prediction.best()]:
+        if speedup >= WORTH_A_CHAIN * self.prediction.speedup[self.prediction.best()]:
             yield (
                 log(speedup / self.speedup),
                 "tree-too-wide",
                 f"The tree is too wide: verifying its {tokens} tokens costs more than they give here. "
-                f"A chain of {chain.best_length} would give {units.times(speedup)}. Set the top-k to 1, and "
-                "plan again.",
+                f"A chain of {chain.best_length} would give {units.times(speedup)}. Set the top-k to 1.",
             )
 
     def _setup_fault(self) -> Iterator[Found]:

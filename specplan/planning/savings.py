@@ -64,7 +64,8 @@ def _changes(inputs: Inputs, setup: DraftingSetup) -> Iterator[tuple[tuple[str, 
     if small is Dtype.FP8 and not setup.target.precision.quantized:
         yield ("--weight-dtype fp8",), inputs.changed(weight_dtype=Dtype.FP8)
     typical = replace(inputs, draft=None, acceptance=None).changed(**dict.fromkeys(_OF_THE_DRAFTER))
-    given = [f"--{key.replace('_', '-')}" for key in _OF_THE_DRAFTER if getattr(scenario, key) is not None]
+    keys = [key for key in _OF_THE_DRAFTER if not scenario.deployed or key in scenario.deployed.given]
+    given = [f"--{key.replace('_', '-')}" for key in keys if getattr(scenario, key) is not None]
     dropped = f" in place of {' and '.join(given)}" if given else ""
     for method in available_methods(typical, setup.engine):
         if method is not setup.drafter.method:

@@ -206,9 +206,11 @@ def schedule(**settings: Any) -> Schedule:
     ):
         given = given.model_copy(update={"max_batch": min(most, _LARGEST_BATCH)})
     usual_workload = Workload.CHAT if given.max_time_per_token_ms else None
-    setup = deploy(
-        replace(read_inputs(given, published=True), usual_workload=usual_workload), needs_method=True
-    )
+    inputs = replace(read_inputs(given, published=True), usual_workload=usual_workload)
+    if inputs.may_drop_tree:
+        inputs = inputs.changed(tree_tokens=None)
+        inputs.notes.assume("tree", "A chain replaces the server's tree, which cannot follow a schedule.")
+    setup = deploy(inputs, needs_method=True)
     expectation = setup.require_expectation()
     doublings = sorted({*(2**power for power in range(given.max_batch.bit_length())), given.max_batch})
     sweep = _Sweep(setup, given.max_batch, setup.context)

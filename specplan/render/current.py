@@ -26,8 +26,9 @@ def lead(result: Recommendation) -> str | None:
         return f"{text} Its setup looks broken: mend that first."
     if result.scenario.draft_length is not None:
         return text
-    if any(one.key == "tree-too-wide" for one in result.findings):
-        return f"{text} A chain would be faster than any depth of your tree."
+    if result.method is now.method and any(one.key == "tree-too-wide" for one in result.findings):
+        chain = f"Draft a chain of {result.draft_length}" if not result.scenario.tree_tokens else ""
+        return f"{text} {chain or 'A chain would be faster'} in place of your tree."
     if result.method is now.method and result.draft_length and result.p_min != now.p_min:
         return f"{text} Draft {result.draft_length}, with p-min {result.p_min:g} in place of {now.p_min:g}."
     if now.method not in (None, result.method) or result.draft_length != now.best_draft_length:

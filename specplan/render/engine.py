@@ -49,7 +49,7 @@ def show_engine_settings(
     page.verbatim(settings.command)
 
 
-def show_launch_step(page: Page, scenario: Scenario, method: Method | None, commands: str) -> None:
+def show_launch_step(page: Page, scenario: Scenario, method: Method | None, commands: str = "") -> None:
     """The command that starts this engine and times the plan, if specplan can start it.
 
     What the plan's other `commands` leave to be filled in is left here too.

@@ -257,14 +257,9 @@ def _measured_curve(
         curve = through_points(measured.by_draft_length, fade)
     else:
         depth, accept_length = _depth_and_length(scenario, measured)
-        tree = measured.tree_tokens if scenario.accept_length is None else scenario.tree_tokens
-        if tree and not scenario.tree_tokens:
-            notes.warn(
-                "tree-acceptance",
-                f"{measured.source} is of a tree of {tree} tokens, which accepts more than a chain of "
-                f"{depth:g} would. To plan for a tree, give --tree-tokens.",
-            )
-        if tree and scenario.tree_tokens:
+        now = scenario.deployed.speculation if scenario.deployed and scenario.deployed.keeps_drafter else None
+        tree = scenario.tree_tokens or (now and now.tree_tokens)
+        if tree := measured.tree_tokens if scenario.accept_length is None else tree:
             curve = _through_tree(accept_length, tree, round(depth), fade, notes)
         else:
             curve = through_accept_length(accept_length, depth, fade)

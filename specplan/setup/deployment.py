@@ -85,12 +85,15 @@ def read_deployment(
             found[key] = given["tp"]
     notes.assume("deployment", *_what_was_read(stated, given, speculation))
     keeps_drafter = _keeps_drafter(speculation, drafter | given, start)
+    drafter["tree_tokens"] = speculation.tree_tokens if speculation and keeps_drafter else None
+    limits = _limits(stated, {} if guards else given)
+    has_groups = (start or (activity and activity.all_options)) and _parsed("attention_dp", found | given) > 1
     sources.deployment = Deployment(
         start=start,
         settings=stated,
         given=frozenset(given),
         changed=frozenset(changed),
-        limits=_limits(stated, {} if guards else given),
+        limits=limits._replace(deepep=bool(limits.deepep)) if has_groups else limits,  # no patch adds it
         speculation=speculation,
         keeps_drafter=keeps_drafter,
         notes=list(notes),
@@ -198,11 +201,12 @@ def _named_type(
 def _as_replicas(stated: dict[str, Stated], model: Any, notes: Notes) -> None:
     """Without experts, data-parallel ranks are servers of their own."""
     groups = stated.get("attention_dp")
-    if not groups or groups.value == 1 or read_target(_parsed("model", {"model": model})).main_experts:
-        return
-    notes.assume("deployment", f"{groups.where} starts {groups.value} replicas. The plan is for one.")
-    for key in stated.keys() & {"tp", "ep", "attention_dp", "max_requests"}:
-        stated[key] = stated[key]._replace(value=max(stated[key].value // groups.value, 1))
+    if groups and groups.value > 1 and not read_target(_parsed("model", {"model": model})).main_experts:
+        stated["replicas"] = groups
+        for key in stated.keys() & {"tp", "ep", "attention_dp", "max_requests"}:
+            stated[key] = stated[key]._replace(value=max(stated[key].value // groups.value, 1))
+    if (replicas := stated.get("replicas")) and replicas.value > 1:
+        notes.assume("replicas", f"{replicas.where} starts {replicas.value} replicas. The plan is for one.")
 
 
 def _limits(stated: Mapping[str, Stated], given: Mapping[str, Any]) -> ServerLimits:
@@ -231,7 +235,7 @@ def _drafter(
         if method.traits.weights == "model" and start:
             raise SpecplanError(f"{fault}. Give its hub id or its config as --draft.")
         notes.assume("drafter-shape", f"{fault}, so it is costed as a usual {method} drafter (--draft).")
-    yield from (("method", method), ("draft", draft), ("tree_tokens", now.tree_tokens))
+    yield from (("method", method), ("draft", draft))
 
 
 def _keeps_drafter(own: Speculation | None, planned: Mapping[str, Any], start: Start | None) -> bool:
@@ -255,7 +259,8 @@ def _what_was_read(
     parts = {
         key: one
         for key, one in stated.items()
-        if key not in (*given, "shared_context") and not (one.value == 1 and key in ("ep", "attention_dp"))
+        if key not in (*given, "shared_context", "replicas")
+        and not (one.value == 1 and key in ("ep", "attention_dp"))
     }
     if now and now.method:
         parts["method"] = Stated(f"{now.method}, {now.draft_length or 'its usual'} tokens", now.where)

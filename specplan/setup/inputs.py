@@ -9,6 +9,7 @@ from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario, as_list
 from specplan.core.traffic import Traffic
+from specplan.engines.table import get_engine
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.local import FALLBACK_GPU, find_gpu
 from specplan.hardware.profile import Profile
@@ -43,10 +44,22 @@ class Inputs:
     """What the user's server was seen to do."""
     running_draft: Architecture | None = None
     """The server's own drafter, where the plan is for another."""
+    as_it_runs: bool = False
+    """The user's server is costed as it is, so its tree of drafts stays."""
 
     @property
     def is_measured(self) -> bool:
         return bool(self.activity or self.scenario.kv_tokens or self.scenario.measured_time_per_token_ms)
+
+    @property
+    def may_drop_tree(self) -> bool:
+        """The tree is the deployment's and not the user's choice, so a chain competes with it."""
+        scenario, deployed = self.scenario, self.scenario.deployed
+        if not (deployed and deployed.speculation and scenario.tree_tokens) or self.as_it_runs:
+            return False
+        return (
+            "tree_tokens" not in deployed.given and scenario.draft_length != deployed.speculation.draft_length
+        )
 
     def changed(self, **settings: Any) -> "Inputs":
         """The same files as if the user had given other settings, none of which may name a file."""
@@ -97,7 +110,7 @@ def read_inputs(
     host_memory_bytes = None
     if profile is None:
         profile, chosen = find_gpu(scenario.gpu)
-        notes.assume("gpu", *chosen)
+        _note_gpu(chosen, scenario, profile, notes)
         if scenario.gpu is None and profile.name != FALLBACK_GPU:
             host_memory_bytes = _own_memory_bytes(scenario)
     acceptance = acceptance or _read_acceptance(scenario)
@@ -140,6 +153,18 @@ def _read_acceptance(scenario: Scenario) -> MeasuredAcceptance | None:
 
     length = scenario.accept_length_at or scenario.draft_length
     return getattr(location, "content", None) or read_acceptance(location, length)
+
+
+def _note_gpu(chosen: list[str], scenario: Scenario, profile: Profile, notes: Notes) -> None:
+    """A server that exists has a GPU. Only a desktop's is likely to be this machine's."""
+    deployed = scenario.deployed
+    is_local = profile.name != FALLBACK_GPU and get_engine(scenario.engine).reads_gguf
+    if scenario.gpu is None and deployed and deployed.start and not is_local:
+        notes.warn(
+            "gpu", f"{deployed.start.name} names no GPU, so this plans for {profile.name}: give --gpu."
+        )
+    else:
+        notes.assume("gpu", *chosen)
 
 
 def _note_other_model(measured: str | None, target: Architecture, scenario: Scenario, notes: Notes) -> None:

@@ -41,6 +41,8 @@ _PLAUSIBLE_CORRECTION = 0.15
 """As a share of the memory. Our estimate is seldom off by more than a third of this."""
 _USUAL_GAP = 0.2
 """Assumed: the log ratio by which one server in ten misses its predicted time, speculation aside."""
+_FEW_REQUESTS, _QUIET_MOMENT = 4, 2
+"""If so few ran as the metrics were read, a mean time this many times ours is that of a busier time."""
 _MOST_DOUBT = 0.5
 _TP_SIZES = (1, 2, 4, 8)
 _NEAR_CAPACITY = log(1.4)
@@ -122,13 +124,24 @@ def _corrected(
         spec = replace(spec, cache_correction_bytes=now.spec.cache_correction_bytes)
     if not timing or now.obstacle or (now.drafter and not now.expectation):
         return spec, load
+    return _with_time(inputs, spec, now, load, timing, notes)
+
+
+def _with_time(
+    inputs: Inputs, spec: ServerSpec, now: Setup, load: Load, timing: Timing, notes: Notes
+) -> tuple[ServerSpec, Load]:
+    """`now` is the server as it runs. The time is fitted at the load under which it was measured."""
+    scenario, seen = inputs.scenario, inputs.activity and inputs.activity.running
     drafting, gave_load = speculation_now(inputs), False
     if timing.running:
         batch = min(max(round(timing.running * now.layout.attention_dp), 1), MAX_BATCH)
-        now = now.with_load(batch=batch, requests_per_s=None)
-    elif not (
-        "batch" in scenario.model_fields_set or scenario.requests_per_s or activity.running or now.batch > 1
-    ):
+        now, length = now.with_load(batch=batch, requests_per_s=None), running_length(now, drafting)
+        is_quiet = timing.is_instant and timing.running <= _FEW_REQUESTS
+        if is_quiet and timing.time_s > _QUIET_MOMENT * _predicted_s(now.predict([length]), timing):
+            gave_load = load.batch == batch and "batch" not in scenario.model_fields_set
+            now = now.with_load(batch=_batch_from_time(now, length, timing, notes if gave_load else Notes()))
+            load = replace(load, batch=now.batch) if gave_load else load
+    elif not ("batch" in scenario.model_fields_set or scenario.requests_per_s or seen or now.batch > 1):
         now = now.with_load(batch=_batch_from_time(now, running_length(now, drafting), timing, notes))
         load, gave_load = replace(load, batch=now.batch), True
     elif not scenario.measured_time_per_token_ms:
@@ -159,9 +172,10 @@ def running_length(setup: Setup, now: Speculation | None) -> int:
 def with_running_drafter(inputs: Inputs) -> Inputs:
     """The scenario with the drafter that the server has now, or with none."""
     now = speculation_now(inputs)
-    inputs = inputs.changed(p_min=(now and now.p_min) or 0)
+    inputs = replace(inputs.changed(p_min=(now and now.p_min) or 0), as_it_runs=True)
     if runs_now(inputs, now):
-        return inputs.changed(draft_length=None)
+        tree_tokens = now.tree_tokens if now and now.method else inputs.scenario.tree_tokens
+        return inputs.changed(draft_length=None, tree_tokens=tree_tokens)
     drafts = bool(now and now.drafts)
     other = inputs.changed(
         **dict.fromkeys((*ACCEPTANCE_KEYS, "accept_length_at", "draft", "draft_dtype", "draft_length")),

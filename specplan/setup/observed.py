@@ -121,6 +121,8 @@ def with_observed(inputs: Inputs) -> Inputs:
     traffic = inputs.traffic
     if traffic.activity and not traffic.activity.shape if traffic else not scenario.workload:
         traffic = _traffic(scenario, activity, inputs.target, notes) or traffic
+    elif traffic and traffic.cached_share is None and activity.hits:
+        traffic = traffic.model_copy(update={"cached_share": activity.hits.share})
     acceptance = inputs.acceptance or _acceptance(inputs, activity, notes)
     return replace(inputs, activity=activity, acceptance=acceptance, traffic=traffic)
 

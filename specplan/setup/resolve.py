@@ -1,6 +1,7 @@
 """From a scenario's settings to a server, a load and an acceptance, with each default noted."""
 
 from dataclasses import replace
+from math import inf
 from typing import Literal, overload
 
 from specplan.core.acceptance import MeasuredAcceptance
@@ -27,6 +28,9 @@ from specplan.setup.workloads import read_load
 from specplan.speculation.acceptance import Expectation
 from specplan.speculation.load import Load
 from specplan.speculation.matching import note_mismatches
+
+WORTH_A_CHAIN = 1.03
+"""What a chain must gain over a server's tree to replace it."""
 
 
 @overload
@@ -113,6 +117,20 @@ def _lacks_drafter(inputs: Inputs) -> bool:
 
 
 def _deploy(inputs: Inputs, needs_method: bool) -> Setup:
+    setup = _on_fewest_gpus(inputs, needs_method)
+    if not (inputs.may_drop_tree and setup.expectation):
+        return setup
+    chain = _on_fewest_gpus(inputs.changed(tree_tokens=None), needs_method)
+    return chain if _request_s(setup) > WORTH_A_CHAIN * _request_s(chain) else setup
+
+
+def _request_s(setup: Setup) -> float:
+    length, prediction = setup.choose()
+    index = prediction.lengths.index(length)
+    return float(prediction.served.request_s[index]) if prediction.runs[index] else inf
+
+
+def _on_fewest_gpus(inputs: Inputs, needs_method: bool) -> Setup:
     notes = inputs.notes.copy()
     spec, load = specify(inputs, notes, needs_method=needs_method)
     if inputs.is_measured:
@@ -155,6 +173,8 @@ def each_layout(inputs: Inputs, *, with_plain: bool = True) -> tuple[list[Drafti
         return setups
 
     drafting = [setup for setup in started(spec) if isinstance(setup, DraftingSetup)]
+    if inputs.may_drop_tree:
+        drafting += each_layout(inputs.changed(tree_tokens=None), with_plain=False)[0]
     return drafting, started(replace(spec, draft=None, drafter=None)) if with_plain else []
 
 
@@ -281,7 +301,7 @@ def _note_limits(setup: Setup, notes: Notes) -> None:
     if draft and (limit := draft.max_positions) and spec.context > limit:
         notes.warn(
             "drafter-position-limit",
-            f"A context of {spec.context:,} passes the drafter's position limit of {limit:,}. "
+            f"A context of {spec.context:,} passes the drafter's position limit of {limit:,} ({draft.name}). "
             "Past it, acceptance can fall to almost nothing: measure it at this context.",
         )
     if scenario.tree_tokens and (scenario.draft_length or 0) >= scenario.tree_tokens:

@@ -15,7 +15,7 @@ from specplan.engines.table import get_engine
 from specplan.hardware.profile import Profile
 from specplan.models.architecture import Architecture
 from specplan.setup.inputs import Inputs
-from specplan.setup.workloads import workload_of
+from specplan.setup.workloads import PRESETS, workload_of
 from specplan.speculation.acceptance import Expectation
 from specplan.speculation.drafter import Drafter
 from specplan.speculation.lengths import require_length, searched_lengths
@@ -99,9 +99,11 @@ class Setup:
         load, limit = self.load, self.target.max_positions
         if not (limit and load.has_shape):
             return None
-        # A preset's prompt and context are already cut to the limit.
+        # A preset is cut to the model's own limit, but not to one that a deployment sets.
         own = self.scenario.prompt_tokens or self.inputs.traffic
         tokens = (load.prompt_tokens or 0) + (load.output_tokens or 0) if own else 0
+        if not own and self.spec.limits.max_context and (workload := self.scenario.workload):
+            tokens = PRESETS[workload].prompt_tokens + (load.output_tokens or 0)
         if (tokens := max(tokens, self.scenario.context or 0)) <= limit:
             return None
         if self.spec.limits.max_context:

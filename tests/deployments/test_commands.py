@@ -120,3 +120,85 @@ def test_a_source_in_the_wrong_form_is_told_the_right_one(write):
         specplan.recommend(model=write("compose.yaml", "services:\n  llm:\n    image: vllm/vllm-openai\n"))
     with pytest.raises(SpecplanError, match="write http://localhost:8000"):
         specplan.recommend(deployment="localhost:8000")
+
+
+TREE = (
+    "sglang serve --model m.json --speculative-algorithm EAGLE3 --speculative-draft-model-path head.json "
+    "--speculative-num-steps 5 --speculative-eagle-topk 8 --speculative-num-draft-tokens 32"
+)
+
+
+def test_a_tree_becomes_a_chain_where_that_is_faster(write):
+    head = {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000}
+    write("head.json", json.dumps(json.loads(Path("m.json").read_text()) | head))
+    chain = TREE.replace("topk 8", "topk 1").replace("tokens 32", "tokens 6")
+    busy, load = {"gpu": "h100", "batch": 64}, {"gpu": "h100", "requests_per_s": 100}
+    ours, named = (
+        specplan.recommend(deployment=TREE, **busy, **more) for more in ({}, {"draft": "head.json"})
+    )
+    assert ours.speedup == specplan.recommend(deployment=chain, **busy).speedup > 1.1
+    assert ours.current.speedup == named.current.speedup < 0.9
+    assert "--speculative-eagle-topk 1 " in ours.engine_settings.command
+    assert specplan.recommend(deployment=TREE, **busy, tree_tokens=32).draft_length == 0
+    fleets = [specplan.capacity(deployment=one, **load).best for one in (TREE, chain)]
+    assert fleets[0].gpus == fleets[1].gpus
+    assert fleets[0].draft_length
+
+
+def test_a_server_with_no_deepep_keeps_its_usual_token_budget(examples):
+    def planned(flags):
+        command = f"vllm serve {examples / 'new-moe.yaml'} -dp 8 -ep {flags}"
+        return specplan.recommend(deployment=command, **LOAD, batch=64, prompt_tokens=4000, output_tokens=500)
+
+    usual, stated = planned(""), planned("--max-num-batched-tokens 8192")
+    assert ("batched-tokens" in usual.engine_settings.command, usual.speedup) == (False, stated.speedup)
+    assert planned("--all2all-backend deepep_low_latency").speedup != usual.speedup
+
+
+def test_compare_leaves_out_a_method_that_the_layout_rules_out(examples):
+    server = {
+        "model": examples / "new-moe.yaml",
+        "engine": "sglang",
+        "tp": 8,
+        "attention_dp": 8,
+        "gpu": "h200",
+    }
+    methods = {one.method for one in specplan.compare(**server, batch=64).entries}
+    assert ("mtp" in methods, "draft-model" in methods) == (True, False)
+
+
+def test_an_old_release_gets_only_what_it_has(apply, write):
+    name = write("run.sh", "docker run vllm/vllm-openai:v0.11.0 --model m.json\n")
+    assert "draft-model" not in [
+        one.method for one in specplan.recommend(deployment=name, gpu="h100").methods
+    ]
+    assert "Upgrade it to 0.20" in specplan.recommend(deployment=name, gpu="h100", method="dflash").obstacle
+    assert "per_batch_size" not in specplan.schedule(deployment=name, **LOAD).engine_settings.diff
+    apply(name, method="eagle3", attention_backend="flashinfer")
+    assert "-e VLLM_ATTENTION_BACKEND=FLASHINFER" in Path(name).read_text()
+    small = {"model": "m.json", "engine": "vllm", "gpu": "l4", "method": "ngram", "engine_version": "0.11.0"}
+    result = specplan.recommend(**small)
+    limit = int(result.engine_settings.command.split("--max-model-len ")[1].split()[0])
+    assert 2048 < limit < result.memory.kv_tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "words"),
+    [
+        ("-dp 4", {"batch": 8}, "one of the 4 replicas"),
+        ("", {"gpu": None}, "names no GPU"),
+        ("", {"traffic": "log.csv"}, "2 requests/s may be a whole fleet's"),
+        ("--max-model-len 512", {"workload": "chat"}, "passes the deployment's limit of 512"),
+    ],
+)
+def test_what_the_plan_could_not_settle_is_on_its_first_screen(write, flags, settings, words):
+    write("log.csv", "time_s,isl,osl\n" + "".join(f"{at / 2},900,100\n" for at in range(40)))
+    assert words in " ".join(plan(flags, **settings).warnings)
+
+
+def test_check_judges_another_manifest_by_the_same_rules(cli, write):
+    write("ci/specplan.yaml", json.dumps({"model": "../m.json", "gpu": "h100", "checks": {"max_gpus": 1}}))
+    for tp, code in ((1, 0), (2, 1)):
+        name = write("run.sh", f"vllm serve m.json -tp {tp}")
+        assert cli("check", "ci", "--deployment", name).code == code
+        assert specplan.check("ci", deployment=Path(name)).passed is (code == 0)

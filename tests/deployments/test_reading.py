@@ -29,7 +29,10 @@ LLAMA = {"engine": "llama.cpp", "model": "m.json"}
         ("$ vllm serve --trust-remote-code m.json --max-model-len 32K", VLLM | {"max_context": 32_768}),
         ("vllm serve m.json --tensor-parallel 2 -tp 4 --max-model-len -1", VLLM | {"tp": 4}),
         ("vllm serve m.json -q awq_marlin --dtype half --kv-cache-dtype auto", VLLM),
-        ("vllm serve m.json -dp 4 --max-num-seqs 8", VLLM | {"tp": 1, "attention_dp": 1, "max_requests": 8}),
+        (
+            "vllm serve m.json -dp 4 --max-num-seqs 8",
+            VLLM | {"tp": 1, "attention_dp": 1, "max_requests": 8, "replicas": 4},
+        ),
         ("vllm serve m.json -cc.cudagraph_mode=NONE", VLLM | {"eager": True}),
         (
             "VLLM_ATTENTION_BACKEND=FLASHINFER nohup python -m vllm.entrypoints.openai.api_server "
@@ -260,6 +263,7 @@ def test_operators_charts_and_config_files(read, write, text, meant):
         ("NVIDIA-GeForce-RTX-4090", "rtx-4090"),
         ("AMD_Instinct_MI300X_OAM", "mi300x"),
         ("Standard_ND96isr_H100_v5", "h100-sxm"),
+        ("g6e", "l40s"),
         ("NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", None),
     ],
 )
@@ -307,6 +311,13 @@ POD = "kind: Pod\nspec:\n  containers: [{image: vllm/vllm-openai, %s}]\n"
             "span machines",
         ),
         ("a.yaml", POD % "args: [m.json]" + "  nodeSelector: {accelerator: z9}", "z9.*--gpu"),
+        (
+            "a.yaml",
+            POD % "args: [m.json], resources: {limits: {nvidia.com/mig-3g.40gb: 1}}"
+            + "  nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}",
+            "mig-3g.*--gpu",
+        ),
+        ("a.sh", "docker run rocm/vllm vllm serve m.json", "AMD's GPUs.*--gpu"),
         ("a.yaml", "image: {{ .Values.image }}", "helm template"),
         ("a.yaml", "model: {path: x}\nmax-num-seqs: 4", "starts no server"),
     ],

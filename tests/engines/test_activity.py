@@ -103,6 +103,24 @@ def test_a_log_reads_the_same_however_it_was_collected(read, wrap):
     assert wrapped.observed.timing == plain.observed.timing
 
 
+@pytest.mark.parametrize("prefix", ["[pod/llm-{}/vllm] ", "llm-{}  | "])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_the_loads_of_several_pods_are_added(tmp_path, prefix, is_mixed):
+    """Two and four requests a second, each of 1,000 tokens in and 200 out."""
+
+    def pod(rate):
+        lines = ([*[REPLY] * 10 * rate, interval(at, 4 * rate, 200 * rate, 1000 * rate)] for at in range(30))
+        return [[prefix.format(rate) + line for line in part] for part in (vllm_start().split("\n"), *lines)]
+
+    parts = (
+        [one for pair in zip(pod(2), pod(4), strict=True) for one in pair] if is_mixed else pod(2) + pod(4)
+    )
+    (tmp_path / "pods.log").write_text("\n".join(line for part in parts for line in part))
+    traffic = read_traffic(str(tmp_path / "pods.log"))
+    found = traffic.requests_per_s, traffic.concurrency, traffic.output_tokens.mean
+    assert found == pytest.approx((6, 24, 200), rel=0.02)
+
+
 def test_the_last_start_holds_and_its_lost_hits_are_seen(read):
     drafter = {"method": "mtp", "num_speculative_tokens": 2}
     reading = read(
@@ -218,7 +236,7 @@ def test_a_tensorrt_llm_log_gives_its_settings_and_its_rounds(read):
     expected = {"model": "org/m", "tp": 4, "kv_dtype": "fp8", "memory_fraction": 0.8, "max_requests": 64}
     assert values(reading).items() >= expected.items()
     assert (reading.speculation[1:4], reading.observed.kv_tokens) == ((Method.MTP, None, 3), 500_000)
-    assert reading.observed.timing[1:] == (pytest.approx(0.025), "round", 12)
+    assert reading.observed.timing[1:4] == (pytest.approx(0.025), "round", 12)
 
 
 METRICS = {

@@ -214,6 +214,11 @@ def test_failures_spans_and_a_gateways_hits_are_no_load(read):
     assert [warning[:20] for warning in traffic.warnings] == ["Left out 27 of 48 ro", "Left out 10 requests"]
 
 
+def test_cloudflares_own_hits_and_new_apis_cached_tokens(read):
+    traffic = read([_row(at, cached=at % 2 == 1, other='{"cache_tokens": 250}') for at in range(41)])
+    assert (*figures(traffic), traffic.cached_share) == (21, 1000, 50, 0.5, 0.25)
+
+
 def test_what_appears_late_in_a_log_still_counts(read, monkeypatch):
     monkeypatch.setattr("specplan.core.tables._CHUNK_LINES", 16)
     early = [{"created": NOON + at, "model": "other", "isl": 9, "osl": 9} for at in range(40)]

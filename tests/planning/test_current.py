@@ -272,6 +272,32 @@ def test_a_tree_accepts_what_its_log_says(tmp_path):
     assert (own.verified_tokens, own.accept_length) == (16, pytest.approx(2.6, abs=0.01))
     assert "tree-too-wide" not in {one.key for one in result.findings}
     busy = specplan.recommend(deployment=str(log), model=LLAMA, gpu="h100", batch=48)
-    assert "tree-too-wide" in {one.key for one in busy.findings}
+    assert (keys(busy)[0], busy.scenario.tree_tokens) == ("tree-too-wide", None)
     chain = {"deployment": f"sglang serve --model-path {LLAMA}", "method": "eagle3", "gpu": "h100"}
-    assert any("a tree of 16" in one for one in specplan.recommend(**chain, acceptance_from=log).warnings)
+    assert 1.5 < specplan.recommend(**chain, acceptance_from=log, draft_length=5).chosen.accept_length < 2.3
+
+
+def test_metrics_of_a_quiet_moment_give_the_load_at_which_their_time_was_taken(tmp_path):
+    def planned(running):
+        text = re.sub(r"(num_requests_running\S+) \S+", rf"\1 {running}", METRICS.read_text())
+        (tmp_path / "metrics.txt").write_text(text)
+        server = {"tp": 2, "method": "eagle3", "weight_dtype": "fp8"}
+        return specplan.recommend(**SLOWER, **server, deployment=tmp_path / "metrics.txt")
+
+    assert planned(96).scenario.batch == 96
+    assert planned(2).scenario.batch == planned(0).scenario.batch > 60
+
+
+def test_compare_takes_only_one_entry_for_a_drafter_that_metrics_do_not_name():
+    ranking = specplan.compare(**SLOWER, deployment=METRICS)
+    plan = specplan.recommend(**SLOWER, deployment=METRICS)
+    (own,) = (one for one in ranking.entries if one.accept_length and not one.acceptance_guessed)
+    assert (own.method, own.speedup) == (plan.method, pytest.approx(plan.speedup))
+    speedups = [one.speedup for one in ranking.entries if one.speedup and one.runs and not one.hypothetical]
+    assert speedups[0] == max(speedups)
+
+
+def test_a_request_log_keeps_the_hits_that_the_metrics_show(tmp_path):
+    (log := tmp_path / "log.csv").write_text("prompt_tokens,output_tokens\n" + "900,100\n" * 9)
+    scenario = specplan.recommend(**SLOWER, deployment=METRICS, traffic=log).scenario
+    assert (scenario.prompt_tokens, scenario.cached_share) == (900, 0.5)

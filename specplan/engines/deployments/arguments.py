@@ -20,7 +20,7 @@ from specplan.engines.deployments.options import (
 from specplan.engines.deployments.text import Document, Text, Word
 from specplan.engines.flag_table import Flag, FlagTable, Role, Values, switch
 
-_OURS = (Scenario.model_fields.keys() | ServerLimits._fields) - {
+_OURS = {*Scenario.model_fields, *ServerLimits._fields, "replicas"} - {
     "method",
     "draft",
     "draft_length",
@@ -138,7 +138,7 @@ def as_flag(setting: str) -> str:
 
 
 def _checked(key: str, value: object) -> object:
-    if key in ServerLimits._fields:
+    if key not in Scenario.model_fields:
         if isinstance(value, int) and not 0 <= value < 2**31:
             raise ValueError
         return value

@@ -106,7 +106,7 @@ def _site(pod: Node, container: Node, maps: dict[str, Node], site: Site) -> Site
 
 
 def _with_device(site: Site, device: str, node: Node) -> Site:
-    if site.gpu or not re.match(_OTHER_DEVICES, device):
+    if (site.gpu and "/mig" not in device) or not re.match(_OTHER_DEVICES, device):
         return site
     fault = f"{node.place} asks for {device}, which names no GPU that specplan knows."
     return _unsettled(site, f"{fault} Give --gpu.", "gpu")

@@ -172,7 +172,7 @@ def _additions(
     top: dict[str, Any] = {}
     variables = []
     for key, option in added.items():
-        names = table.flags[key].names.split()
+        names = [option.path] if option.path.startswith("$") else table.flags[key].names.split()
         name = (
             names[-1]
             if server.config is not None and table.keys_in_file and "." not in names[0]
@@ -323,9 +323,9 @@ def _how_to_apply(
                 else "Start the server in its folder"
             )
             yield f"The patch adds {document.name}. {where}."
-    gpus = after.site.gpus
-    if gpus and after.values.get("tp", 1) != start.values.get("tp", 1) and gpus.value != str(plan.tp):
-        yield f"Give the server {plan.tp} GPUs in place of {gpus.value}."
+    gpus = after.values.gpus
+    if gpus and after.values.get("tp", 1) != start.values.get("tp", 1) and gpus != plan.tp:
+        yield f"Give the server {plan.tp} GPUs in place of {gpus}."
 
 
 def _command(after: Start) -> str:

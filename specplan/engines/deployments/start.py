@@ -117,6 +117,8 @@ def _start(files: Files, servers: list[Found], index: int) -> Start:
         gpus = visible.value.count(",") + 1
     values, unsettled = read_values(server, options, gpus)
     unsettled += _spanning(values, site, gpus)
+    if site.image and "rocm" in site.image.value and not (site.gpu or "gpu_layers" in server.table.flags):
+        unsettled.append(Unsettled(f"{site.image.place} is an image for AMD's GPUs. Give --gpu.", "gpu"))
     if site.unread_variables and "$" in server.table.flags["model"].names:
         unsettled.append(
             Unsettled(

@@ -14,6 +14,7 @@ from specplan.core.syntax import parse_value, without_colour
 from specplan.engines.readers.documents import OWN_REPORT, RANDOM_DATASETS, Documents
 from specplan.engines.readers.meter import Meter
 from specplan.engines.readers.metered import with_metrics
+from specplan.engines.readers.pods import Pods
 from specplan.engines.readers.prometheus import Scrape, query_samples
 from specplan.engines.readers.rate_tables import RateTable
 from specplan.engines.readers.sources import (
@@ -111,21 +112,15 @@ class _Readers:
         self.place = place
         self.documents, self.scrape = Documents(place, OBJECT_READERS), Scrape()
         self.logs = [reader() for formats in ALL_FORMATS for reader in formats.logs]
-        self.watchers = {
-            name: formats.watcher() for name, formats in ENGINE_FORMATS.items() if formats.watcher
-        }
+        self.pods = Pods({name: one.watcher for name, one in ENGINE_FORMATS.items() if one.watcher})
         self.printed = Documents(place, OBJECT_READERS)
         """Of the JSON objects that a log or a terminal's transcript prints over several lines."""
         self.table = RateTable()
         self._forced = self._random = False
-        self._replies = 0
 
     def activity(self) -> Activity:
         """Of the engine that the most lines are from. A file may hold both its log and its metrics."""
-        engine = max(self.watchers, key=lambda name: self.watchers[name].lines)
-        found = []
-        if self.watchers[engine].lines:
-            found.append(replace(self.watchers[engine].activity(self.place), engine=engine))
+        found = list(filter(None, [self.pods.activity(self.place)]))
         if self.scrape.engines:
             found.append(self._from_metrics())
         return merged(found) if found else Activity(source=self.place)
@@ -177,7 +172,7 @@ class _Readers:
         """One test for keywords skips nearly all the lines of a large log."""
         words = {"dataset", "schema_v"}  # the last is in specplan's own reports
         words.update(*(one.keywords for one in ALL_FORMATS), *(log.keywords for log in self.logs))
-        words.update(*(watcher.keywords for watcher in self.watchers.values()))
+        words.update(self.pods.keywords)
         keywords = [word for word in words if not _has_any(word, words - {word})]
         printed: list[str] = []
         for raw in lines:
@@ -186,7 +181,8 @@ class _Readers:
             if self.table.is_open or "_0" in raw:
                 self.table.read(without_colour(raw))
             if " HTTP/1." in raw and len(raw) < _LONGEST_ACCESS_LINE:  # most of a busy server's lines
-                self._replies += "POST /" in raw and bool(_REPLY.search(raw))
+                if "POST /" in raw and _REPLY.search(raw):
+                    self.pods.of(raw).replies += 1
             elif _has_any(line := raw.replace("\xa0", " ").replace("\ufffd", " "), keywords):
                 self._read_line(without_colour(line), keywords)
 
@@ -215,9 +211,10 @@ class _Readers:
             for log in self.logs:
                 if _has_any(one, log.keywords):
                     log.read(one)
-            for watcher in self.watchers.values():
+            pod = self.pods.of(line)
+            for watcher in pod.watchers.values():
                 if _has_any(one, watcher.keywords):
-                    watcher.replies = self._replies
+                    watcher.replies = pod.replies
                     watcher.lines += watcher.read(one)
 
 

@@ -43,7 +43,7 @@ def with_metrics(known: Activity, scrape: Scrape) -> Activity:
         flow=Flow(source, prompt, output) if prompt and output else None,
         longest_context=_count(scrape, "n_tokens_max") or None,
         hits=_hits(scrape, source, prompt),
-        timing=Timing(source, time_s, running=mean or (running.requests if running else None))
+        timing=Timing(source, time_s, "token", mean or (running.requests if running else None), not mean)
         if time_s
         else None,
         time_to_first_token_s=_mean(scrape, "time_to_first_token_seconds"),

@@ -25,11 +25,9 @@ def _schedule(text: str) -> tuple[tuple[int, int, int], ...]:
 
 def _interpret(values: Values) -> None:
     if values.get("dp_attention") and "attention_dp" not in values:
-        values.derive("attention_dp", values.get("replicas", 1), "dp_attention")
-    elif values.get("replicas", 1) > 1:
-        values.remarks.append(
-            f"{values.where['replicas']} starts {values['replicas']} replicas. The plan is for one."
-        )
+        values.derive("attention_dp", values.pop("replicas", 1), "dp_attention")
+    if values.get("all_to_all") == "deepep":
+        values.derive("deepep", True, "all_to_all")
     if values.get("all_to_all", "none") != "none" or values.get("spreads_experts"):
         values.derive(
             "ep", values.get("tp", 1), "spreads_experts" if values.get("spreads_experts") else "all_to_all"

@@ -19,8 +19,7 @@ _BACKEND = re.compile(r"Using (?:AttentionBackendEnum\.)?([A-Z][A-Z_\d]{2,40}) (
 _GRAPHS = re.compile(
     r"(?:setting cudagraph_mode=|Overriding cudagraph_mode (?:from )?(?:\w+ )?to )(PIECEWISE|NONE)"
 )
-_WORKER = re.compile(r"^\[pod/[^\]]+\]|^[\w.-]+(?= +\| )|Engine \d+")
-"""kubectl and Compose name each container whose lines they mix."""
+_WORKER = re.compile(r"Engine \d+")
 _RESOLVED = (
     *("model", "kv_cache_dtype", "enforce_eager"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),

@@ -18,6 +18,7 @@ from specplan.engines.vllm.limits import KV_DTYPES, METHODS
 from specplan.engines.vllm.memory import DEEPEP_STEP_TOKENS
 
 _GRAPHS_BY_REQUESTS = (0, 35)  # the first release in whose source we have read this
+_BACKEND_FLAG, _FITS_CONTEXT = (0, 13), (0, 14)
 _GRAPH_STRIDE = 16
 _MOST_DEEPEP_TOKENS = 1024  # its buffers grow with a step's tokens, and this is SGLang's limit on them
 _REPLAYED_TOKENS = 16
@@ -70,6 +71,14 @@ def _graph_flags(plan: EnginePlan, tokens: int) -> Flags:
     return {"--compilation-config": _compact(limits)}
 
 
+def _fitting_context(plan: EnginePlan) -> int | str:
+    """An older release must be told a length. This one leaves room for an error in our count."""
+    if since(plan.release, _FITS_CONTEXT):
+        return "auto"
+    held = int(0.8 * (plan.room or 1) * plan.context / plan.attention_dp)
+    return max(min(held, plan.context_limit or plan.target_positions or held), plan.sequence_tokens)
+
+
 def _size_flags(plan: EnginePlan) -> Flags:
     """Limits under which every planned batch is verified in one step, inside a CUDA graph."""
     graph_tokens = above(plan.widest_step_tokens, _graph_tokens(plan)) or 0
@@ -83,7 +92,7 @@ def _size_flags(plan: EnginePlan) -> Flags:
         requests = plan.in_each_group(plan.request_limit(plan.default_requests))
         step_tokens = above(max(graph_tokens, _decode_tokens(plan), requests), plan.step_tokens)
     return {
-        "max_context": plan.context_limit if plan.holds_longest else "auto",
+        "max_context": plan.context_limit if plan.holds_longest else _fitting_context(plan),
         "max_requests": requests if plan.recurrent or requests != plan.default_requests else None,
         "step_tokens": step_tokens,
         **(_graph_flags(plan, graph_tokens) if graph_tokens else {}),
@@ -95,7 +104,7 @@ def _notes(plan: EnginePlan) -> list[str]:
     if not plan.holds_longest:
         notes.append(
             "vLLM starts only if the cache holds one sequence at the model's position limit. It may "
-            "not here, so --max-model-len auto lowers the limit to what fits."
+            f"not here, so --max-model-len {_fitting_context(plan)} lowers the limit to what fits."
         )
     if plan.widest_step_tokens > _graph_tokens(plan):
         notes.append(
@@ -127,6 +136,11 @@ def _notes(plan: EnginePlan) -> list[str]:
 
 def write(plan: EnginePlan) -> Written:
     config = _compact(_speculative_config(plan)) if plan.draft_length else None
+    backend, has_flag = (
+        plan.attention_backend and plan.attention_backend.upper(),
+        since(plan.release, _BACKEND_FLAG),
+    )
+    variables = {"VLLM_ATTENTION_BACKEND": backend} if backend and not has_flag else {}
     transfer = {"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}
     flags: Flags = {
         "revision": plan.target_revision,
@@ -138,11 +152,11 @@ def write(plan: EnginePlan) -> Written:
         "dtype": plan.dtype,
         "weight_dtype": plan.quantization,
         "kv_dtype": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
-        "attention_backend": plan.attention_backend and plan.attention_backend.upper(),
+        "attention_backend": backend if has_flag else None,
         "memory_fraction": plan.memory_fraction,
         **_size_flags(plan),
         "replays": plan.replays_states,
         "replayed": above(plan.replays_states * (plan.draft_length + 1), _REPLAYED_TOKENS),
         "--speculative-config": config,
     }
-    return Written(TABLE.command(plan, flags), config or "", notes=_notes(plan))
+    return Written(TABLE.command(plan, flags, environment=variables), config or "", notes=_notes(plan))

@@ -83,6 +83,7 @@ TABLE = FlagTable(
         "tp": Flag("--tensor-parallel-size -tp", count, Role.SETTING),
         "attention_dp": Flag("--data-parallel-size -dp", count, Role.SETTING),
         "spreads_experts": Flag("--enable-expert-parallel -ep", switch, Role.SETTING, "ep"),
+        "deepep": Flag("--all2all-backend $VLLM_ALL2ALL_BACKEND", lambda text: text == "deepep_low_latency"),
         "role": Flag("--kv-transfer-config.kv_role", setting="disaggregated"),
         "dtype": Flag("--dtype", table.wide_type, Role.SETTING, "weight_dtype"),
         "weight_dtype": Flag("--quantization -q", table.conversion, Role.SETTING),

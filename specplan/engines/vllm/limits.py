@@ -1,5 +1,6 @@
 """What vLLM can run."""
 
+import re
 from collections.abc import Iterator
 
 from specplan.core.dtypes import Dtype
@@ -24,6 +25,14 @@ KV_DTYPES = {Dtype.BF16: "bfloat16", Dtype.FP16: "float16", Dtype.FP8: "fp8", Dt
 _DRAFTS_PART_OF_A_BLOCK = (0, 35)  # 0.26 does not, and we have read no release between the two
 _UNSCALED_ROPE = (None, "linear", "llama3", "ntk", "proportional")
 """With these, a position limit only sizes a table, which vLLM enlarges for a head."""
+_LACKING = {
+    Method.MTP: ((0,), (0, 11)),  # before that, each family's has a name of its own
+    Method.SUFFIX: ((0,), (0, 11, 1)),
+    Method.DRAFT_MODEL: ((0, 10), (0, 15)),
+    Method.DFLASH: ((0,), (0, 20)),
+    Method.DSPARK: ((0,), (0, 25)),
+}
+"""The first release that lacks a method as we write it, and the first later one that may have it."""
 _NO_FP16 = ("gemma2", "gemma3_text", "glm4")
 
 
@@ -56,7 +65,16 @@ def _own_cache(spec: ServerSpec) -> Dtype | None:
 
 
 def _obstacles(spec: ServerSpec, placement: Placement) -> Iterator[str]:
-    target = spec.target
+    target, scenario, release = spec.target, spec.scenario, placement.budget.release
+    if spec.drafter and release and (gap := _LACKING.get(method := spec.drafter.method)):
+        # A nightly build or a fork bears an older release's number, and what the user has run does run.
+        is_release = re.fullmatch(r"v?[\d.]+", scenario.engine_version or "")
+        runs = scenario.deployed.keeps_drafter if scenario.deployed else scenario.has_run
+        if is_release and not runs and gap[0] <= release < gap[1]:
+            yield (
+                f"vLLM {scenario.engine_version} cannot be set up for {method}. Upgrade it to "
+                f"{'.'.join(map(str, gap[1]))} or later, or choose another --method."
+            )
     if target.model_type == "dbrx" and placement.layout.ep > 1:
         yield "vLLM does not find the experts in DBRX's config, and cannot spread them. Set --ep to 1."
     if spec.scenario.weight_dtype is Dtype.FP16 and target.model_type in _NO_FP16:
@@ -66,6 +84,7 @@ def _obstacles(spec: ServerSpec, placement: Placement) -> Iterator[str]:
 LIMITS = Limits(
     methods=METHODS,
     schedule_methods=METHODS,
+    first_schedule=(0, 24),
     kv_dtypes=KV_DTYPES,
     converts_weights=(Dtype.FP32, Dtype.BF16, Dtype.FP16, Dtype.FP8),
     cache_follows_model=True,

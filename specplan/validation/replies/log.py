@@ -9,12 +9,13 @@ from specplan.core.errors import SpecplanError
 from specplan.core.notes import Notes
 from specplan.core.samples import read_sample
 from specplan.validation.prompts import read_items
-from specplan.validation.replies.layouts import Conversation, conversation_in
+from specplan.validation.replies.layouts import Conversation, Reply, conversation_in
 
 _LAYOUTS = (
     'Each row needs the text of a request and of its reply, as "request" and "response", or as "messages" '
     "that end with the assistant's. Most gateways log these only when told to."
 )
+_REDACTED = re.compile(r"(?i)\W{0,3}(redacted|masked)(-by-\w+)?\W{0,3}|\*{3,}")
 
 
 def read_log(
@@ -36,10 +37,28 @@ def read_log(
             f"Skipped {len(skipped):,} of {len(rows):,} rows, which are broken or lack a request or its "
             f"reply. The first is {skipped[0]}.",
         )
-    found = _of_target([one for _, one in rows if one], target, served_model, notes)
+    found = _whole(_of_target([one for _, one in rows if one], target, served_model, notes), path, notes)
     if media := sum(one.has_media for one in found):
         notes.warn("media", f"Images and other content that is not text were left out of {media:,} rows.")
     return _without_repeated_history(found)
+
+
+def _whole(found: list[Conversation], path: Path, notes: Notes) -> list[Conversation]:
+    """A gateway may log a marker in place of a message, or of its middle."""
+
+    def is_whole(reply: Reply) -> bool:
+        texts = (str(one["content"]) for one in (*reply.prompt.messages, reply.message))
+        return not any("litellm_truncated" in text or _REDACTED.fullmatch(text) for text in texts)
+
+    kept = [one for one in found if is_whole(one.replies[-1])]
+    fault = (
+        f"The gateway redacted or cut short {len(found) - len(kept):,} of the {len(found):,} rows of {path}"
+    )
+    if 2 * len(kept) < len(found):
+        raise SpecplanError(f"{fault}. Have it log whole messages.")
+    if len(kept) < len(found):
+        notes.warn("skipped-rows", f"{fault}. They are left out, and may be the longest.")
+    return kept
 
 
 def _of_target(

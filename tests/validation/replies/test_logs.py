@@ -311,6 +311,15 @@ def test_bad_rows_are_counted_and_never_quoted(chat_model, log):
     assert "secret plan" not in found
 
 
+@pytest.mark.parametrize(
+    "marker", ["redacted-by-litellm", "[REDACTED]", "a... (litellm_truncated 9 chars) ...b"]
+)
+def test_a_gateways_markers_are_no_replies(chat_model, log, marker):
+    assert len(texts(chat_model(), log(said("It was redacted."), said(marker)))) == 1
+    with pytest.raises(SpecplanError, match="redacted or cut short 2 of the 3 rows"):
+        texts(chat_model(), log(said("No."), said(marker), said(marker)))
+
+
 def test_a_log_of_counts_alone_is_refused(chat_model, log):
     with pytest.raises(SpecplanError, match="no request with its reply"):
         warnings(chat_model(), log({"prompt_tokens": 5, "completion_tokens": 9}, {"messages": ASKED}))

@@ -21,7 +21,7 @@ from specplan.engines.readers.requests.names import FIGURES, TEXTS, Kind, bare, 
 _MOST_FIELDS, _MOST_DEPTH = 400, 6
 """An object with more keys is a map of ids, and no record."""
 _HOLDS_JSON = re.compile(
-    r"(?i)usage|meta|timings|response|attributes|details|body|^(log|message|payload|data)$"
+    r"(?i)^other$|usage|meta|timings|response|attributes|details|body|^(log|message|payload|data)$"
 )
 _SUMMARY = re.compile(
     r"(?i)\W*(grand |sub)?(totals?|sum|summe|somme|gesamt|average|avg|mean|mittelwert|median|min|max|count)\b"

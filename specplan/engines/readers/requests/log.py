@@ -292,4 +292,7 @@ def _gateway_hits(chunk: Chunk, counts: Counts) -> Mask:
     hits = np.zeros(len(chunk.places), bool)
     for name in named(Kind.GATEWAY_HIT, chunk.columns):
         hits |= [str(cell).lower() in ("true", "t", "1", "yes") for cell in chunk.columns[name]]
+    for name in named(Kind.CACHED, chunk.columns):  # Cloudflare's `cached` is such a switch, and no count
+        if str(chunk.columns[name][0]).lower() in ("true", "false"):
+            hits |= [str(cell).lower() == "true" for cell in chunk.columns[name]]
     return hits & (not np.array_equal(hits, counts.cached > 0))
