@@ -51,6 +51,7 @@ class Speculation(NamedTuple):
     schedule: tuple[tuple[int, int, int], ...] = ()
     """The first batch, the last batch and the length of each range."""
     p_min: float | None = None
+    stacks_lookup: bool = False
 
     @property
     def drafts(self) -> bool:

@@ -127,6 +127,8 @@ class EnginePlan:
     compressed_attention: bool = False
     has_own_code: bool = False
     """The target's checkpoint holds Python code."""
+    own_cache_tokens: int | None = None
+    """Of a cache whose size the user has set: all of it, or as much as fits beside the drafter."""
     holds_longest: bool = True
     """The KV cache has room for one sequence at the model's position limit."""
     source: Literal["text", "speech"] | None = None

@@ -199,6 +199,8 @@ class Installed(NamedTuple):
     """It has an MLX copy too, which it prefers on a Mac."""
     repacked: bool = False
     """The app has its own layout of tensors in this file, which llama-server does not read."""
+    context: int | None = None
+    """The tokens that its own settings give a request."""
 
 
 @dataclass(frozen=True)

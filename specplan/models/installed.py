@@ -105,7 +105,9 @@ def _from_manifest(name: str, path: Path) -> Installed:
 
     if weights := files("model"):
         projector, draft = (next(iter(files(kind)), None) for kind in ("projector", "draft"))
-        return Installed(EngineName.OLLAMA, name, weights[0], projector, draft, also_mlx="mlx" in runners)
+        tokens = next((read_mapping(Path(file)).get("num_ctx") for file in files("params")), None)
+        found = Installed(EngineName.OLLAMA, name, weights[0], projector, draft, also_mlx="mlx" in runners)
+        return found._replace(context=tokens if isinstance(tokens, int) and 0 < tokens < 2**31 else None)
     if configs := files("json", "config.json"):
         return Installed(EngineName.OLLAMA, name, configs[0], mlx=True)
     raise SpecplanError(f"Ollama has no weights for {name}, as for a cloud model. Name one that runs here.")

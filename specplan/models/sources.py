@@ -36,7 +36,7 @@ _HUB_GGUF = re.compile(
     r"|/(?:blob|resolve)/(?P<branch>[\w.-]+)/(?P<file>[\w./-]+\.gguf)(?:\?download=true)?)",
     re.ASCII,
 )
-_APP_NAME = re.compile(r"(?i)(:[\w.-]+|@(ud-)?[it]?q\d\w*)$")
+_APP_NAME = re.compile(r"(?i)(:[\w.-]+|@((ud-)?[it]?q\d\w*|b?f(16|32)|(mx|nv)fp4\w*|\d-?bit))$")
 """Ollama's MODEL:TAG, and LM Studio's KEY@TYPE."""
 
 

@@ -39,6 +39,7 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_depth(setup, length, notes)
     _note_graphs(setup, length, notes)
     _note_cliffs(setup, length, notes)
+    _note_lookup(setup, notes)
     if get_engine(setup.engine).app:
         plan = engine_plan(setup, [DraftRange(1, setup.batch, length)], is_schedule=False)
         if reason := plan and app_refusal(setup.engine, plan):
@@ -167,6 +168,19 @@ def _note_cliffs(setup: Setup, length: int, notes: Notes) -> None:
             "cliffs",
             f"On some such devices a pass of {cliffs[0]} to {cliffs[-1]} tokens is several times slower, and "
             f"this plan {plan}. llama-bench shows whether yours is one.",
+        )
+
+
+def _note_lookup(setup: Setup, notes: Notes) -> None:
+    if not (setup.server.lookup and setup.expectation):
+        return
+    alone = replace(setup, server=replace(setup.server, lookup=None))
+    stacked, own = (float(one.speedup[one.best()]) for one in (setup.search(), alone.search()))
+    if own > stacked:
+        notes.warn(
+            "lookup",
+            f"The lookup's long drafts cost more than they give here: the drafter alone gives "
+            f"{units.times(own)}. Leave out --lookup-share.",
         )
 
 

@@ -31,6 +31,7 @@ _FAR_BELOW = 0.75
 """Of the published drafts accepted in a round. Runs of one drafter on one task differ by less."""
 _USUAL_FALLBACK = log(1.15)
 """Only ranks a fallback whose cost we cannot predict. Public reports put lost graphs near this."""
+_ENOUGH_ROUNDS = 100
 _FULL_CACHE = 0.9
 
 
@@ -58,9 +59,10 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     if not (now and now.drafts):
         return None, [], notes
     setup: Setup | None = planned
-    if not (runs_now(planned.inputs, now) and planned.drafter) or (
-        now.tree_tokens and not planned.scenario.tree_tokens
-    ):
+    differs = (now.tree_tokens and not planned.server.tree_tokens) or (
+        planned.server.lookup and not now.stacks_lookup
+    )
+    if differs or not (runs_now(planned.inputs, now) and planned.drafter):
         setup = _with_own_drafter(planned)
     setup = setup and setup.with_gate(now.p_min or (setup.expectation and setup.expectation.p_min) or 0)
     length = running_length(setup, now) if setup else now.draft_length
@@ -195,7 +197,8 @@ class _Server:
     def _acceptance(self) -> Iterator[Found]:
         setup = self.setup
         known = setup.expectation and setup.expectation.origin is Origin.MEASURED
-        if not (known and setup.drafter) or setup.drafter.method.traits.copies_text:
+        is_few = ((setup.inputs.acceptance and setup.inputs.acceptance.rounds) or inf) < _ENOUGH_ROUNDS
+        if not (known and setup.drafter) or is_few or setup.drafter.method.traits.copies_text:
             return
         if not (usual := self._published(setup.context)) or not usual.acceptance:
             return

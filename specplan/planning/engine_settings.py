@@ -7,6 +7,8 @@ from math import ceil, inf
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from specplan.core.dtypes import UNQUANTIZED, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
@@ -23,6 +25,7 @@ from specplan.speculation.lengths import verified_tokens
 from specplan.speculation.prediction import Prediction
 
 _SURE_ROOM = 1.25  # the engine's workspace is only an estimate, so we ask for this margin
+_CACHE_STEP = 256
 _SPEECH_TYPES = re.compile("whisper|speech|moonshine|asr")
 
 
@@ -156,6 +159,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         drafter_positions=draft.max_positions if draft else None,
         drafter_scales_rope=bool(draft and draft.rope_type == "yarn"),
         room=requests,
+        own_cache_tokens=_own_cache_tokens(setup, depth, ranges[-1].max_batch),
         holds_longest=not limit or room(limit) / placement.layout.attention_dp >= sure_room,
         default_requests=placement.budget.max_requests,
         step_tokens=placement.budget.step_tokens,
@@ -166,6 +170,25 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         source=_source(setup.target),
         limits=setup.spec.limits,
     )
+
+
+def _own_cache_tokens(setup: Setup, depth: int, batch: int) -> int | None:
+    """An engine for GGUF files sets aside its whole cache at the start. One that runs is known to fit."""
+    limits, app, deployed = setup.spec.limits, setup.target.installed, setup.scenario.deployed
+    each, slots = limits.max_context or (app and app.context), limits.max_requests or batch
+    if not (each and get_engine(setup.engine).reads_gguf):
+        return None
+    tokens = each * (1 if limits.shared_context else slots)
+    now = (
+        deployed.speculation
+        if deployed and deployed.keeps_drafter and not deployed.changed - {"gpu"}
+        else None
+    )
+    if not depth or (now and depth <= (now.draft_length or 0)):
+        return tokens
+    sizes = np.unique(np.append(np.linspace(1, tokens, 256) // _CACHE_STEP * _CACHE_STEP, tokens))[1:]
+    fitting = sizes[setup.server.memory.sequences(sizes / slots, depth, slots) >= slots]
+    return int(fitting.max(initial=_CACHE_STEP))
 
 
 def _replaces_backend(setup: Setup) -> bool:

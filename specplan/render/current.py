@@ -24,7 +24,8 @@ def lead(result: Recommendation) -> str | None:
     text = f"Your {counted(now.draft_length, 'token')} {verb} {units.times(now.speedup)} {load}."
     if any(one.key == "setup-fault" for one in result.findings):
         return f"{text} Its setup looks broken: mend that first."
-    if result.scenario.draft_length is not None:
+    adds_lookup = result.scenario.lookup_share and result.speedup != now.speedup
+    if result.scenario.draft_length is not None or adds_lookup:
         return text
     if result.method is now.method and any(one.key == "tree-too-wide" for one in result.findings):
         chain = f"Draft a chain of {result.draft_length}" if not result.scenario.tree_tokens else ""

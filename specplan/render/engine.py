@@ -57,11 +57,13 @@ def show_launch_step(page: Page, scenario: Scenario, method: Method | None, comm
     engine = get_engine(scenario.engine)
     if engine.launch_module is None:
         return
-    page.verbatim()
-    page.text(f"Next, confirm and tune this {'with llama-server' if engine.app else 'on your own machine'}:")
+    where = "with llama-server" if engine.app else "on your own machine"
     changes: dict[str, object] = {"method": method}
     if engine.reads_gguf and (file := _MODEL_FILE.search(commands)):
         changes |= {"model": f"{file[0]}.gguf", "weight_dtype": None}
+        where += f" ({file[0]}.gguf is this model's GGUF from the hub)" if file[0] == "TARGET" else ""
+    page.verbatim()
+    page.text(f"Next, confirm and tune this {where}:")
     for blank in _PLACEHOLDER.findall(commands):
         if not blank.startswith(TARGET_PLACEHOLDER):
             changes |= {"draft": blank, "draft_dtype": None}

@@ -134,14 +134,15 @@ def with_best_gate(setup: _Setup) -> _Setup:
         )
     if scenario.p_min is not None or scenario.alpha is not None:
         return setup
-    chosen = expectation.p_min
+    now = scenario.deployed.speculation if scenario.deployed and scenario.deployed.keeps_drafter else None
+    chosen = held = (now and now.p_min) or expectation.p_min
     if scenario.draft_length is None or scenario.draft_length != expectation.depth:
         load, lengths = Load(batch=1, context=setup.context), taken_lengths(setup.server, LONGEST_GATED)
 
         def gain(p_min: float) -> float:
             prediction = predict(setup.with_gate(p_min).server, load, lengths, expectation)
             speedup = float(prediction.decode_speedup[prediction.best()])
-            return speedup * (WORTH_A_CHANGE if p_min == expectation.p_min else 1)
+            return speedup * (WORTH_A_CHANGE if p_min == held else 1)
 
         chosen = max(dict.fromkeys((chosen, 0.0, *SEARCHED_GATES)), key=gain)
     if chosen and not expectation.curve.gates and chosen != expectation.p_min:

@@ -173,6 +173,8 @@ def with_running_drafter(inputs: Inputs) -> Inputs:
     """The scenario with the drafter that the server has now, or with none."""
     now = speculation_now(inputs)
     inputs = replace(inputs.changed(p_min=(now and now.p_min) or 0), as_it_runs=True)
+    if now and now.method and not now.stacks_lookup:
+        inputs = inputs.changed(lookup_share=None)
     if runs_now(inputs, now):
         tree_tokens = now.tree_tokens if now and now.method else inputs.scenario.tree_tokens
         return inputs.changed(draft_length=None, tree_tokens=tree_tokens)

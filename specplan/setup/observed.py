@@ -104,6 +104,13 @@ def running_now(readings: Sequence[Reading], activity: Activity | None, notes: N
             )
         if same:
             now = now._replace(**{key: one for key, one in other._asdict().items() if not getattr(now, key)})
+    gated = activity and activity.acceptance and activity.acceptance.gated_length
+    if gated and not now.draft_length and now.p_min is None:
+        notes.warn(
+            "deployment",
+            f"{now.where} shows a gate, but neither it nor the longest draft, so both are guessed. Add the "
+            "server's command as --deployment.",
+        )
     return now._replace(draft_length=now.draft_length or counted) if now.drafts else now
 
 

@@ -321,7 +321,7 @@ def _share_past(requests: list[tuple[int, int]], limit: int | None) -> float:
 
 def _note_unused(scenario: Scenario, method: Method | None, measured: bool, notes: Notes) -> None:
     needs = {key: (f"--method {owner}", method is owner) for key, owner in METHOD_SETTINGS.items()}
-    drafts = bool(method and method.traits.weights)
+    drafts = method is None or bool(method.traits.weights)  # with none, each method is tried
     needs |= {
         key: ("a drafter that has weights", drafts or not getattr(scenario, key))
         for key in ("p_min", "lookup_share")

@@ -145,6 +145,41 @@ def test_a_file_keeps_its_line_ends(apply, write, ending, start, is_ended):
     assert Path("run.sh").read_bytes() == ending.join(lines) + ending * is_ended
 
 
+def test_another_lookup_is_replaced_by_the_one_that_was_costed(apply, write):
+    apply(
+        write("run.sh", "llama-server -m m.json --spec-type ngram-mod --spec-ngram-mod-n-max 64"),
+        draft_length=8,
+    )
+    assert Path("run.sh").read_text() == (
+        "llama-server -m m.json --spec-type ngram-simple "
+        "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
+    )
+
+
+def test_llama_swaps_config_is_read_through_its_macros_and_patched(apply, read, write):
+    config = """
+        macros:
+          default-ctx: 8192
+          latest-llama: >
+            /opt/llama-server --port ${PORT} -c ${default-ctx}
+        models:
+          small:
+            env: ["CUDA_VISIBLE_DEVICES=0,1"]
+            cmd: |
+              ${latest-llama}
+              # -ngl 3
+              -m m.json
+          other:
+            cmd: ${latest-llama} -m big.json
+    """
+    name = write("config.yaml", config)
+    before, other = read(f"{name}#small"), read(f"{name}#other")
+    assert before.items() >= {"model": "m.json", "max_context": 8192, "layer_split": 2}.items()
+    assert "gpu_layers" not in before
+    apply(f"{name}#small", **ADD)
+    assert (read(f"{name}#small"), read(f"{name}#other")) == (before | {"drafts": ("ngram", None, 3)}, other)
+
+
 SECRET = "PLANTED-8f3a"
 POD = "kind: Pod\nspec:\n  containers:\n  - image: vllm/vllm-openai\n    args:\n    - m.json\n"
 

@@ -261,7 +261,7 @@ def test_an_apps_next_step_times_llama_server_on_its_file(pull, home, cli, own_l
         "tuned:8b", model=write_gguf(home / "m.gguf", extra=extra, nextn_predict_layers=not own_layout)
     )
     page = cli("recommend", "--model", "tuned:8b", "--gpu", "4090", "--method", "mtp").out
-    step = shlex.split(page.replace("\\\n", "").partition("with llama-server:\nspecplan ")[2].split("\n")[0])
+    step = shlex.split(page.replace("\\\n", "").partition(":\nspecplan ")[2].split("\n")[0])
     assert step[:4] == ["validate", "--launch", "--model", model]
     if own_layout:
         with pytest.raises(SpecplanError, match="Give --model as a GGUF file"):
@@ -271,6 +271,33 @@ def test_an_apps_next_step_times_llama_server_on_its_file(pull, home, cli, own_l
         assert report["scenario"]["engine"] == "ollama"
         launches = report["launches"]
         assert [one["command"].split()[:3] for one in launches] == 2 * [["llama-server", "-m", blob]]
+
+
+@pytest.mark.parametrize(("own", "is_kept"), [(65_536, True), (2**20, False)])
+def test_ollamas_own_context_stays_as_far_as_it_fits(pull, home, own, is_kept):
+    (home / "params").write_text(json.dumps({"num_ctx": own}))
+    pull("long:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1), params=home / "params")
+    plan = specplan.recommend(model="long:8b", gpu="4090", method="mtp")
+    tokens = int(plan.engine_settings.text.split("num_ctx ")[1].split()[0])
+    assert tokens == pytest.approx(min(own, plan.memory.kv_tokens), rel=0.04)
+    assert ("is lowered" not in " ".join(plan.engine_settings.notes)) is is_kept
+
+
+@pytest.mark.parametrize(("gpu", "backend"), [("7900 XTX", "rocm"), ("RX 6700 XT", "vulkan")])
+def test_ollama_takes_rocm_where_that_supports_the_card(home, gpu, backend):
+    given = {
+        "model": write_gguf(home / "m.gguf", nextn_predict_layers=1),
+        "gpu": gpu,
+        "method": "mtp",
+        "p_min": 0,
+    }
+    ours, same = specplan.recommend(**given, engine="ollama"), specplan.recommend(**given, backend=backend)
+    assert ours.speedup == same.speedup
+
+
+def test_a_key_may_end_in_any_type(home):
+    file = write_gguf(home / ".lmstudio/models/some/Big-GGUF/Big-F16.gguf")
+    assert read_model("big@f16").installed.path == str(file)
 
 
 def test_an_app_is_told_how_short_its_context_is_and_which_files_to_time(home):

@@ -151,3 +151,22 @@ def test_gemmas_assistant_is_offered_for_a_config_with_no_name(capsys):
     page = " ".join(capsys.readouterr().out.split())
     assert "Add --method mtp" in page
     assert "own layers" not in page
+
+
+def test_a_patch_cuts_a_hybrid_servers_context_only_to_what_fits():
+    server = {"model": HYBRID, "gpu": "4090", "method": "mtp", "draft_length": 3}
+
+    def patched(tokens, flags=""):
+        command = f"llama-server -m a-Q4_K_M.gguf -np 1 -c {tokens} {flags}"
+        return int(specplan.recommend(**server, deployment=command).engine_settings.command.split()[6])
+
+    assert patched(65_536) == 65_536
+    most = patched(262_144)
+    fits = [specplan.recommend(**server, context=int(most * share)).memory.fits for share in (1, 1.02)]
+    assert fits == [True, False]
+    assert patched(262_144, "-ub 4096") < 0.7 * most
+
+
+def test_a_bare_comparison_on_a_desktop_card_has_llama_cpps_methods(examples):
+    ranking = specplan.compare(model=examples / "qwen3-32b.json", gpu="5090")
+    assert (ranking.engine, {one.gpus for one in ranking.entries}) == ("llama.cpp", {1})

@@ -188,3 +188,21 @@ def test_a_schedule_and_a_comparison_name_the_gate_that_their_lengths_need(examp
     compare.print_comparison(ranked)
     assert f"p-min {gate}" in capsys.readouterr().out
     assert "--kv-dtype fp8" not in " ".join(specplan.schedule(**given, context=65536).warnings)
+
+
+@pytest.mark.parametrize("p_min", [0.3, 0.5, 0.75, 0.9])
+def test_a_running_gate_is_never_changed_for_a_slower_one(p_min):
+    command = (
+        f"llama-server -m a.gguf --spec-type draft-simple --spec-draft-n-max 8 --spec-draft-p-min {p_min}"
+    )
+    result = plan(deployment=command, gpu="3090")
+    assert result.speedup >= 0.99 * result.current.speedup
+
+
+def test_a_lookup_is_not_credited_to_a_server_that_has_none():
+    server = {"deployment": "llama-server -m a.gguf --spec-type draft-mtp"}
+    stacked = plan(HYBRID, **server, lookup_share=0.5)
+    assert stacked.current.speedup == plan(HYBRID, **server).current.speedup < stacked.speedup
+    assert not stacked.warnings
+    slow = plan(HYBRID, method="mtp", gpu="m2-max", lookup_share=0.5)
+    assert f"alone gives {plan(HYBRID, method='mtp', gpu='m2-max').speedup:.2f}×" in " ".join(slow.warnings)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario
 from specplan.cost.layout import Layout
 from specplan.engines.engine import App, Engine, ServerApi
 from specplan.engines.llama_cpp.costing import costing
@@ -19,7 +18,7 @@ def app_engine(
     version: str,
     app: App,
     write: Callable[[EnginePlan], Written],
-    as_run: Callable[[Scenario], dict[str, Any]] = lambda _: {},
+    as_run: Callable[[ServerSpec], dict[str, Any]] = lambda _: {},
     *,
     gates: bool = True,
 ) -> Engine:
@@ -30,7 +29,7 @@ def app_engine(
         if spec.drafter is None and not (scenario.method or scenario.draft):
             own = " and ".join(app.methods)
             notes.warn("app-lacks", f"{title} can be set up for {own}. Other methods need llama-server.")
-        found = costing(replace(spec, scenario=scenario.model_copy(update=as_run(scenario))), layout, notes)
+        found = costing(replace(spec, scenario=scenario.model_copy(update=as_run(spec))), layout, notes)
         return found if gates or spec.p_min else found._replace(gate=None)
 
     return replace(

@@ -11,7 +11,7 @@ from typing import Any
 
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
-from specplan.core.names import EngineName
+from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.settings import Scenario
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
@@ -25,12 +25,14 @@ from specplan.engines.plan import (
     SettingsFile,
     Written,
 )
+from specplan.engines.spec import ServerSpec
 from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
 _ALL_LAYERS = 999
 _BUILDS = {30: "b9452", 31: "b9840", 32: "b10353", 33: "b10488"}
 _FIRST_RELEASE = min(_BUILDS)
+_ROCM_TARGETS = ("gfx1030", "gfx11", "gfx12")
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 _ONE_AT_A_TIME = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh")
 """The families for which it ignores OLLAMA_NUM_PARALLEL."""
@@ -52,7 +54,14 @@ def _lacks(plan: EnginePlan) -> Iterator[str]:
         yield "a path with such characters"
 
 
-def _as_run(scenario: Scenario) -> dict[str, Any]:
+def _as_run(spec: ServerSpec) -> dict[str, Any]:
+    """It prefers ROCm to Vulkan on the Radeons that ROCm supports."""
+    has_rocm = (spec.profile.architecture or "").startswith(_ROCM_TARGETS)
+    backend = spec.scenario.backend or (ComputeBackend.ROCM if has_rocm else None)
+    return {"backend": backend} | _build(spec.scenario)
+
+
+def _build(scenario: Scenario) -> dict[str, Any]:
     """The build of llama.cpp in a release. Any after 0.33 is taken to have a current one."""
     numbers = re.search(r"(?<![\d.])0\.(\d+)", scenario.engine_version or "")
     if numbers is None:
@@ -99,6 +108,9 @@ def _write(plan: EnginePlan) -> Written:
     (source, name), drafter = _source(plan, notes), _drafter(plan, notes)
     tokens, shared = context_of(plan, plan.running_batch)
     tokens = tokens // plan.running_batch if shared else tokens
+    tokens = max(tokens, (plan.own_cache_tokens or 0) // plan.running_batch)
+    if plan.installed and tokens < (own := plan.installed.context or 0):
+        notes.append(f"Your num_ctx of {own:,} is lowered, as it does not fit beside the drafter.")
     notes.append(context_note("num_ctx", plan.running_batch, tokens, shared=False))
     layers = 0 if plan.on_cpu else plan.gpu_layers
     server = {

@@ -224,4 +224,5 @@ def _speculation(values: Values) -> Speculation | None:
         values.get("tree_tokens"),
         tuple((first, last, min(one, length or one)) for first, last, one in values.get("schedule", ())),
         values.get("p_min"),
+        "stacks_lookup" in values,
     )

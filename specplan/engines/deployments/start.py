@@ -15,6 +15,7 @@ from specplan.core.syntax import looks_like_json
 from specplan.engines.deployments.arguments import as_reading, latest, read_values
 from specplan.engines.deployments.compose import in_compose
 from specplan.engines.deployments.kubernetes import in_cluster
+from specplan.engines.deployments.llama_swap import in_llama_swap
 from specplan.engines.deployments.nodes import Node, documents
 from specplan.engines.deployments.options import Invocation, Option, Options, read_options
 from specplan.engines.deployments.private import remember_in, remember_words
@@ -143,6 +144,11 @@ def _servers(files: Files) -> list[Found]:
     # What a copy from a web page brings along is blanked out, so that every place stays where it is.
     text = Text(re.sub(r"(?m)^```\w*$|\xa0", lambda match: " " * len(match[0]), text.value), text.spots)
     content, suffix = text.value, Path(name).suffix.lower()
+    if suffix in (".bat", ".cmd", ".ps1") or re.search(r"(?m) [\^`]\r?\n\s*-", content):
+        raise SpecplanError(
+            f"{name} is written for a shell of Windows, which specplan does not read. Give the server's "
+            "command on one line, in quotes."
+        )
     if re.search(r"(?m)^\[Service\]", content) and not re.search(r"<<-?\s*\W?\w", content):
         found = in_unit(text, Site(files=files))
     elif suffix in (".yaml", ".yml", ".json") or (suffix != ".sh" and _looks_like_data(content)):
@@ -159,6 +165,10 @@ def _servers(files: Files) -> list[Found]:
         found = in_script(text, Site(files=files))
     if not found and files.dead_ends:
         raise SpecplanError(f"No server is found in {name}. {files.dead_ends[-1]}")
+    if not found and re.search(
+        r"(?m)^FROM \S+\s[^\0]*^PARAMETER |\b(ollama|lms) (run|serve|load)\b", content
+    ):
+        raise SpecplanError(f"{name} is for Ollama or LM Studio. Give the model's name there as --model.")
     if not found:
         raise SpecplanError(
             f"{name} starts no server that specplan knows: `vllm serve`, `sglang.launch_server`, "
@@ -177,6 +187,7 @@ def _in_data(roots: list[Node], files: Files) -> Iterator[Found]:
     for root in roots:
         if root["services"].entries:
             yield from in_compose(root, files)
+        yield from in_llama_swap(root, files)
     yield from in_cluster(roots, files)
     if len(roots) == 1 and not {"kind", "services", "servingEngineSpec", "image"} & roots[0].entries.keys():
         yield from _as_config(roots[0], files)

@@ -5,6 +5,7 @@ import re
 
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
+from specplan.core.names import ComputeBackend
 from specplan.engines import flag_table as table
 from specplan.engines.flag_table import Flag, FlagTable, Role, Values, count, limit, switch
 from specplan.engines.flags import Flags
@@ -13,30 +14,34 @@ from specplan.engines.plan import EnginePlan
 _USUAL_SLOTS = 4
 _USUAL_LENGTH = 3
 _USUAL_PROJECTOR_GIB = 0.9
-_USUAL_LOOKUP = 48
+_USUAL_LOOKUP, _LONG_LOOKUP = 48, 64
 _OLD_P_MIN = 0.75
 _REMOVED = ("--draft", "--draft-n", "--draft-max", "$LLAMA_ARG_DRAFT_MAX")
 _ALL_EXPERTS = r"(\.?\*?\\?\.?(ffn_(\.\*|\((?=.*up)(?=.*down)(?=.*gate)[a-z|_]+\)))?_?)exps\\?\.?\*?=CPU"
-_CONTEXT_STEP = 256
 
 
 def _flag(names: str, variable: str) -> str:
     return f"{names} $LLAMA_ARG_{variable}"
 
 
-def _methods(text: str) -> list[Method]:
-    return [
-        Method(name.removeprefix("draft-").replace("simple", "draft") if name.startswith("draft-") else name)
+def _methods(text: str) -> dict[str, Method]:
+    """By name, since its several lookups are one method."""
+    return {
+        name: Method(
+            name.removeprefix("draft-").replace("simple", "draft") if name.startswith("draft-") else name
+        )
         for name in text.split(",")
         if name != "none"
-    ]
+    }
 
 
 def _interpret_methods(values: Values) -> None:
     """Of several kinds, the one with weights is the drafter."""
     if methods := values.pop("method", None):
-        values["method"] = drafter = max(methods, key=lambda one: one.traits.weights is not None)
-        if drafter.traits.weights and Method.NGRAM in methods:
+        values["method"] = drafter = max(methods.values(), key=lambda one: one.traits.weights is not None)
+        if "ngram-mod" in methods:
+            values["usual_lookup"] = _LONG_LOOKUP
+        if drafter.traits.weights and Method.NGRAM in methods.values():
             values["stacks_lookup"] = True
             values.remarks.append("The server's stacked lookup is costed only with --lookup-share.")
 
@@ -89,7 +94,7 @@ def _interpret(values: Values) -> None:
                 f"{values.where['draft']} is taken to draft. New builds also need --spec-type."
             )
     if values.get("method") is Method.NGRAM:
-        values["draft_length"] = values.get("lookup_length", _USUAL_LOOKUP)
+        values["draft_length"] = values.get("lookup_length") or values.get("usual_lookup", _USUAL_LOOKUP)
     elif values.get("method") and "draft_length" not in values.where:
         values["draft_length"] = _USUAL_LENGTH
     if values.spelled.get("draft_length") in _REMOVED and "p_min" not in values:
@@ -110,6 +115,11 @@ def _interpret_layout(values: Values) -> None:
         values.pop("tensors", None)
     if values.get("devices") == "none":
         values.derive("gpu_layers", 0, "devices")
+    elif backend := re.match("(?i)cuda|rocm|vulkan|sycl", values.get("devices", "")):
+        values.derive("backend", ComputeBackend(backend[0].lower()), "devices")
+    if values.get("gpu_layers") == 0 or not values.get("draft"):  # the drafter is then where the target is
+        values.pop("draft_layers", None)
+        values.pop("draft_devices", None)
     cards, origin = values.gpus or 1, "its GPUs"
     if values.get("shares") or values.get("devices"):
         origin = "shares" if values.get("shares") else "devices"
@@ -129,10 +139,7 @@ def _keep(plan: EnginePlan, flags: Flags) -> Flags:
     slots = limits.max_requests or int(flags["max_requests"] or 1)
     kept: Flags = {"max_requests": slots, "step_tokens": limits.step_tokens}
     if limits.max_context:
-        shared = bool(limits.shared_context)
-        room = max((plan.room or 1) * plan.context // _CONTEXT_STEP, 1) * _CONTEXT_STEP
-        tokens = limits.max_context * (1 if shared else slots)
-        kept |= {"cache_tokens": min(tokens, room) if plan.draft_length else tokens, "unified": shared}
+        kept |= {"cache_tokens": plan.own_cache_tokens, "unified": bool(limits.shared_context)}
     elif not flags["unified"]:
         kept["cache_tokens"] = int(flags["cache_tokens"] or 0) // int(flags["max_requests"] or 1) * slots
     return flags | kept
@@ -182,7 +189,12 @@ TABLE = FlagTable(
         "value_dtype": Flag(
             _flag("--cache-type-v -ctv", "CACHE_TYPE_V"), table.cache_type, Role.SETTING, "kv_dtype"
         ),
-        "method": Flag(_flag("--spec-type", "SPEC_TYPE"), _methods, Role.DRAFTER),
+        "method": Flag(
+            _flag("--spec-type", "SPEC_TYPE"),
+            _methods,
+            Role.DRAFTER,
+            reason="as the plan was costed with that",
+        ),
         "draft": Flag(
             _flag("-md --model-draft --spec-draft-model $LLAMA_ARG_MODEL_DRAFT", "SPEC_DRAFT_MODEL"),
             role=Role.DRAFTER,
@@ -195,7 +207,14 @@ TABLE = FlagTable(
         ),
         "draft_layers": Flag(
             _flag("-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", "N_GPU_LAYERS_DRAFT"),
-            role=Role.DRAFTER,
+            lambda text: text == "0",
+            Role.DRAFTER,
+            unmodelled="a drafter on the CPU",
+        ),
+        "draft_devices": Flag(
+            "--device-draft -devd --spec-draft-device",
+            lambda text: text == "none",
+            unmodelled="a drafter on the CPU",
         ),
         "draft_key_dtype": Flag("--cache-type-k-draft -ctkd --spec-draft-type-k", role=Role.DRAFTER),
         "draft_value_dtype": Flag("--cache-type-v-draft -ctvd --spec-draft-type-v", role=Role.DRAFTER),

@@ -31,7 +31,8 @@ class LlamaCppBudget(Budget):
         return self.on_cpu
 
     def buffers(self, layout: Layout, network: Architecture, kv_dtype: Dtype) -> Buffers:
-        return _compute_buffer(layout, network, not self.on_cpu and kv_dtype not in UNQUANTIZED)
+        expands_cache = not self.on_cpu and kv_dtype not in UNQUANTIZED
+        return _compute_buffer(layout, network, self.given_step_tokens or _STEP_TOKENS, expands_cache)
 
     def cache_bytes(self, use: Footprint) -> float:
         """Under a layer split this is an average card's, and the layers are taken to divide evenly."""
@@ -42,13 +43,13 @@ class LlamaCppBudget(Budget):
 
 
 @lru_cache(maxsize=32)
-def _compute_buffer(layout: Layout, network: Architecture, expands_cache: bool) -> Buffers:
+def _compute_buffer(layout: Layout, network: Architecture, step_tokens: int, expands_cache: bool) -> Buffers:
     """Layers reuse one buffer, so the widest block sets its size. Each card has its own.
 
     It also holds the attention mask of a whole step, and a 16-bit copy of one layer of a quantised cache.
     """
     floats = max((_live_floats(layout, network, block) for block in network.blocks), default=0)
-    fixed = _STEP_TOKENS * _FLOAT_BYTES * (_LIVE_STATES * network.hidden_size + floats)
+    fixed = step_tokens * _FLOAT_BYTES * (_LIVE_STATES * network.hidden_size + floats)
     if layout.uses_host and (
         moe := network.main_experts
     ):  # a prompt's pass copies them in, a tensor at a time
@@ -59,7 +60,7 @@ def _compute_buffer(layout: Layout, network: Architecture, expands_cache: bool) 
         for block in network.blocks
         if isinstance(block, Attention) and block.window is None
     ]
-    return Buffers(fixed, _HALF_BYTES * (_STEP_TOKENS + expands_cache * max(widths)) if widths else 0)
+    return Buffers(fixed, _HALF_BYTES * (step_tokens + expands_cache * max(widths)) if widths else 0)
 
 
 def _live_floats(layout: Layout, network: Architecture, block: Block) -> float:
