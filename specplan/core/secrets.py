@@ -110,7 +110,9 @@ def _remember(name: str, value: str) -> None:
 def _in_words(words: list[str]) -> Iterator[tuple[str, str]]:
     flag, taken = "", 0
     for word in words:
-        if word.startswith("-") and not (not taken and _is_secret(flag, word) and word[1:2] != "-"):
+        if re.match(r"--[^=]*\s", word):  # several flags in one word
+            flag = ""
+        elif word.startswith("-") and not (not taken and _is_secret(flag, word) and word[1:2] != "-"):
             flag, _, word = word.partition("=")
             taken = 0
         # vLLM's --api-key takes several values, and llama.cpp's a list with commas.
@@ -165,7 +167,9 @@ def _patterns(
     long = {one for one in variables if len(one) >= _DISTINCTIVE}
     short = rf"(?<!\w)(?:{any_of(variables.keys() - long)})(?!\w)"
     between = rf"(?:{re.escape(MASK)}|\x01\w+\x01|\W){{1,8}}?"
-    named = rf"({_NAME}[-_]?\d*|[?&]key|://[^/:@\s]*(?=:[^/\s]*@))((?:{between}{short})+)"
+    named = (
+        rf"((?!(?<![-\w])[Pp]ass ){_NAME}[-_]?\d*|[?&]key|://[^/:@\s]*(?=:[^/\s]*@))((?:{between}{short})+)"
+    )
     return variables, re.compile(any_of(long)), re.compile(short), re.compile(named)
 
 

@@ -35,7 +35,7 @@ _LOAD_KEYS = ("context", "workload", "prompt_tokens", "output_tokens", "cached_s
 def run_validation(settings: dict[str, Any], output: Path | None) -> Validation:
     """The report, not yet saved. An `output` that cannot be written or is an input is refused first."""
     given = without_nulls(ValidationSettings, settings)
-    remember_secrets(value for value in given.values() if isinstance(value, str))
+    remember_secrets(word for value in given.values() if isinstance(value, str) for word in ("--", value))
     on_servers = any(given.get(key) for key in _SERVER_KEYS)
     if not on_servers and not any(map(given.get, LAUNCH_KEYS)):  # those are refused for a missing --launch
         require_extra("run", "Validating on this machine")

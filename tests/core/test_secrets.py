@@ -143,3 +143,14 @@ def test_a_numeric_key_leaves_other_figures_whole():
 def test_a_server_cannot_echo_a_short_key():
     remember_secrets(["--api-key", "s3cr3", "1"])
     assert without_echoes("Wrong key given: s3cr3. Rank 1") == "Wrong key given: [secret]. Rank 1"
+
+
+def test_several_flags_in_one_word_hold_only_their_own_secrets():
+    remember_secrets(["--seed 1 --api-key planted-1 --hf-token=planted-2", "launch-logs"])
+    assert without_secrets("planted-1 planted-2 launch-logs") == "[secret] [secret] launch-logs"
+    assert "PLANTED" not in shell_text(["planted-1", "planted-2"])
+
+
+def test_the_verb_pass_names_no_secret():
+    remember_secrets(["DB_PASSWORD=a"])
+    assert without_secrets("or pass a copy, --pass a") == "or pass a copy, --pass [secret]"

@@ -16,6 +16,12 @@ _LISTED = re.compile(
     rf"""name["']?:\s*["']?(\w+)["',]*(?:\s+#.*)?\s+["']?value["']?:\s*(?:[|>]-?\s+)?{_VALUE}"""
 )
 _LISTED_BACKWARDS = re.compile(rf"""- value:\s*{_VALUE}\s+name:\s*["']?(\w+)""")
+_DEFAULTED = re.compile(r"\$\{(\w+):?[-=]([^${}]+)\}")
+_BLOCK_LIST = re.compile(r"""([\w-]+)["']?:[ \t]*(?:#.*)?((?:\s+- +[^-\s]\S*(?: +#.*)?(?=\n|\Z))+)""")
+_CONCERNS_A_SECRET = re.compile(
+    r"(?i)(?<![a-z])(key|token|pass|auth)(?![a-z])|apikey|secret|passw|login|credential|authoriz"
+    r"|\s(-u|--user)[\s=]*\S+:"
+)
 _LOOKS_RANDOM = re.compile(
     r"\b(?:hf_|sk-|gh[pos]_|nvapi-|AKIA)[\w-]{16}|(?=[A-Za-z\d+/]*\d)(?<![\w./-])[A-Za-z\d+]{32}"
 )
@@ -28,6 +34,8 @@ def remember_in(content: str) -> None:
         *_FLAGGED.findall(text),
         *_LISTED.findall(text),
         *(one[::-1] for one in _LISTED_BACKWARDS.findall(text)),
+        *_DEFAULTED.findall(content),
+        *((name, one) for name, items in _BLOCK_LIST.findall(text) for one in re.findall(r"- +(\S+)", items)),
     ]
     words = [f"{name}={value.strip(chr(34) + chr(39))}" for name, value in pairs if _HINT.search(name)]
     lines = (
@@ -46,6 +54,11 @@ def is_private(line: str) -> bool:
     """It holds a secret, or what may be one under a name that does not say so."""
     hidden = without_echoes(line) if re.match(r"\s*(export +)?\w+=\S*\s*$", line) else without_secrets(line)
     return hidden != line or bool(_LOOKS_RANDOM.search(re.sub(r"sha256:\w+|revision\W+\w+", "", line)))
+
+
+def is_harmless(line: str) -> bool:
+    """It may stand beside a change. A line that only speaks of a secret may hold one that we cannot find."""
+    return not (is_private(line) or _CONCERNS_A_SECRET.search(line))
 
 
 def _without_references(text: str) -> str:

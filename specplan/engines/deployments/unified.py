@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from specplan.core.files import open_binary
-from specplan.engines.deployments.private import is_private
+from specplan.engines.deployments.private import is_harmless, is_private
 from specplan.engines.deployments.text import Document
 
 _CONTEXT = 3
@@ -27,7 +27,7 @@ def unified(document: Document, content: str, name: str) -> Diff:
     shown = [line is not None and not re.search(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffd]", line) for line in saved]
 
     def can_show(at: int) -> bool:
-        return 0 <= at < len(old) and shown[at] and not is_private(old[at])
+        return 0 <= at < len(old) and shown[at] and is_harmless(old[at])
 
     def reach(start: int, step: int) -> int:
         return next((count for count in range(_CONTEXT) if not can_show(start + step * count)), _CONTEXT)
@@ -39,7 +39,7 @@ def unified(document: Document, content: str, name: str) -> Diff:
     for tag, *change in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if tag == "equal":
             continue
-        if hidden := [at + 1 for at in range(change[0], change[1]) if not can_show(at)]:
+        if hidden := [at + 1 for at in range(change[0], change[1]) if not shown[at] or is_private(old[at])]:
             return Diff("", hidden[0])
         gap = range(hunks[-1][-1][1], change[0]) if hunks else None
         if gap is None or len(gap) > 2 * _CONTEXT or not all(map(can_show, gap)):
