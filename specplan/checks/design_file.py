@@ -19,12 +19,14 @@ from specplan.checks.schema import Checks, DesignFile
 from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.errors import SpecplanError
 from specplan.core.files import at_home, parse_mapping, read_text
+from specplan.core.notes import Notes
+from specplan.core.secrets import remember_secrets
 from specplan.core.settings import ACCEPTANCE_KEYS, Scenario
 from specplan.core.traffic import Traffic
 from specplan.hardware.catalogue import load_profile, match_nvml_name, shipped_name
 from specplan.hardware.local import CPU, FALLBACK_GPU
 from specplan.hardware.profile import Profile
-from specplan.models.reader import read_model
+from specplan.models.architecture import Architecture
 from specplan.models.sources import FILE_SUFFIXES
 from specplan.setup.inputs import read_inputs
 
@@ -60,7 +62,7 @@ class CaseReader:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._source = cache(lambda model: ModelSource(model_location(file, "model", model)))
-        self._draft = cache(lambda draft: read_model(model_location(file, "draft", draft)))
+        self._draft = cache(self._read_draft)
         self._profile = cache(partial(read_profile, file))
         self._acceptance = cache(self._read_acceptance)
         self._traffic = cache(self._read_traffic)
@@ -73,13 +75,20 @@ class CaseReader:
             if scenario.traffic
             else None,
             target=source.template.model,
-            draft=self._draft(scenario.draft) if scenario.draft else None,
+            draft=self._draft(scenario.draft, scenario.model) if scenario.draft else None,
             profile=self._profile(scenario.gpu or FALLBACK_GPU),
             acceptance=self._acceptance(log, scenario.accept_length_at or scenario.draft_length)
             if log
             else None,
         )
         return Case(name, scenario, source, inputs, baseline)
+
+    def _read_draft(self, draft: str, model: str) -> Architecture:
+        from specplan.setup.listed import read_draft
+
+        return read_draft(
+            model_location(self._file, "draft", draft), self._source(model).template.model, Notes()
+        )
 
     def _read_traffic(self, location: str, model: str | None, planned: str) -> Traffic:
         from specplan.engines.readers.traffic import read_traffic
@@ -105,6 +114,7 @@ def naming(file: Path, scenario: str) -> Iterator[None]:
 def read_design(file: Path, deployment: Sequence[str] = ()) -> tuple[list[DeclaredScenario], Path | None]:
     """The scenarios, and the baseline that the file names. A `deployment` replaces the file's own."""
     text = read_text(file)
+    remember_secrets([*re.findall(r"\S+://\S+", text), *deployment])
     data = parse_mapping(text, str(file))
     _refuse_misplaced(data, file)
     lines, found = key_lines(text), []
@@ -113,7 +123,7 @@ def read_design(file: Path, deployment: Sequence[str] = ()) -> tuple[list[Declar
     names = [scenario.name for scenario in design.scenarios]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SpecplanError(f"{file} has two scenarios named {repeated[0]}. Rename one.")
-    scenarios: list[dict[str, Any]] = data.get("scenarios") or [{}]
+    scenarios = written = data.get("scenarios") or [{}]
     if deployment:
         sources = [
             one if _is_inline(one) or "://" in one else str(at_home(one).absolute()) for one in deployment
@@ -124,8 +134,27 @@ def read_design(file: Path, deployment: Sequence[str] = ()) -> tuple[list[Declar
             checks = Checks.parse((data.get("checks") or {}) | (own.get("checks") or {}))
             limits = {rule: limit for rule, limit in checks if limit is not None and limit is not False}
             prefix = f"scenarios.{index}." if names else ""
-            found.append(DeclaredScenario(file, name, _merged(data, own, file), limits, prefix, lines))
+            scenario = _merged(data, own, file)
+            if deployment and not written[index].get("deployment", data.get("deployment")):
+                _refuse_another_server(scenario)
+            found.append(DeclaredScenario(file, name, scenario, limits, prefix, lines))
     return found, Path(beside(file, design.baseline)) if design.baseline else None
+
+
+def _refuse_another_server(scenario: Scenario) -> None:
+    """Settings that were written with no deployment in view are no wish to change one."""
+    deployed = scenario.deployed
+    assert deployed
+    keys = sorted(deployed.changed & deployed.settings.keys() - {"model"})
+    if now := deployed.speculation:
+        keys += [key for key in ("method", "draft") if key in deployed.given and not deployed.keeps_drafter]
+        if "draft_length" in deployed.given and scenario.draft_length != now.length_at(scenario.batch or 1):
+            keys.append("draft_length")
+    if keys:
+        raise SpecplanError(
+            f"the deployment differs from this file in {', '.join(keys)}. To judge the server as it is, take "
+            "those out of the file. To judge it with them, name it there as `deployment`."
+        )
 
 
 def _refuse_misplaced(data: dict[str, Any], file: Path) -> None:

@@ -80,8 +80,9 @@ def _pinned(case: Case) -> Case:
     """State the workload, the method and `tp`, which would else be chosen afresh as the design changes."""
     if not case.setup.load.has_shape:  # which the limit on the time per token needs
         case = case.changed(Change(settings={"workload": Workload.CHAT}))
-    engine = choose_engine(case.inputs.scenario, case.target, case.inputs.profile, Notes())
-    method = choose_method(case.inputs.scenario, engine, case.target, case.inputs.draft, True, Notes())
+    scenario = case.inputs.scenario
+    engine = choose_engine(scenario, case.target, case.inputs.profile, Notes())
+    method = choose_method(scenario, engine, case.target, case.inputs.draft, not scenario.deployed, Notes())
     case = case.changed(Change(settings={"method": method}))
     if case.fault:
         raise SpecplanError(f"This setup cannot run, so there are no limits to write. {case.fault}")
@@ -107,7 +108,8 @@ def _limits(case: Case) -> dict[str, Any]:
     """Limits for the rules that the design meets today. fits_memory is always switched on."""
     limits: dict[str, Any] = {"fits_memory": True}
     if speed := case.usable_speed:
-        limits["min_speedup"] = math.floor(speed.speedup * (1 - _MARGIN) * 100) / 100
+        if case.setup.drafter:
+            limits["min_speedup"] = math.floor(speed.speedup * (1 - _MARGIN) * 100) / 100
         limits["max_time_per_token_ms"] = math.ceil(speed.time_per_token_s * (1 + _MARGIN) * 1e4) / 10
         limits["min_tokens_per_s_per_gpu"] = math.floor(speed.tokens_per_s_per_gpu * (1 - _MARGIN))
     for rule, limit in (

@@ -11,8 +11,10 @@ from specplan.core.errors import SpecplanError
 from specplan.core.files import keep_inputs, write_text
 from specplan.render.engine import print_engine_settings, print_patch, print_warnings
 from specplan.render.save import save_json
+from specplan.setup.input_files import input_files
 
 if TYPE_CHECKING:
+    from specplan.core.settings import Scenario
     from specplan.planning.capacity import Capacity
     from specplan.planning.recommendation import Recommendation
     from specplan.planning.schedule import Schedule
@@ -21,12 +23,17 @@ Plan = TypeVar("Plan", "Recommendation", "Schedule", "Capacity")
 
 
 def emit(plan: Plan, output_format: PlanFormat, output: Path | None, show: Callable[[Plan], None]) -> None:
-    if (deployed := plan.scenario.deployed) and deployed.start:
-        keep_inputs(output, deployed.start.paths)
+    _keep_deployment(plan.scenario, output)
     if output_format in (PlanFormat.ENGINE, PlanFormat.DIFF):
         show = partial(_print_for_engine, as_patch=output_format is PlanFormat.DIFF)
     as_patch = output_format is PlanFormat.DIFF and output and output.suffix.lower() != ".json"
     deliver(plan, output_format, output, show, _save_patch if as_patch else save_json)
+
+
+def _keep_deployment(scenario: "Scenario", output: Path | None) -> None:
+    """A deployment's files, and those that it names, are known only once it has been read."""
+    if scenario.deployed and scenario.deployed.start:
+        keep_inputs(output, [*scenario.deployed.start.paths, *input_files(dict(scenario))])
 
 
 def _save_patch(plan: Plan, path: Path) -> None:

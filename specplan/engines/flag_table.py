@@ -32,6 +32,10 @@ def switch(text: str) -> bool:
     return text.lower() not in ("0", "false", "off", "no", "disabled", "none", "null", "")
 
 
+def switched_off(text: str) -> bool:
+    return bool(text) and not switch(text)
+
+
 def several(text: str) -> bool:
     return count(text) > 1
 
@@ -188,4 +192,5 @@ HOLDS_BATCH = "so that the server takes the planned batch, and no more than it c
 HOLDS_STEP = "so that every running request's drafts fit in one step"
 HOLDS_GRAPH = "so that a verify step keeps its CUDA graph"
 HOLDS_CONTEXT = "since the drafter leaves no room for a request that long"
+NO_OVERLAP = "a scheduler that the GPU waits for between steps"
 CACHE_SIZE = "a KV cache of a fixed size (give it as --kv-tokens)"

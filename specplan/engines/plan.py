@@ -68,6 +68,8 @@ class EnginePlan:
     ranges: tuple[DraftRange, ...]
     """One range for a recommendation. A schedule's ranges start at batch 1 and leave no gaps."""
     is_schedule: bool = False
+    keeps_schedule: bool = False
+    """The deployment's own schedule gives this length at the plan's load."""
     p_min: float = 0.0
     stacks_lookup: bool = False
     tp: int = 1

@@ -167,7 +167,10 @@ def capacity(**settings: Any) -> Capacity:
     caveats.note_spread(setup, notes, has_goal=bool(tail_goal))
     caveats.note_request_limit(replica, prediction, shown.draft_length, notes)
     _note_method(given, setup, notes)
+    if shown.draft_length and card.usual.server.tree_tokens and not shown.tree_tokens:
+        notes.warn("tree", "The fleet drafts a chain in place of your tree. To keep it, give --tree-tokens.")
     settled = {key: getattr(setup.settings(), key) for key in _SETTLED}
+    expectation = (setup if shown.draft_length else card.usual).require_expectation()
     return Capacity(
         best=best,
         baseline=baseline,
@@ -182,7 +185,7 @@ def capacity(**settings: Any) -> Capacity:
         method=setup.drafter.method,
         drafter=setup.drafter.description,
         hypothetical=bool(setup.drafter.hypothetical),
-        acceptance=explain.acceptance(card.usual.require_expectation(), shown.draft_length),
+        acceptance=explain.acceptance(expectation, shown.draft_length),
         engine_settings=settings_at(setup, prediction, shown.draft_length) if best else None,
         working=working,
         model=setup.target.name,

@@ -62,7 +62,8 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
     differs = (now.tree_tokens and not planned.server.tree_tokens) or (
         planned.server.lookup and not now.stacks_lookup
     )
-    if differs or not (runs_now(planned.inputs, now) and planned.drafter):
+    is_replaced = not (runs_now(planned.inputs, now) and planned.drafter)
+    if differs or is_replaced:
         setup = _with_own_drafter(planned)
     setup = setup and setup.with_gate(now.p_min or (setup.expectation and setup.expectation.p_min) or 0)
     length = running_length(setup, now) if setup else now.draft_length
@@ -81,6 +82,7 @@ def assess(planned: Setup, notes: Notes) -> tuple[Current | None, list[Finding],
         update={
             "speedup": chosen.speedup,
             "speedup_range": chosen.speedup_range,
+            "is_replaced": is_replaced,
             "best_draft_length": prediction.lengths[best],
             "break_even_batch": explain.break_even_batch(setup, length) if length else None,
         }

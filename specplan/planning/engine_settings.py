@@ -31,16 +31,20 @@ _SPEECH_TYPES = re.compile("whisper|speech|moonshine|asr")
 
 def settings_at(setup: Setup, prediction: Prediction, length: int) -> EngineSettings | None:
     """For one load. Under arrivals, the command lets in as many requests as the prediction did."""
+    index, deployed = prediction.lengths.index(length), setup.scenario.deployed
+    now, running = deployed and deployed.speculation, setup.batch
     if prediction.arrivals:
-        index = prediction.lengths.index(length)
         if not prediction.carried[index if prediction.acceptance else 0]:
             return None
+        running = ceil(prediction.served.concurrent[index])
         setup = setup.with_load(batch=int(prediction.arrivals.places[index]))
-    return engine_settings(setup, [DraftRange(setup.batch, setup.batch, length)], is_schedule=False)
+    keeps = bool(now and now.schedule and length and now.length_at(running) == length)
+    ranges = [DraftRange(setup.batch, setup.batch, length)]
+    return engine_settings(setup, ranges, is_schedule=False, keeps_schedule=keeps)
 
 
 def engine_settings(
-    setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
+    setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool, keeps_schedule: bool = False
 ) -> EngineSettings | None:
     """What to paste into the setup's engine, or None where `engine_plan` gives none."""
     if setup.layout.disaggregated and not setup.load.requests_per_s:
@@ -52,6 +56,7 @@ def engine_settings(
     now = deployed.speculation if deployed and deployed.keeps_drafter else None
     if now and now.draft and now.method is plan.method:
         plan = replace(plan, drafter=now.draft)  # as the server names it
+    plan = replace(plan, keeps_schedule=keeps_schedule)
     settings = export(setup.engine, plan)
     if not (deployed and deployed.start):
         return settings
@@ -176,9 +181,10 @@ def _own_cache_tokens(setup: Setup, depth: int, batch: int) -> int | None:
     """An engine for GGUF files sets aside its whole cache at the start. One that runs is known to fit."""
     limits, app, deployed = setup.spec.limits, setup.target.installed, setup.scenario.deployed
     each, slots = limits.max_context or (app and app.context), limits.max_requests or batch
-    if not (each and get_engine(setup.engine).reads_gguf):
+    whole = setup.target.max_positions if limits.shared_context is not None else None
+    tokens = each * (1 if limits.shared_context else slots) if each else whole
+    if not (tokens and get_engine(setup.engine).reads_gguf):
         return None
-    tokens = each * (1 if limits.shared_context else slots)
     now = (
         deployed.speculation
         if deployed and deployed.keeps_drafter and not deployed.changed - {"gpu"}

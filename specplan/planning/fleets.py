@@ -19,6 +19,7 @@ HOURS_A_MONTH = 730
 _EMPTIEST = 0.05
 """No goal is met by replicas that have a request for less than this share of the time."""
 _FULLEST = 0.99
+_OF_A_LAYOUT = ("tp", "ep", "attention_dp", "layer_split")
 _COUNTS_AT_ONCE = 6
 _FRONTIER_LOADS = 24
 _FRONTIER_STEP = 1.12
@@ -51,6 +52,8 @@ class Fleet(Record):
     """Dollars for a million output tokens, their prompts included. None with no price."""
     # A result that an earlier release stored lacks these.
     cost_per_month: float | None = None
+    tree_tokens: int | None = None
+    """None for a chain of drafts."""
     requests_per_s: float | None = None
     """For one replica."""
     utilization: float | None = None
@@ -148,6 +151,7 @@ class Replica:
             time_to_first_token_s=at(served.time_to_first_token_s, index),
             tokens_per_s_per_gpu=at(served.tokens_per_s, index) / (layout.gpus + prefill),
             cost_per_million_tokens=None,
+            tree_tokens=self.setup.server.tree_tokens,
             requests_per_s=rate,
             utilization=at(served.utilization, index),
             time_per_token_p99_s=at(token_p99_s, index),
@@ -189,11 +193,14 @@ class Search:
 
     def accepting_less(self) -> "Search":
         """At the low end of the acceptance's range."""
-        known = self.replicas[0].setup.expectation if self.replicas else None
-        if not (known and known.spread):
-            return self
-        low = replace(known, curve=known.spread[0])
-        return replace(self, replicas=[Replica(replace(one.setup, expectation=low)) for one in self.replicas])
+
+        def lowered(one: Replica) -> Replica:
+            known = one.setup.expectation
+            if not (known and known.spread):
+                return one
+            return Replica(replace(one.setup, expectation=replace(known, curve=known.spread[0])))
+
+        return replace(self, replicas=[*map(lowered, self.replicas)])
 
     def cheapest(self, rate: float, goals: Goals) -> Fleet | None:
         """The fewest GPUs, and of those the fastest whole request at the length that `recommend` prefers."""
@@ -272,8 +279,7 @@ class Search:
         setup = next(
             one.setup
             for one in self.replicas
-            if all(
-                getattr(one.setup.layout, key) == getattr(fleet, key) for key in ("tp", "ep", "attention_dp")
-            )
+            if one.setup.server.tree_tokens == fleet.tree_tokens
+            and all(getattr(one.setup.layout, key) == getattr(fleet, key) for key in _OF_A_LAYOUT)
         )
         return setup.with_load(requests_per_s=fleet.requests_per_s)

@@ -203,6 +203,8 @@ class Current(Record):
     best_draft_length: int | None = None
     """For this drafter, which need not be the plan's."""
     break_even_batch: int | None = None
+    is_replaced: bool = False
+    """The plan is for another drafter."""
 
 
 class Finding(Record):

@@ -63,7 +63,8 @@ def _changes(inputs: Inputs, setup: DraftingSetup) -> Iterator[tuple[tuple[str, 
         yield tuple(serving), inputs.changed(**{key: one[key] for one in serving.values() for key in one})
     if small is Dtype.FP8 and not setup.target.precision.quantized:
         yield ("--weight-dtype fp8",), inputs.changed(weight_dtype=Dtype.FP8)
-    typical = replace(inputs, draft=None, acceptance=None).changed(**dict.fromkeys(_OF_THE_DRAFTER))
+    typical = replace(inputs, draft=None, acceptance=None, published=True)
+    typical = typical.changed(**dict.fromkeys(_OF_THE_DRAFTER))
     keys = [key for key in _OF_THE_DRAFTER if not scenario.deployed or key in scenario.deployed.given]
     given = [f"--{key.replace('_', '-')}" for key in keys if getattr(scenario, key) is not None]
     dropped = f" in place of {' and '.join(given)}" if given else ""

@@ -1,7 +1,7 @@
 """How the user's own server is doing, at the top of a recommendation."""
 
 from specplan.core import units
-from specplan.planning.recommendation import Recommendation
+from specplan.planning.recommendation import Current, Recommendation
 from specplan.render.detail import FULL, Detail
 from specplan.render.terminal import Page, counted
 
@@ -24,16 +24,21 @@ def lead(result: Recommendation) -> str | None:
     text = f"Your {counted(now.draft_length, 'token')} {verb} {units.times(now.speedup)} {load}."
     if any(one.key == "setup-fault" for one in result.findings):
         return f"{text} Its setup looks broken: mend that first."
+    return f"{text} With another drafter:" if now.is_replaced else _with_advice(text, now, result)
+
+
+def _with_advice(text: str, now: Current, result: Recommendation) -> str:
+    assert now.speedup is not None
     adds_lookup = result.scenario.lookup_share and result.speedup != now.speedup
     if result.scenario.draft_length is not None or adds_lookup:
         return text
-    if result.method is now.method and any(one.key == "tree-too-wide" for one in result.findings):
+    if any(one.key == "tree-too-wide" for one in result.findings):
         chain = f"Draft a chain of {result.draft_length}" if not result.scenario.tree_tokens else ""
         return f"{text} {chain or 'A chain would be faster'} in place of your tree."
-    if result.method is now.method and result.draft_length and result.p_min != now.p_min:
+    if result.draft_length and result.p_min != now.p_min:
         return f"{text} Draft {result.draft_length}, with p-min {result.p_min:g} in place of {now.p_min:g}."
-    if now.method not in (None, result.method) or result.draft_length != now.best_draft_length:
-        return text  # the plan is for another drafter
+    if result.draft_length != now.best_draft_length:
+        return text
     if result.draft_length == now.draft_length:
         return f"{text} Keep that."
     if now.speedup >= 1 and now.speedup * _WORTH_A_CHANGE >= (result.speedup or 1):

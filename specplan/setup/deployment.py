@@ -210,10 +210,12 @@ def _as_replicas(stated: dict[str, Stated], model: Any, notes: Notes) -> None:
 
 
 def _limits(stated: Mapping[str, Stated], given: Mapping[str, Any]) -> ServerLimits:
-    """A batch that the user asks for overrides the server's limit on requests."""
+    """A batch or cache hits that the user asks for override the server's limits."""
     limits = ServerLimits(**{key: stated[key].value for key in ServerLimits._fields if key in stated})
     batches = as_list([*as_list(given.get("batch")), *as_list(given.get("max_batch"))], split=True)
     asked = max((_parsed("batch", {"batch": one}) for one in batches), default=0)
+    if limits.prefix_caching is False and _parsed("cached_share", given):
+        limits = limits._replace(prefix_caching=None)
     return limits._replace(max_requests=limits.max_requests and max(limits.max_requests, asked))
 
 

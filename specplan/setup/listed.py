@@ -39,8 +39,8 @@ def read_draft(
     try:
         return read_model(location, engine)
     except HubError:
-        listed = find_drafter(location)
-        if not (listed and listed.id.lower() == location.lower()):
+        listed = find_drafter(name := location.removeprefix("hf://"))
+        if not (listed and listed.id.lower() == name.lower()):
             raise
         notes.assume(
             "drafter-shape",

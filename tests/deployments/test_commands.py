@@ -140,9 +140,10 @@ def test_a_tree_becomes_a_chain_where_that_is_faster(write):
     assert ours.current.speedup == named.current.speedup < 0.9
     assert "--speculative-eagle-topk 1 " in ours.engine_settings.command
     assert specplan.recommend(deployment=TREE, **busy, tree_tokens=32).draft_length == 0
-    fleets = [specplan.capacity(deployment=one, **load).best for one in (TREE, chain)]
-    assert fleets[0].gpus == fleets[1].gpus
-    assert fleets[0].draft_length
+    fleets = [specplan.capacity(deployment=one, **load) for one in (TREE, chain)]
+    assert fleets[0].best == fleets[1].best
+    assert "--speculative-eagle-topk 1 " in fleets[0].engine_settings.command
+    assert "chain in place of your tree" in " ".join(fleets[0].warnings)
 
 
 def test_a_server_with_no_deepep_keeps_its_usual_token_budget(examples):
@@ -187,6 +188,7 @@ def test_an_old_release_gets_only_what_it_has(apply, write):
     [
         ("-dp 4", {"batch": 8}, "one of the 4 replicas"),
         ("", {"gpu": None}, "names no GPU"),
+        ("--no-async-scheduling", {}, "the GPU waits for"),
         ("", {"traffic": "log.csv"}, "2 requests/s may be a whole fleet's"),
         ("--max-model-len 512", {"workload": "chat"}, "passes the deployment's limit of 512"),
     ],
@@ -202,3 +204,38 @@ def test_check_judges_another_manifest_by_the_same_rules(cli, write):
         name = write("run.sh", f"vllm serve m.json -tp {tp}")
         assert cli("check", "ci", "--deployment", name).code == code
         assert specplan.check("ci", deployment=Path(name)).passed is (code == 0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("method", "eagle3"), ("tp", 2), ("draft_length", 2)])
+def test_check_refuses_a_design_that_describes_another_server(write, key, value):
+    write("specplan.yaml", json.dumps({"model": "m.json", key: value, "checks": {"fits_memory": True}}))
+    with pytest.raises(SpecplanError, match=f"differs from this file in {key}"):
+        specplan.check(deployment="vllm serve m.json -tp 1")
+
+
+@pytest.mark.parametrize(
+    "drafts", ["", DRAFTS.replace("/x/head", "RedHatAI/Qwen3-32B-speculator.eagle3") % 3]
+)
+def test_the_limits_that_init_writes_for_a_deployment_pass(cli, write, examples, drafts):
+    name = write("run.sh", f"vllm serve {examples / 'qwen3-32b.json'} {drafts}")
+    assert cli("init", "--deployment", name, "--gpu", "h200", "--batch", "32").code == 0
+    assert ("\n  min_speedup" in Path("specplan.yaml").read_text()) is bool(drafts)
+    assert cli("check").code == 0
+
+
+@pytest.mark.parametrize("key", ["model", "traffic", "deployment"])
+def test_check_shows_no_secret_of_a_url_in_its_file(cli, write, key):
+    url = "https://bob:planted-1@127.0.0.1:9/x.csv?token=planted-2"
+    write("specplan.yaml", json.dumps({"model": "m.json", key: url, "checks": {"fits_memory": True}}))
+    run = cli("check", "--format", "github")
+    assert (run.code, "planted" in run.out + run.err) == (2, False)
+
+
+def test_another_methods_saving_is_what_capacity_answers_with_it(examples):
+    load = {"gpu": "h100", "requests_per_s": 200, "max_time_per_token_ms": 15, "workload": "chat"}
+    drafts = """-sc '{"method": "ngram", "num_speculative_tokens": 3}'"""
+    load["deployment"] = f"vllm serve {examples / 'qwen3-32b.json'} -tp 2 {drafts}"
+    savings = [one for one in specplan.capacity(**load).savings if one.change.startswith("--method")]
+    assert len(savings) > 1
+    for one in savings:
+        assert specplan.capacity(**load, method=one.change.split()[1]).best.gpus == one.gpus

@@ -269,3 +269,69 @@ def test_a_placeholder_that_replaces_a_drafter_is_pointed_out():
     plan = specplan.recommend(deployment=f"vllm serve m.json -sc '{own}'", method="dflash", gpu="h200")
     assert "YOUR_DRAFTER" in plan.diff
     assert any("in place of YOUR_DRAFTER" in note for note in plan.engine_settings.notes)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        ': "${VLLM_API_KEY:=planted}"',
+        "docker login -u bob -p planted registry",
+        "echo planted | docker login --password-stdin",
+        "export HF_TOKEN=$(cat token.txt || echo planted)",
+        "# password: planted",
+        "curl -u admin:planted localhost",
+    ],
+)
+def test_a_line_that_speaks_of_a_secret_is_no_context(apply, write, line):
+    assert "planted" not in apply(write("run.sh", f"{line}\nvllm serve m.json\n"), **ADD).model_dump_json()
+
+
+def test_a_list_of_keys_is_no_context(apply, write):
+    name = write("vllm.yaml", "model: m.json\nmax-model-len: 8192\napi-key:\n  - planted1\n  - planted2\n")
+    assert "planted" not in apply(name, **ADD).model_dump_json()
+
+
+def test_the_models_whole_context_shrinks_only_to_what_fits(write):
+    name = write("run.sh", "llama-server -m m.json -ngl 99 -c 0\n")
+    assert "-c 0 " in specplan.recommend(deployment=name, gpu="h100", **ADD).engine_settings.command
+    tight = specplan.recommend(deployment=name, gpu="rtx-4090", weight_dtype="bf16", **ADD)
+    tokens = int(tight.engine_settings.command.split("-c ")[1].split()[0])
+    assert tokens == pytest.approx(tight.memory.kv_tokens, rel=0.05)
+
+
+@pytest.mark.parametrize("limit", ["draft_len_schedule: {4: 5, 64: 2}", "max_concurrency: 4"])
+def test_a_schedule_stays_where_it_gives_the_planned_length(apply, write, limit):
+    drafts = f"{{decoding_type: Eagle3, speculative_model: /x/head, max_draft_len: 5, {limit}}}"
+    write("more.yaml", f"speculative_config: {drafts}\n")
+    name = write("run.sh", "trtllm-serve m.json --config more.yaml\n")
+    assert apply(name, batch=2, draft_length=5).diff == ""
+    assert specplan.recommend(deployment=name, batch=256).current.draft_length == 0
+    assert "`specplan schedule`" in apply(name, batch=2, draft_length=3).engine_settings.notes[0]
+    assert limit not in Path("more.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("server", "flag"),
+    [("vllm serve", "--no-enable-prefix-caching"), ("sglang serve --model", "--disable-radix-cache")],
+)
+def test_cache_hits_that_are_asked_for_turn_the_cache_on(apply, write, server, flag):
+    name = write("run.sh", f"{server} m.json {flag}\n")
+    for more, stays in (({}, True), ({"cached_share": 0.9}, False)):
+        apply(name, prompt_tokens=4000, output_tokens=100, **more, **ADD)
+        assert (flag in Path(name).read_text()) is stays
+
+
+@pytest.mark.parametrize(("prompt", "chunks"), [(2000, False), (20000, True)])
+def test_a_prompt_above_one_step_gets_chunked_prefill(prompt, chunks):
+    plan = specplan.recommend(deployment="trtllm-serve m.json", prompt_tokens=prompt, output_tokens=9, **ADD)
+    assert ("--enable_chunked_prefill" in plan.engine_settings.command) is chunks
+
+
+def test_a_comment_in_backticks_is_no_argument(apply, write):
+    apply(write("run.sh", "vllm serve m.json \\\n  --seed 1 `# fixed` \\\n  -tp 2\n"), **ADD)
+    assert "`# fixed`" in Path("run.sh").read_text()
+
+
+def test_no_output_replaces_the_model_that_a_deployment_names(cli):
+    run = cli("recommend", "--deployment", "vllm serve m.json", "--method", "ngram", "--output", "m.json")
+    assert (run.code, "would replace an input" in run.err) == (2, True)

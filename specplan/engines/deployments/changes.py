@@ -66,8 +66,12 @@ def changes(start: Start, plan: EnginePlan, written: Written, deployment: Deploy
             found.append(Change(key, old, new, f"as {as_flag(overridden[str(setting)])} asks"))
         elif flag.role is Role.LIMIT and new and not same:
             stated = deployment.settings.get(key)
-            if stated.value != planned.get(key) if stated else old or table.needs(key, plan, start.values):
+            has = old and start.values.get(key) is not False
+            if stated.value != planned.get(key) if stated else has or table.needs(key, plan, start.values):
                 found.append(Change(key, old, new, flag.reason))
+        elif flag.setting == "cached_share" and start.values.get("prefix_caching") is False:
+            if plan.limits.prefix_caching is None:
+                found.append(Change(key, old, None, "as --cached-share asks"))
         elif key == "method" and new and plan.stacks_lookup and "stacks_lookup" not in start.values:
             found.append(Change(key, old, new, "as --lookup-share asks"))
         elif flag.role in (Role.DRAFTER, Role.LENGTH) and not same:
@@ -82,7 +86,11 @@ def _drafting(
 ) -> Iterator[Change]:
     key, old, new, _ = change
     table = start.server.table
-    if not plan.draft_length:
+    if same_drafter and plan.keeps_schedule and table.flags[key].role is Role.LENGTH:
+        return
+    if key in ("schedule", "cut_off") and is_active and not plan.is_schedule:
+        yield change._replace(reason="as the plan is for one load (`specplan schedule` plans for all)")
+    elif not plan.draft_length:
         yield from [change._replace(reason="")] if old else []
     elif same_drafter and table.flags[key].role is Role.DRAFTER:
         yield from [change] if key == "method" and "lacks_method" in start.values else []

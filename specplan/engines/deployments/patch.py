@@ -44,6 +44,11 @@ def with_patch(
         return settings.model_copy(update={"notes": [old, *settings.notes]})
     notes = [f"{_described(one, start)}, {one.reason}." for one in needed if one.reason]
     notes[:0] = _of_remote_code(start, needed, plan, deployment)
+    if plan.disaggregated and "disaggregated" not in deployment.settings:
+        notes.append(
+            "The patch does not split prefill from decoding. For the flags of those two servers, plan with "
+            "--model and --engine in place of --deployment."
+        )
     if any(one.new and (not one.old or one.key in ("method", "draft")) for one in needed):
         others = rf"{_NOT_FOR_A_PATCH}|^{re.escape(Path(plan.target).name)} is only a config"
         if deployment.keeps_drafter and not plan.is_schedule:  # its release has the drafter's flags

@@ -149,6 +149,8 @@ class Variables:
         match = _PARAMETER.fullmatch(inner.value)
         if written in ("$(pwd)", "`pwd`"):
             return [Word(text.read_as("."))]
+        if re.fullmatch(r"`\s*#.*`", written):  # a comment within a continued command
+            return []
         if written in ("$#", "${#}"):
             arguments = self.reference(text.read_as("$@"))
             is_known = all(one.quoted for one in arguments)

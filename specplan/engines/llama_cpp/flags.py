@@ -80,12 +80,8 @@ def _interpret(values: Values) -> None:
         key = "kv_dtype" if "kv_dtype" in values else "value_dtype"
         values.refusals.append((key, f"gives {types[0]} keys beside {types[1]} values", "kv_dtype"))
         values.pop("kv_dtype", None)
-    slots = values.get("max_requests")
-    if tokens := values.get("cache_tokens"):
-        values.derive(
-            "max_context", tokens if values.get("unified") or not slots else tokens // slots, "cache_tokens"
-        )
-        values.derive("shared_context", bool(values.get("unified")) or not slots, "cache_tokens")
+    if "cache_tokens" in values.where:
+        _interpret_context(values)
     if values.get("draft") and "method" not in values.where:
         values.derive("method", Method.DRAFT_MODEL, "draft")
         if values.spelled.get("draft_length") not in _REMOVED:
@@ -99,6 +95,13 @@ def _interpret(values: Values) -> None:
         values["draft_length"] = _USUAL_LENGTH
     if values.spelled.get("draft_length") in _REMOVED and "p_min" not in values:
         values["p_min"] = _OLD_P_MIN
+
+
+def _interpret_context(values: Values) -> None:
+    slots = None if values.get("unified") else values.get("max_requests")
+    values.derive("shared_context", not slots, "cache_tokens")
+    if tokens := values.get("cache_tokens"):  # 0 is the model's own limit
+        values.derive("max_context", tokens // (slots or 1), "cache_tokens")
 
 
 def _tagged(repository: str) -> str:
@@ -138,8 +141,10 @@ def _keep(plan: EnginePlan, flags: Flags) -> Flags:
     limits = plan.limits
     slots = limits.max_requests or int(flags["max_requests"] or 1)
     kept: Flags = {"max_requests": slots, "step_tokens": limits.step_tokens}
-    if limits.max_context:
-        kept |= {"cache_tokens": plan.own_cache_tokens, "unified": bool(limits.shared_context)}
+    if limits.max_context or (limits.shared_context is not None and plan.own_cache_tokens):
+        is_whole = not limits.max_context and plan.own_cache_tokens == plan.target_positions
+        kept["cache_tokens"] = 0 if is_whole else plan.own_cache_tokens
+        kept["unified"] = bool(limits.shared_context)
     elif not flags["unified"]:
         kept["cache_tokens"] = int(flags["cache_tokens"] or 0) // int(flags["max_requests"] or 1) * slots
     return flags | kept
@@ -277,7 +282,7 @@ TABLE = FlagTable(
         ),
         "flash": Flag(
             _flag("--flash-attn -fa", "FLASH_ATTN"),
-            lambda text: bool(text) and not switch(text),
+            table.switched_off,
             unmodelled="attention without its fused kernel",
             approximate=True,
         ),

@@ -97,7 +97,7 @@ TABLE = FlagTable(
         "step_tokens": Flag("--chunked-prefill-size", limit),
         "graph_requests": Flag("--cuda-graph-max-bs-decode --cuda-graph-max-bs", limit),
         "eager": Flag("--disable-cuda-graph --disable-decode-cuda-graph", switch),
-        "no_prefix_cache": Flag("--disable-radix-cache", switch),
+        "no_prefix_cache": Flag("--disable-radix-cache", switch, setting="cached_share"),
         "longer_context": Flag(
             "$SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
             switch,
@@ -151,6 +151,7 @@ TABLE = FlagTable(
             "--json-model-override-args", unmodelled="changes to the model's config", approximate=True
         ),
         "cache_size": Flag("--max-total-tokens", unmodelled=table.CACHE_SIZE, approximate=True),
+        "waits": Flag("--disable-overlap-schedule", switch, unmodelled=table.NO_OVERLAP, approximate=True),
         "overlap": Flag(
             "--enable-two-batch-overlap", switch, unmodelled="overlapped half batches", approximate=True
         ),

@@ -130,7 +130,7 @@ def write(plan: EnginePlan) -> Written:
         "max_requests": requests,
         "max_context": positions,
         "step_tokens": above(requests * width, DEFAULT_STEP_TOKENS),
-        "--enable_chunked_prefill": True,  # without it, a prompt above --max_num_tokens is refused
+        "chunks": True,
         "config": file.name if file else None,
     }
     text = content.rstrip() if plan.draft_length else ""

@@ -32,6 +32,8 @@ def _interpret(values: Values) -> None:
         values.derive("graph_requests", values["graph_sizes"], "graph_sizes")
     if values.get("method") is Method.EAGLE:  # its older name for EAGLE-3
         values["method"] = Method.EAGLE3
+    if values.get("cut_off") and values.get("draft_length") and not values.get("schedule"):
+        values["schedule"] = _schedule(json.dumps({values["cut_off"]: values["draft_length"]}))
     if values.get("tree") and values.get("tree_drafts"):
         values.derive("tree_tokens", values["tree_drafts"] + 1, "tree_drafts")
 
@@ -52,7 +54,10 @@ def _needs(key: str, plan: EnginePlan, values: Values) -> bool:
     if key == "max_requests":  # DFlash's cache, where it is not paged, is set aside for each request
         return plan.max_batch > DEFAULT_REQUESTS or bool(plan.draft_length and plan.method is Method.DFLASH)
     if key in ("pads_graphs", "graph_requests"):
-        return not (values.get("eager") or values.get("graph_requests"))
+        return values.get(key) is False or not (values.get("eager") or values.get("graph_requests"))
+    if key == "chunks":
+        longest = plan.longest_request_tokens or plan.context
+        return longest > (values.get("step_tokens") or DEFAULT_STEP_TOKENS)
     return plan.draft_length > 0
 
 
@@ -77,11 +82,17 @@ TABLE = FlagTable(
             "--max_batch_size", limit, Role.LIMIT, reason="so that the planned batch runs and fits"
         ),
         "step_tokens": Flag("--max_num_tokens", limit, Role.LIMIT, reason=table.HOLDS_STEP),
+        "chunks": Flag(
+            "--enable_chunked_prefill",
+            switch,
+            Role.LIMIT,
+            reason="or a prompt above --max_num_tokens is refused",
+        ),
         "graphs": Flag(_GRAPHS[:-1]),
         "graph_requests": Flag(f"{_GRAPHS}max_batch_size", limit, Role.LIMIT, reason=table.HOLDS_GRAPH),
         "graph_sizes": Flag(f"{_GRAPHS}batch_sizes", lambda text: max(map(int, json.loads(text)))),
         "pads_graphs": Flag(f"{_GRAPHS}enable_padding", switch, Role.LIMIT, reason=table.HOLDS_GRAPH),
-        "prefix_caching": Flag(f"{_CACHE}enable_block_reuse", switch),
+        "prefix_caching": Flag(f"{_CACHE}enable_block_reuse", switch, setting="cached_share"),
         "method": Flag(f"{_SPEC}decoding_type", table.method, Role.DRAFTER),
         "draft": Flag(f"{_SPEC}speculative_model {_SPEC}speculative_model_dir", role=Role.DRAFTER),
         "draft_backend": Flag(f"{_SPEC}attention_backend", role=Role.DRAFTER),
@@ -92,6 +103,20 @@ TABLE = FlagTable(
         "tree": Flag(f"{_SPEC}use_dynamic_tree", switch, Role.LENGTH),
         "branches": Flag(f"{_SPEC}dynamic_tree_max_topK", count, Role.LENGTH),
         "tree_drafts": Flag(f"{_SPEC}max_total_draft_tokens", count, Role.LENGTH),
+        "fixed_tree": Flag(
+            f"{_SPEC}eagle_choices",
+            switch,
+            Role.SETTING,
+            "draft_length",
+            unmodelled="a tree of a fixed shape",
+        ),
+        "two_models": Flag(
+            f"{_SPEC}eagle3_one_model",
+            table.switched_off,
+            unmodelled="a drafter in an engine of its own",
+            approximate=True,
+        ),
+        "waits": Flag("--disable_overlap_scheduler", switch, unmodelled=table.NO_OVERLAP, approximate=True),
         "pp": Flag(
             "--pp_size --pipeline_parallel_size",
             several,
@@ -108,7 +133,10 @@ TABLE = FlagTable(
         ),
         "beams": Flag("--max_beam_width", several, unmodelled="beam search"),
         "set": Flag("--set", unmodelled="keys that are set outside the config file"),
-        "cache_size": Flag(f"{_CACHE}max_tokens", unmodelled=table.CACHE_SIZE, approximate=True),
+        "cache_size": Flag(f"{_CACHE}max_tokens", limit, unmodelled=table.CACHE_SIZE, approximate=True),
+        "cache_bytes": Flag(
+            f"{_CACHE}max_gpu_total_bytes", limit, unmodelled=table.CACHE_SIZE, approximate=True
+        ),
     },
     interpret=_interpret,
     keep=_keep,

@@ -121,7 +121,7 @@ TABLE = FlagTable(
         "graph_mode": Flag(f"{_GRAPHS}cudagraph_mode", str.upper),
         "optimization": Flag("--optimization-level -O"),
         "eager": Flag("--enforce-eager", switch),
-        "prefix_caching": Flag("--enable-prefix-caching", switch),
+        "prefix_caching": Flag("--enable-prefix-caching", switch, setting="cached_share"),
         "device": Flag("--device"),
         "method": Flag(f"{_SPEC}method --spec-method", table.method, Role.DRAFTER),
         "draft": Flag(f"{_SPEC}model --spec-model --speculative-model", role=Role.DRAFTER),
@@ -164,6 +164,9 @@ TABLE = FlagTable(
         "overrides": Flag("--hf-overrides", unmodelled="changes to the model's config", approximate=True),
         "cache_size": Flag(
             "--kv-cache-memory-bytes --num-gpu-blocks-override", unmodelled=table.CACHE_SIZE, approximate=True
+        ),
+        "waits": Flag(
+            "--async-scheduling", table.switched_off, unmodelled=table.NO_OVERLAP, approximate=True
         ),
         "overlap": Flag("--enable-dbo", switch, unmodelled="overlapped half batches", approximate=True),
     },
