@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from specplan import SpecplanError
@@ -35,9 +35,10 @@ def server_version() -> str:
 
 
 def download(model: str) -> Path:
-    return Path(
-        snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
-    )
+    configs = ("config", "generation_config", "tokenizer", "tokenizer_config")
+    for name in configs:
+        hf_hub_download(model, f"{name}.json")
+    return Path(hf_hub_download(model, "model.safetensors")).parent
 
 
 def convert(model: str, kind: str) -> Path:
