@@ -30,7 +30,7 @@ def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
     engine, written = get_engine(name), write_settings(name, plan)
     return EngineSettings(
         engine=name,
-        version=f"{engine.title} {engine.version}",
+        version=f"{engine.title} {written.version or engine.version}",
         command=str(written.command),
         text=written.text,
         file=written.file,
@@ -89,7 +89,7 @@ def _load_notes(plan: EnginePlan, engine: Engine) -> list[str]:
     if plan.tp > plan.node_gpus:
         notes.append(f"If your {plan.tp} GPUs span several machines, add the engine's multi-node flags.")
     if (version := plan.engine_version) and not (
-        engine.app or is_current(version) or engine.version.startswith(version)
+        engine.costing or is_current(version) or engine.version.startswith(version)
     ):
         notes.append(f"Check that your release, {version}, has these flags of {engine.version}.")
     return notes

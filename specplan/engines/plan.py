@@ -208,6 +208,8 @@ class Written:
     text: str
     file: SettingsFile | None = None
     notes: Sequence[str] = ()
+    version: str | None = None
+    """Where this plan needs a later release than the engine's other plans."""
 
 
 class EngineSettings(Record):

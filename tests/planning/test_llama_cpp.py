@@ -45,6 +45,30 @@ def verify_s(result):
     return {one.verified_tokens: one.verify_s for one in result.candidates}
 
 
+@pytest.mark.parametrize(
+    ("model", "method", "first"),
+    [
+        (HYBRID, "mtp", 9222),
+        (MOE | {"model_type": "gemma4_text"}, "mtp", 9549),
+        (MOE, "eagle3", 9606),
+        (MOE, "dflash", 9831),
+        (MOE, "dspark", 10178),
+    ],
+)
+def test_a_command_is_only_for_the_builds_that_load_its_drafter(model, method, first):
+    def on(build):
+        return plan(model, gpu="5090", method=method, draft_length=2, alpha=0.8, engine_version=build)
+
+    assert on(None).engine_settings.version == f"llama.cpp build {first} and later"
+    assert "Check that your release" not in " ".join(on(f"b{first}").engine_settings.notes)
+    older = on(f"b{first - 1}")
+    if first == 9222:
+        assert "Check that your release" in " ".join(older.engine_settings.notes)
+    else:
+        assert older.engine_settings is None
+        assert f"Upgrade to build {first}" in " ".join(older.warnings)
+
+
 def test_a_matrix_costs_a_worked_sum_on_each_side_of_the_limit():
     costs = KernelCosts(
         bandwidth_share=0.5, cache_bandwidth_share=1, launch_cycles=1700, mat_vec_macs=50, k_quant_cost=2,

@@ -8,12 +8,12 @@ from specplan.engines.llama_cpp.drafting import own_drafting
 from specplan.engines.llama_cpp.export import lookup, write
 from specplan.engines.llama_cpp.flags import TABLE
 from specplan.engines.llama_cpp.layout import layout
-from specplan.engines.llama_cpp.limits import LIMITS
+from specplan.engines.llama_cpp.limits import LIMITS, OLDEST_BUILD
 from specplan.engines.llama_cpp.memory import LlamaCppBudget
 
 ENGINE = Engine(
     title="llama.cpp",
-    version="build 9222 and later",
+    version=f"build {OLDEST_BUILD} and later",
     attention=Backends(grouped={"other": {"flash-attn": kernels.LLAMA_CPP}}),
     serving=SERVING,
     limits=LIMITS,

@@ -11,7 +11,8 @@ from specplan.core.methods import Method
 from specplan.engines.engine import Lookup
 from specplan.engines.flags import Flags, above, quoted, rounded_up
 from specplan.engines.llama_cpp.flags import TABLE
-from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS
+from specplan.engines.llama_cpp.kernels import build_number
+from specplan.engines.llama_cpp.limits import KV_DTYPES, METHODS, MOST_SLOTS, OLDEST_BUILD, first_build
 from specplan.engines.plan import PLACEHOLDERS, TARGET_PLACEHOLDER, EnginePlan, Written
 
 _CONTEXT_STEP = 256  # it pads each slot's context to a multiple of this
@@ -104,11 +105,22 @@ def _notes(plan: EnginePlan, slots: int, slot_tokens: int, shared: bool) -> list
     notes.append(context_note("-c", slots, slot_tokens, shared))
     if plan.tp > 1:
         notes.append("llama.cpp marks --split-mode tensor as experimental.")
+    if (build_number(plan.engine_version) or OLDEST_BUILD) < OLDEST_BUILD:
+        notes.append(
+            f"Check that your release, {plan.engine_version}, has these flags of build {OLDEST_BUILD}."
+        )
     if plan.compute_backend:
         notes.append(f"The plan is for a build of llama.cpp with the {plan.compute_backend} backend.")
-    if plan.draft_length and plan.method in (Method.DFLASH, Method.DSPARK):
-        notes.append(f"Build 9222 and older lack {METHODS[plan.method]}.")
     return notes
+
+
+def _version(plan: EnginePlan) -> str | None:
+    """The builds that can load the drafter."""
+    if not plan.draft_length:
+        return None
+    if plan.variant in _VARIANTS:
+        return "v0.5.0 and later"
+    return f"build {first_build(plan.method, own_file=plan.separate_head)} and later"
 
 
 def context_of(plan: EnginePlan, slots: int) -> tuple[int, bool]:
@@ -147,4 +159,6 @@ def write(plan: EnginePlan) -> Written:
         **speculation,
     }
     notes = _notes(plan, slots, slot_tokens, shared)
-    return Written(TABLE.command(plan, flags), quoted(TABLE.spelled(speculation)), notes=notes)
+    return Written(
+        TABLE.command(plan, flags), quoted(TABLE.spelled(speculation)), None, notes, _version(plan)
+    )

@@ -32,6 +32,11 @@ class Build(IntEnum):
     """Metal has matrix kernels for a few tokens."""
 
 
+def build_number(version: str | None) -> int | None:
+    number = re.match(r"(?i)\s*(?:version\W*)?(?:b|build\W*)?(\d{3,5})\b(?!\.)", version or "")
+    return int(number[1]) if number else None
+
+
 def build_of(version: str | None) -> Build:
     """From a release (v0.7.0), a build number (b9430), or what `llama-server --version` prints.
 
@@ -39,10 +44,10 @@ def build_of(version: str | None) -> Build:
     """
     if version is None or is_current(version):
         return Build.V0_7
-    if number := re.match(r"(?i)\s*(?:version\W*)?(?:b|build\W*)?(\d{3,5})\b(?!\.)", version):
-        if int(number[1]) < 9000:
+    if number := build_number(version):
+        if number < 9000:
             return Build.BEFORE_9000
-        return Build.EARLY if int(number[1]) <= _NEWEST_OLD_BUILD else Build.V0_7
+        return Build.EARLY if number <= _NEWEST_OLD_BUILD else Build.V0_7
     if release := re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?!\d)", version):
         numbers = int(release[1]), int(release[2])
         return Build.V0_7 if numbers >= (0, 7) else Build.V0_5 if numbers >= (0, 5) else Build.EARLY
