@@ -12,10 +12,11 @@ from pathlib import Path
 
 from specplan.core.files import at_home
 from specplan.core.inline_config import InlineConfig
+from specplan.core.names import EngineName
 from specplan.core.secrets import without_secrets
 from specplan.hardware.detect import local_gpu
 from specplan.hardware.nvml import first_visible_gpu
-from specplan.models.sources import hub_gguf, hub_reference
+from specplan.models.sources import find_in_apps, hub_gguf, hub_reference
 from specplan.validation.settings import ValidationSettings
 
 _LOADED = re.compile(
@@ -34,9 +35,12 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(without_secrets(json.dumps(facts, default=str)).encode()).hexdigest()[:12]
 
 
-def conditions(settings: ValidationSettings, program: str, version: str, *, drafting: bool) -> str:
+def conditions(
+    settings: ValidationSettings, program: str, version: str, app: EngineName | None = None, *, drafting: bool
+) -> str:
     """Take it once the server is ready, and so has downloaded its models."""
-    models = [settings.model, *([settings.draft] if drafting and settings.draft else [])]
+    names = [settings.model, *([settings.draft] if drafting and settings.draft else [])]
+    models = [one.path if (one := find_in_apps(name, app)) else name for name in names]
     words = [word.rpartition("=")[2] for word in (*settings.server_command, *settings.server_args)]
     executable = Path(shutil.which(program) or program)
     packages = executable.parent.parent.glob("lib/python*/site-packages/*.dist-info")

@@ -161,7 +161,9 @@ def _launch(plan: LaunchPlan, journal: Journal, index: int, length: int) -> None
 
 def _conditions(plan: LaunchPlan, version: str | None, *, drafting: bool) -> str | None:
     program = plan.commands.to_launch(0).arguments[0]
-    return version and conditions(plan.settings, program, version, drafting=drafting)
+    installed = plan.setup.target.installed
+    app = installed.app if installed else plan.setup.engine
+    return version and conditions(plan.settings, program, version, app, drafting=drafting)
 
 
 def _connect(plan: LaunchPlan, process: ServerProcess, length: int) -> Server:
