@@ -135,9 +135,12 @@ def _ceiling(result: Recommendation) -> str:
     return f"Draft at most {counted(length, 'token')}: {limit}"
 
 
+def _room(result: Recommendation) -> int:
+    return result.memory.kv_tokens // (result.scenario.context or 1)
+
+
 def _does_not_fit(result: Recommendation) -> str:
-    room = result.memory.kv_tokens // (result.scenario.context or 1)
-    if room:
+    if room := _room(result):
         return (
             f"Batch {result.scenario.batch:,} does not fit: the KV cache holds {counted(room, 'sequence')} "
             "of this length"
@@ -179,7 +182,7 @@ def _meaning(result: Recommendation) -> str:
         )
     elif rates:
         text = f"Each user gets {rounded(rates[1])} tokens/s, against {rounded(rates[0])}."
-    if result.break_even_batch:
+    if result.break_even_batch and result.break_even_batch <= _room(result):
         text += f" It loses from batch {result.break_even_batch:,}."
     return text if result.scenario.draft_length is None else f"{text} {result.reason}"
 
@@ -364,11 +367,10 @@ def show_reasons(page: Page, result: Recommendation) -> None:
 
 def _break_even_text(result: Recommendation) -> str:
     what = "This length" if result.draft_length else "The shortest draft"
+    searched, room = max(SEARCHED_BATCHES, 4 * result.scenario.batch), _room(result)
+    if room < (result.break_even_batch or searched):
+        return f"{what} is no slower than plain decoding up to batch {room:,}, which fills the KV cache"
     if result.break_even_batch is None:
-        searched = max(SEARCHED_BATCHES, 4 * result.scenario.batch)
-        room = result.memory.kv_tokens // (result.scenario.context or 1)
-        if room < searched:
-            return f"{what} is no slower than plain decoding up to batch {room:,}, which fills the KV cache"
         return f"{what} is no slower than plain decoding up to batch {searched:,}, the largest tried"
     return f"{what} is slower than plain decoding from batch {result.break_even_batch:,}"
 
@@ -386,7 +388,7 @@ def memory_text(result: Recommendation) -> str:
         return f"{start}: {weights}, KV cache for {memory.kv_tokens:,} tokens"
     return (
         f"{start}: {weights}. Speculation costs {lost:.0%} of the KV cache: {memory.kv_tokens:,} tokens in "
-        f"place of {memory.baseline_kv_tokens:,}"
+        f"place of {memory.baseline_kv_tokens:,}, in sequences of this length"
     )
 
 

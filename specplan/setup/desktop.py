@@ -48,9 +48,10 @@ def usual_type(
         if engine or profile.peer_to_peer or not one_card or _is_for_a_server(scenario):
             return {}
         if weight_bytes(Layout(), target) <= room + GIB:  # tight, but it may start
+            kept = target.precision.format_of(Role.MLP).name
             notes.assume(
                 "as-checkpoint",
-                "The checkpoint is planned as it is. For a GGUF file, add --engine llama.cpp.",
+                f"Weights: the checkpoint's {kept}, which fits. For a GGUF file, add --engine llama.cpp.",
             )
             return {}
         remedy += "; --tp or --engine for the checkpoint as it is"
