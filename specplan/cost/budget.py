@@ -109,6 +109,12 @@ class Budget:
         return True
 
     @property
+    def screen_bytes(self) -> float:
+        """`display_bytes`, unless the screen has other memory or the user has said what is free."""
+        is_settled = self.on_cpu or self.unified or self.given_fraction or self.correction_bytes
+        return 0 if is_settled else self.display_bytes
+
+    @property
     def default_fraction(self) -> float:
         return 1.0
 

@@ -141,8 +141,16 @@ class App(NamedTuple):
     """What a desktop app can be told to do, of all that llama.cpp can."""
 
     methods: Collection[Method]
-    lacks: Callable[[EnginePlan], Iterable[str]]
-    """What else in a plan it has no setting for."""
+    lacks: Callable[[ServerSpec, int], Iterable[str]]
+    """For a server and its requests at once: what else it has no setting for."""
+    usual_context: Callable[[ServerSpec], int | None] = lambda _: None
+    """What it gives a request of a model that sets no context."""
+
+    def first_lack(self, spec: ServerSpec, requests: int) -> str | None:
+        """With one, llama.cpp's own server runs the plan."""
+        if spec.drafter and spec.drafter.method not in self.methods:
+            return f"{spec.drafter.method} drafting"
+        return next(iter(self.lacks(spec, requests)), None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -25,7 +25,7 @@ _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 
 def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
     """What to paste into the engine. The notes say where the engine cannot follow the plan."""
-    if app_refusal(name, plan):
+    if plan.app_lack:
         name = EngineName.LLAMA_CPP
     engine, written = get_engine(name), write_settings(name, plan)
     return EngineSettings(
@@ -36,16 +36,6 @@ def export(name: EngineName, plan: EnginePlan) -> EngineSettings:
         file=written.file,
         notes=list(written.notes),
     )
-
-
-def app_refusal(name: EngineName | None, plan: EnginePlan) -> str | None:
-    """Why a desktop app cannot be set to this plan, which llama.cpp's own server then runs."""
-    engine = get_engine(name)
-    if engine.app is None:
-        return None
-    method = [] if plan.method in engine.app.methods or not plan.draft_length else [f"{plan.method} drafting"]
-    lack = next(iter([*method, *engine.app.lacks(plan)]), None)
-    return lack and f"{engine.title} cannot be set up for {lack}, so this plan is for llama-server."
 
 
 def write_settings(name: EngineName, plan: EnginePlan) -> Written:

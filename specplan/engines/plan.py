@@ -53,9 +53,12 @@ class EnginePlan:
     installed: Installed | None = None
     installed_drafter: Installed | None = None
     """Where `target` or `drafter` is the file of a model that an app holds."""
-    model_type: str | None = None
+    app_context: int | None = None
+    """What the app gives a request today."""
+    app_lack: str | None = None
+    """What in this plan the desktop app has no setting for. llama.cpp's own server then runs it."""
     layers: int = 1
-    """Both are the target's."""
+    """The target's."""
     method: Method
     variant: str | None = None
     """A relative of the method that some engines name apart, such as dflash2."""

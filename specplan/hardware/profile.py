@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from specplan.core.names import Origin
+from specplan.core.names import ComputeBackend, Origin
 from specplan.core.records import Record, Result, without_nulls
 from specplan.core.rows import Row
 from specplan.core.settings import DtypeSetting
@@ -109,6 +109,10 @@ class Profile(Result):
     @property
     def is_amd(self) -> bool:
         return (self.architecture or "").startswith("gfx")
+
+    @property
+    def timed_backend(self) -> ComputeBackend | None:
+        return next((curve.backend for curve in self.pass_curves or () if curve.backend), None)
 
     @property
     def is_radeon(self) -> bool:

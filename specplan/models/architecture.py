@@ -249,6 +249,10 @@ class Architecture:
         return self.parameters  # hashing every layer would take longer than most of what is cached by it
 
     @property
+    def has_projector(self) -> bool:
+        return self.projector_bytes is not None or self.vision_size is not None
+
+    @property
     def kind(self) -> Literal["decoder", "encoder-decoder", "drafter"]:
         if self.drafter:
             return "drafter"

@@ -14,12 +14,10 @@ from specplan.core.notes import Notes
 from specplan.cost.passes import Part
 from specplan.engines.backends import packing_backend
 from specplan.engines.build import build
-from specplan.engines.export import app_refusal
-from specplan.engines.plan import DraftRange
 from specplan.engines.table import get_engine
 from specplan.models.architecture import Attention
 from specplan.planning.ceiling import group_size
-from specplan.planning.engine_settings import engine_plan
+from specplan.planning.engine_settings import app_lack
 from specplan.planning.recommendation import (
     Candidate,
     Memory,
@@ -40,10 +38,9 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_graphs(setup, length, notes)
     _note_cliffs(setup, length, notes)
     _note_lookup(setup, notes)
-    if get_engine(setup.engine).app:
-        plan = engine_plan(setup, [DraftRange(1, setup.batch, length)], is_schedule=False)
-        if reason := plan and app_refusal(setup.engine, plan):
-            notes.warn("app-lacks", reason)
+    if lack := app_lack(setup, length, setup.batch):
+        title = get_engine(setup.engine).title
+        notes.warn("app-lacks", f"{title} cannot be set up for {lack}, so this plan is for llama-server.")
     _note_hits(setup, notes)
 
 
@@ -327,16 +324,10 @@ def note_memory(setup: Setup, memory: Memory, notes: Notes, verified_tokens: int
 
 def _note_tight(setup: Setup, verified_tokens: int, notes: Notes) -> None:
     budget = setup.server.placement.budget
-    if (
-        not budget.display_bytes
-        or budget.on_cpu
-        or budget.unified
-        or budget.given_fraction
-        or budget.correction_bytes
-    ):
+    if not budget.screen_bytes:
         return
-    spare = setup.server.memory.spare_bytes(setup.context, verified_tokens - 1, setup.sequences)
-    if 0 <= spare < budget.display_bytes:
+    spare = float(setup.server.memory.spare_bytes(setup.context, verified_tokens - 1, setup.sequences))
+    if 0 <= spare < budget.screen_bytes:
         others = "your screen" if budget.projector_bytes else "your screen, or holds a vision projector"
         notes.warn(
             "tight-fit",

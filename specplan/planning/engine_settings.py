@@ -87,6 +87,8 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     depth = max(one.draft_length for one in ranges)
     if (setup if depth else setup.without_drafter()).obstacle:
         return None
+    if depth and drafter.hypothetical and server.target.precision.from_gguf_file:
+        return None  # the file that the command would load has no such layers
     verified = verified_tokens(server, depth, setup.expectation)
 
     def room(context: int) -> float:
@@ -112,13 +114,14 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         hub_ids=tuple(name for name, on in ((target, target_on_hub), (head, head_on_hub)) if name and on),
         installed=_as_gguf(setup.target),
         installed_drafter=_as_gguf(draft),
-        model_type=setup.target.model_type,
+        app_context=_app_context(setup),
+        app_lack=app_lack(setup, depth, min(ranges[-1].max_batch, requests)),
         layers=len(setup.target.layers),
         method=drafter.method,
         variant=draft.drafter.variant if draft and draft.drafter else None,
         bundled=drafter.bundled,
         from_gguf_file=server.target.precision.from_gguf_file,
-        separate_head=drafter.method.traits.part_of_target and not (drafter.bundled or drafter.hypothetical),
+        separate_head=drafter.is_separate_head,
         ranges=tuple(ranges),
         is_schedule=is_schedule,
         p_min=server.p_min,
@@ -136,7 +139,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         projector=_projector(setup),
         threads=scenario.threads,
         batch_threads=scenario.batch_threads,
-        compute_backend=scenario.backend,
+        compute_backend=scenario.backend or setup.profile.timed_backend,
         compute_capability=setup.profile.compute_capability,
         on_cpu=setup.profile.kind == "cpu",
         # A tree that is too shallow to fill is smaller than the setting.
@@ -177,10 +180,23 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     )
 
 
+def app_lack(setup: Setup, depth: int, requests: int) -> str | None:
+    app = get_engine(setup.engine).app
+    return app and app.first_lack(setup.spec if depth else setup.without_drafter().spec, requests)
+
+
+def _app_context(setup: Setup) -> int | None:
+    installed, app = setup.target.installed, get_engine(setup.engine).app
+    return (installed and installed.context) or (app and app.usual_context(setup.spec))
+
+
 def _own_cache_tokens(setup: Setup, depth: int, batch: int) -> int | None:
-    """An engine for GGUF files sets aside its whole cache at the start. One that runs is known to fit."""
-    limits, app, deployed = setup.spec.limits, setup.target.installed, setup.scenario.deployed
-    each, slots = limits.max_context or (app and app.context), limits.max_requests or batch
+    """An engine for GGUF files sets aside its whole cache at the start. One that runs is known to fit.
+
+    A cache that must shrink leaves room for the screen, unless plain decoding shows that there is none.
+    """
+    limits, deployed = setup.spec.limits, setup.scenario.deployed
+    each, slots = limits.max_context or _app_context(setup), limits.max_requests or batch
     whole = setup.target.max_positions if limits.shared_context is not None else None
     tokens = each * (1 if limits.shared_context else slots) if each else whole
     if not (tokens and get_engine(setup.engine).reads_gguf):
@@ -190,11 +206,17 @@ def _own_cache_tokens(setup: Setup, depth: int, batch: int) -> int | None:
         if deployed and deployed.keeps_drafter and not deployed.changed - {"gpu"}
         else None
     )
-    if not depth or (now and depth <= (now.draft_length or 0)):
+    if deployed and (not depth or (now and depth <= (now.draft_length or 0))):
         return tokens
+    server = setup.server
+    memory, spare = (server if depth else server.plain).memory, server.placement.budget.screen_bytes
+    if deployed and 0 <= server.plain.memory.spare_bytes(tokens / slots, 0, slots) < spare:
+        spare = 0
     sizes = np.unique(np.append(np.linspace(1, tokens, 256) // _CACHE_STEP * _CACHE_STEP, tokens))[1:]
-    fitting = sizes[setup.server.memory.sequences(sizes / slots, depth, slots) >= slots]
-    return int(fitting.max(initial=_CACHE_STEP))
+    fits = memory.sequences(sizes / slots, depth, slots) >= slots
+    return int(
+        sizes[fits & (memory.spare_bytes(sizes / slots, depth, slots) >= spare)].max(initial=_CACHE_STEP)
+    )
 
 
 def _replaces_backend(setup: Setup) -> bool:
@@ -203,11 +225,9 @@ def _replaces_backend(setup: Setup) -> bool:
 
 
 def _projector(setup: Setup) -> bool | None:
-    target = setup.target
     if setup.server.placement.budget.projector_bytes:
         return True
-    exists = target.projector_bytes is not None or target.vision_size is not None
-    return False if exists and setup.scenario.projector_gib == 0 else None
+    return False if setup.target.has_projector and setup.scenario.projector_gib == 0 else None
 
 
 def _cache_dtype(setup: Setup) -> Dtype | None:

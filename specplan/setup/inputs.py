@@ -182,11 +182,10 @@ def _note_other_model(measured: str | None, target: Architecture, scenario: Scen
 def _with_real_mtp(target: Architecture, scenario: Scenario, notes: Notes) -> Architecture:
     from specplan.models.catalogue.names import identify
 
-    identity, method = identify(target, scenario.model), scenario.method
+    identity = identify(target, scenario.model)
     listed = [identity.target] if identity.target else identity.same_shape
     if not target.mtp_layers:
-        wants_mtp = not scenario.draft and (method is None or method.traits.part_of_target)
-        if listed and all(one.holds == "mtp" for one in listed) and wants_mtp:
+        if listed and all(one.holds == "mtp" for one in listed) and not (scenario.draft or scenario.method):
             notes.warn(
                 "mtp-dropped",
                 f"This GGUF was made without the MTP layer of {listed[0].id}. To draft with MTP, download "

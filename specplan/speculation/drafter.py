@@ -90,6 +90,11 @@ class Drafter:
     """None where undoing a rejection is free."""
 
     @property
+    def is_separate_head(self) -> bool:
+        """An MTP head that is published as a checkpoint of its own, as Gemma 4's is."""
+        return self.method.traits.part_of_target and not (self.bundled or self.hypothetical)
+
+    @property
     def parameters(self) -> int:
         """The weights that were trained for it."""
         total = 0

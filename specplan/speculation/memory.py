@@ -68,9 +68,9 @@ class MemoryUse:
             on_host = layout.gpus * (whole._sequence_bytes(context, drafted) - each)
         return np.minimum(room, np.maximum(free, 0) / np.maximum(on_host, 1))
 
-    def spare_bytes(self, context: int, drafted: int, sequences: int) -> float:
+    def spare_bytes(self, context: Numbers, drafted: int, sequences: int) -> Numbers:
         """What the server leaves unused on each GPU."""
-        return float(self.free_bytes() - sequences * self._sequence_bytes(context, drafted))
+        return self.free_bytes() - sequences * self._sequence_bytes(context, drafted)
 
     def host_bytes(self, context: Numbers, drafted: Numbers, sequences: Numbers) -> Numbers:
         """The n-gram tables, and under offload the embedding, the weights and their layers' cache."""

@@ -296,7 +296,8 @@ def test_the_models_whole_context_shrinks_only_to_what_fits(write):
     assert "-c 0 " in specplan.recommend(deployment=name, gpu="h100", **ADD).engine_settings.command
     tight = specplan.recommend(deployment=name, gpu="rtx-4090", weight_dtype="bf16", **ADD)
     tokens = int(tight.engine_settings.command.split("-c ")[1].split()[0])
-    assert tokens == pytest.approx(tight.memory.kv_tokens, rel=0.05)
+    for_the_screen = 1.5 * 2**30 / (32 * 2 * 8 * 128 * 2)
+    assert tokens == pytest.approx(tight.memory.kv_tokens - for_the_screen, rel=0.02)
 
 
 @pytest.mark.parametrize("limit", ["draft_len_schedule: {4: 5, 64: 2}", "max_concurrency: 4"])

@@ -12,6 +12,8 @@ from specplan import SpecplanError
 from specplan.models import installed
 from specplan.models.catalogue.names import identify
 from specplan.models.reader import read_model
+from specplan.validation.launch.conditions import conditions
+from specplan.validation.settings import ValidationSettings
 
 gguf = pytest.importorskip("gguf")
 MAC = {"gpu": "m4-pro"}
@@ -74,12 +76,12 @@ def words(plan):
 
 
 def test_ollama_is_planned_on_llama_cpps_costs_and_gets_a_modelfile(pull, home):
-    file = write_gguf(home / "mtp.gguf", nextn_predict_layers=1)
+    file = write_gguf(home / "mtp.gguf", nextn_predict_layers=1, context_length=2**17)
     pull("tuned:8b", model=file)
     given = {"gpu": "4090", "method": "mtp", "alpha": 0.8, "kv_dtype": "q8_0", "batch": 2}
     plan, same = (
         specplan.recommend(model="tuned:8b", **given),
-        specplan.recommend(model=file, **given),
+        specplan.recommend(model=file, engine_version="b10488", **given),
     )
     assert (plan.scenario.engine, plan.draft_length, plan.speedup) == (
         "ollama",
@@ -90,7 +92,7 @@ def test_ollama_is_planned_on_llama_cpps_costs_and_gets_a_modelfile(pull, home):
         "# Start the server with OLLAMA_NUM_PARALLEL=2 OLLAMA_KV_CACHE_TYPE=q8_0",
         "FROM tuned:8b",
         f"PARAMETER draft_num_predict {plan.draft_length}",
-        "PARAMETER num_ctx 2304",
+        "PARAMETER num_ctx 32768",
         "PARAMETER num_gpu 999",
     ]
     assert words(plan)[:5] == ["ollama", "create", "tuned:8b-specplan", "-f", plan.engine_settings.file.name]
@@ -243,6 +245,7 @@ def test_an_older_ollama_has_an_older_llama_cpp_inside(home):
     def speedup(engine, version):
         return specplan.recommend(**given, engine=engine, engine_version=version).speedup
 
+    assert speedup("ollama", None) == speedup("ollama", "0.33.1") < speedup("ollama", "latest")
     assert speedup("ollama", "0.32.14") == speedup("llama.cpp", "b10353") < speedup("ollama", "0.40.1")
     with pytest.raises(SpecplanError, match=r"came in 0\.30"):
         speedup("ollama", "0.24.0")
@@ -279,7 +282,11 @@ def test_ollamas_own_context_stays_as_far_as_it_fits(pull, home, own, is_kept):
     pull("long:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1), params=home / "params")
     plan = specplan.recommend(model="long:8b", gpu="4090", method="mtp")
     tokens = int(plan.engine_settings.text.split("num_ctx ")[1].split()[0])
-    assert tokens == pytest.approx(min(own, plan.memory.kv_tokens), rel=0.04)
+    beside_a_screen = plan.memory.kv_tokens - 1.5 * 2**30 / (33 * 2 * 8 * 128 * 2)
+    assert tokens == pytest.approx(min(own, beside_a_screen), rel=0.04)
+    again = specplan.recommend(model="long:8b", gpu="4090", method="mtp", context=tokens - 256)
+    assert again.memory.fits
+    assert "to spare" not in " ".join(again.warnings)
     assert ("is lowered" not in " ".join(plan.engine_settings.notes)) is is_kept
 
 
@@ -295,6 +302,15 @@ def test_ollama_takes_rocm_where_that_supports_the_card(home, gpu, backend):
     assert ours.speedup == same.speedup
 
 
+def test_a_launch_is_not_resumed_once_its_name_is_other_weights(pull, home):
+    def after_pulling(layers):
+        pull("tuned:8b", model=write_gguf(home / "m.gguf", sizes=(layers, 1024, 8, 2048, 1000)))
+        settings = ValidationSettings(launch=True, model="tuned:8b")
+        return conditions(settings, "llama-server", "b11000", drafting=False)
+
+    assert after_pulling(2) != after_pulling(3)
+
+
 def test_a_key_may_end_in_any_type(home):
     file = write_gguf(home / ".lmstudio/models/some/Big-GGUF/Big-F16.gguf")
     assert read_model("big@f16").installed.path == str(file)
@@ -306,5 +322,61 @@ def test_an_app_is_told_how_short_its_context_is_and_which_files_to_time(home):
     small = write_gguf(folder / "Small-GGUF/Small-Q4_K_M.gguf", sizes=(4, 1024, 8, 2048, 128_256))
     drafted = specplan.recommend(model="big@q4_k_m", draft="small", gpu="4090")
     assert shlex.split(drafted.bench_command.replace("\\\n", ""))[1:5] == ["-m", str(big), "-m", str(small)]
-    for plan in (drafted, specplan.recommend(model=big, method="mtp", engine="ollama", gpu="4090")):
-        assert "gives a request 2,304 tokens" in " ".join(plan.engine_settings.notes)
+    assert "gives a request 2,304 tokens" in " ".join(drafted.engine_settings.notes)
+
+
+@pytest.mark.parametrize(("gpu", "tokens"), [("4080", 4096), ("4090", 32_768), ("RTX PRO 6000", 262_144)])
+def test_ollama_keeps_the_context_that_it_gives_such_a_card(pull, home, gpu, tokens):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1, context_length=2**20))
+    assert (
+        f"num_ctx {tokens}\n"
+        in specplan.recommend(model="tuned:8b", gpu=gpu, method="mtp").engine_settings.text
+    )
+
+
+@pytest.mark.parametrize("gpu", ["7900 XTX", "m4-pro", "3060"])
+@pytest.mark.parametrize("more", [{"draft": "small:1b"}, {"method": "mtp", "threads": 4}])
+def test_a_plan_for_llama_server_is_that_engines_own(pull, home, gpu, more):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1))
+    pull("small:1b", model=write_gguf(home / "s.gguf", sizes=(4, 1024, 8, 2048, 128_256)))
+    ours, same = (
+        specplan.recommend(model="tuned:8b", gpu=gpu, engine=one, **more) for one in (None, "llama.cpp")
+    )
+    assert (ours.speedup, ours.p_min, words(ours)) == (same.speedup, same.p_min, words(same))
+
+
+@pytest.mark.parametrize(
+    ("version", "program"), [("0.32.7", "llama-server"), ("0.32.8", "ollama"), (None, "ollama")]
+)
+def test_dflash_goes_only_to_an_ollama_that_has_it(pull, home, version, program):
+    drafter = write_gguf(home / "d.gguf", "dflash", (5, 4096, 32, 14336, 128_256), block_size=16)
+    pull("paired:8b", model=write_gguf(home / "m.gguf"), draft=drafter)
+    plan = specplan.recommend(model="paired:8b", gpu="4090", alpha=0.9, engine_version=version)
+    assert words(plan)[0] == program
+    assert plan.engine_settings.version in ("Ollama 0.32.8 and later", "llama.cpp build 9831 and later")
+
+
+def test_a_file_with_no_mtp_layer_gets_no_command_to_draft_with_one(pull):
+    pull("plain:8b")
+    plan = specplan.recommend(model="plain:8b", gpu="4090", method="mtp")
+    assert (plan.hypothetical, plan.engine_settings) == (True, None)
+
+
+def test_ollama_is_started_with_the_backend_that_was_timed(pull, home, cli):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1))
+    rows = "".join(
+        f"| llama 8B Q4_K | 4.21 GiB | 8.03 B | Vulkan | 99 | pp{tokens} | {rate} ± 0.1 |\n"
+        for tokens, rate in ((1, 100), (2, 180), (4, 300), (8, 470))
+    )
+    (home / "bench.md").write_text(
+        f"| model | size | params | backend | ngl | test | t/s |\n{'| - ' * 7}|\n{rows}"
+    )
+    assert (
+        cli(
+            "calibrate", "--gpu", "7900xtx", "--timings", home / "bench.md", "--output", home / "mine.yaml"
+        ).code
+        == 0
+    )
+    for gpu, is_forced in ((home / "mine.yaml", True), ("7900xtx", False)):
+        plan = specplan.recommend(model="tuned:8b", gpu=gpu, method="mtp")
+        assert ("OLLAMA_LLM_LIBRARY=vulkan" in plan.engine_settings.text) is is_forced

@@ -133,7 +133,11 @@ def test_the_usual_type_leaves_room_for_a_projector_that_is_loaded(data):
     ("settings", "said", "silenced_by"),
     [
         ({"gpu": "4090"}, "For a GGUF file, add --engine llama.cpp", {"engine": "vllm"}),
-        ({"gpu": "m4-pro", "engine": "ollama"}, "as in Ollama 0.33", {"engine_version": "0.33"}),
+        (
+            {"gpu": "m4-pro", "engine": "ollama", "method": "mtp"},
+            "taken to be 0.33",
+            {"engine_version": "0.33"},
+        ),
     ],
 )
 def test_a_default_that_changes_a_desktops_answer_leads_the_assumptions(
@@ -162,8 +166,8 @@ def test_a_patch_cuts_a_hybrid_servers_context_only_to_what_fits():
 
     assert patched(65_536) == 65_536
     most = patched(262_144)
-    fits = [specplan.recommend(**server, context=int(most * share)).memory.fits for share in (1, 1.02)]
-    assert fits == [True, False]
+    warned = [specplan.recommend(**server, context=int(most * share)).warnings for share in (1, 1.02)]
+    assert ["to spare" in " ".join(one) for one in warned] == [False, True]
     assert patched(262_144, "-ub 4096") < 0.7 * most
 
 

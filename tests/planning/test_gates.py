@@ -62,11 +62,15 @@ def test_a_gate_is_chosen_where_tokens_are_dear_and_every_command_has_it():
     assert again.speedup == pytest.approx(best.speedup)
 
 
-@pytest.mark.parametrize(
-    "given", [{"alpha": 0.7}, {"draft_length": 8, "accept_length": 3}, {"engine": "ollama"}]
-)
-def test_no_gate_is_searched_for_an_alpha_a_measured_run_or_an_app_without_one(given):
+@pytest.mark.parametrize("given", [{"alpha": 0.7}, {"draft_length": 8, "accept_length": 3}])
+def test_no_gate_is_searched_for_an_alpha_or_a_measured_run(given):
     assert plan(HYBRID, **OLD_MAC, **given).p_min == 0
+
+
+@pytest.mark.parametrize(("engine", "is_gated"), [("lmstudio", True), ("ollama", False)])
+def test_no_gate_is_searched_for_an_app_without_one(engine, is_gated):
+    given = {"gpu": "RX 6700 XT", "weight_dtype": "Q2_K", "method": "mtp", "engine": engine}
+    assert bool(plan(HYBRID, **given, accept_length=3.2, accept_length_at=3).p_min) is is_gated
 
 
 def test_a_gated_search_ends_where_the_measurements_do():

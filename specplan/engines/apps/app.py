@@ -18,7 +18,7 @@ def app_engine(
     version: str,
     app: App,
     write: Callable[[EnginePlan], Written],
-    as_run: Callable[[ServerSpec], dict[str, Any]] = lambda _: {},
+    as_run: Callable[[ServerSpec, Notes], dict[str, Any]] = lambda _spec, _notes: {},
     *,
     gates: bool = True,
 ) -> Engine:
@@ -29,8 +29,10 @@ def app_engine(
         if spec.drafter is None and not (scenario.method or scenario.draft):
             own = " and ".join(app.methods)
             notes.warn("app-lacks", f"{title} can be set up for {own}. Other methods need llama-server.")
-        found = costing(replace(spec, scenario=scenario.model_copy(update=as_run(spec))), layout, notes)
-        return found if gates or spec.p_min else found._replace(gate=None)
+        is_own = app.first_lack(spec, scenario.batch) is None
+        changes = as_run(spec, notes) if is_own else {"engine_version": None}
+        found = costing(replace(spec, scenario=scenario.model_copy(update=changes)), layout, notes)
+        return found if gates or not is_own else found._replace(gate=None)
 
     return replace(
         LLAMA_CPP,
@@ -45,12 +47,13 @@ def app_engine(
     )
 
 
-def common_lacks(plan: EnginePlan) -> Iterator[str]:
-    if plan.tp > 1:
+def common_lacks(spec: ServerSpec) -> Iterator[str]:
+    scenario = spec.scenario
+    if (scenario.tp or 1) > 1:
         yield "a split by tensor"
-    if plan.stacks_lookup:
+    if spec.drafter and scenario.lookup_share:
         yield "a lookup stacked on a drafter"
-    if plan.threads or plan.batch_threads:
+    if scenario.threads or scenario.batch_threads:
         yield "these counts of threads"
-    if plan.projector is False:
+    if scenario.projector_gib == 0 and spec.target.has_projector:
         yield "leaving out the vision projector"

@@ -10,12 +10,13 @@ from specplan.engines.flags import Command, Flags, quoted
 from specplan.engines.llama_cpp.export import context_note, context_of, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.plan import PLACEHOLDERS, EnginePlan, Written
+from specplan.engines.spec import ServerSpec
 from specplan.models.architecture import Installed
 
 
-def _lacks(plan: EnginePlan) -> Iterator[str]:
-    yield from common_lacks(plan)
-    if plan.draft_length and plan.method is Method.MTP and (plan.separate_head or plan.drafter):
+def _lacks(spec: ServerSpec, _requests: int) -> Iterator[str]:
+    yield from common_lacks(spec)
+    if spec.drafter and spec.drafter.is_separate_head:
         yield "an MTP head in a file of its own"
 
 

@@ -12,11 +12,14 @@ from typing import Any
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
+from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
+from specplan.cost.budget import GIB
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
 from specplan.engines.llama_cpp.export import context_note, context_of, is_file, is_hub_gguf, mtp_notes
 from specplan.engines.llama_cpp.limits import KV_DTYPES
+from specplan.engines.memory import reported_bytes
 from specplan.engines.plan import (
     DRAFTER_PLACEHOLDER,
     PLACEHOLDERS,
@@ -26,52 +29,79 @@ from specplan.engines.plan import (
     Written,
 )
 from specplan.engines.spec import ServerSpec
+from specplan.hardware.profile import APPLE
 from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
 _ALL_LAYERS = 999
 _BUILDS = {30: "b9452", 31: "b9840", 32: "b10353", 33: "b10488"}
-_FIRST_RELEASE = min(_BUILDS)
+"""The build of llama.cpp in each release 0.N. Any later one is taken to have a current build."""
+_FIRST_RELEASE, _NEWEST_RELEASE = min(_BUILDS), max(_BUILDS)
+_CONTEXTS = ((47, 262_144), (23, 32_768), (0, 4096))
+"""Its default context, from so many GiB on all cards together."""
 _ROCM_TARGETS = ("gfx1030", "gfx11", "gfx12")
 _CACHE_TYPES = ("f16", "q8_0", "q4_0")
 _ONE_AT_A_TIME = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh")
 """The families for which it ignores OLLAMA_NUM_PARALLEL."""
 
 
-def _lacks(plan: EnginePlan) -> Iterator[str]:
-    yield from common_lacks(plan)
-    if plan.draft_length and plan.variant:
-        yield f"a {plan.variant} drafter"
-    if plan.draft_length and plan.p_min:
-        yield "a gate (p-min)"
-    if plan.cpu_moe_layers:
-        yield "experts on the CPU"
-    if plan.kv_dtype and KV_DTYPES.get(plan.kv_dtype, "f16") not in _CACHE_TYPES:
-        yield f"a {plan.kv_dtype} cache"
-    if plan.running_batch > 1 and generation_of(plan.model_type).startswith(_ONE_AT_A_TIME):
-        yield "several requests at once on this model"
-    if not f"{plan.target}{plan.drafter}".isprintable():  # a line of a Modelfile has no escapes
-        yield "a path with such characters"
-
-
-def _as_run(spec: ServerSpec) -> dict[str, Any]:
-    """It prefers ROCm to Vulkan on the Radeons that ROCm supports."""
-    has_rocm = (spec.profile.architecture or "").startswith(_ROCM_TARGETS)
-    backend = spec.scenario.backend or (ComputeBackend.ROCM if has_rocm else None)
-    return {"backend": backend} | _build(spec.scenario)
-
-
-def _build(scenario: Scenario) -> dict[str, Any]:
-    """The build of llama.cpp in a release. Any after 0.33 is taken to have a current one."""
-    numbers = re.search(r"(?<![\d.])0\.(\d+)", scenario.engine_version or "")
-    if numbers is None:
-        return {}
-    if int(numbers[1]) < _FIRST_RELEASE:
+def _release(scenario: Scenario) -> tuple[int, ...] | None:
+    """None for one that is later than any that we know."""
+    if scenario.engine_version is None:
+        return (_NEWEST_RELEASE,)
+    numbers = re.search(r"(?<![\d.])0\.(\d+)(?:\.(\d+))?", scenario.engine_version)
+    if numbers and int(numbers[1]) < _FIRST_RELEASE:
         raise SpecplanError(
             f"Ollama {scenario.engine_version} cannot speculate with a GGUF file: that came in 0.30.0. "
             "Upgrade it, or use --engine llama.cpp."
         )
-    return {"engine_version": _BUILDS.get(int(numbers[1]))}
+    return numbers and tuple(int(number) for number in numbers.groups() if number)
+
+
+def _first_release(method: Method, *, separate_head: bool) -> tuple[int, int]:
+    return (32, 8) if method is Method.DFLASH else (30, 10) if separate_head else (_FIRST_RELEASE, 0)
+
+
+def _lacks(spec: ServerSpec, requests: int) -> Iterator[str]:
+    scenario, drafter, release = spec.scenario, spec.drafter, _release(spec.scenario)
+    yield from common_lacks(spec)
+    if drafter and spec.draft and spec.draft.drafter and spec.draft.drafter.variant:
+        yield f"a {spec.draft.drafter.variant} drafter"
+    if drafter and release:
+        first = _first_release(drafter.method, separate_head=drafter.is_separate_head)
+        if release < first[: len(release)]:
+            yield f"this drafter before 0.{first[0]}.{first[1]}"
+    if scenario.cpu_moe_layers:
+        yield "experts on the CPU"
+    if scenario.kv_dtype and KV_DTYPES.get(scenario.kv_dtype, "f16") not in _CACHE_TYPES:
+        yield f"a {scenario.kv_dtype} cache"
+    if requests > 1 and generation_of(spec.target.model_type).startswith(_ONE_AT_A_TIME):
+        yield "several requests at once on this model"
+    paths = [one.installed.path for one in (spec.target, spec.draft) if one and one.installed]
+    if not "".join([scenario.model, scenario.draft or "", *paths]).isprintable():  # a line has no escapes
+        yield "a path with such characters"
+    if drafter and spec.p_min:
+        yield "a gate (p-min)"
+
+
+def _usual_context(spec: ServerSpec) -> int:
+    memory_gib = spec.scenario.layer_split * reported_bytes(spec.profile) / GIB * (spec.profile.kind == "gpu")
+    tokens = next(tokens for least_gib, tokens in _CONTEXTS if memory_gib >= least_gib)
+    return min(tokens, spec.target.max_positions or tokens)
+
+
+def _as_run(spec: ServerSpec, notes: Notes) -> dict[str, Any]:
+    """It prefers ROCm to Vulkan on the Radeons that ROCm supports."""
+    scenario, release = spec.scenario, _release(spec.scenario)
+    if scenario.engine_version is None and spec.profile.architecture == APPLE:
+        notes.assume(
+            "metal-build",
+            f"Ollama is taken to be 0.{_NEWEST_RELEASE}, the newest that was checked. One that has llama.cpp "
+            "v0.7.0 drafts far more cheaply on a Mac: give yours as --engine-version.",
+        )
+    has_rocm = (spec.profile.architecture or "").startswith(_ROCM_TARGETS)
+    backend = scenario.backend or spec.profile.timed_backend or (ComputeBackend.ROCM if has_rocm else None)
+    return {"backend": backend, "engine_version": release and _BUILDS.get(release[0])}
 
 
 def _source(plan: EnginePlan, notes: list[str]) -> tuple[str, str]:
@@ -109,13 +139,14 @@ def _write(plan: EnginePlan) -> Written:
     tokens, shared = context_of(plan, plan.running_batch)
     tokens = tokens // plan.running_batch if shared else tokens
     tokens = max(tokens, (plan.own_cache_tokens or 0) // plan.running_batch)
-    if plan.installed and tokens < (own := plan.installed.context or 0):
-        notes.append(f"Your num_ctx of {own:,} is lowered, as it does not fit beside the drafter.")
+    if tokens < (own := plan.app_context or 0):
+        notes.append(f"Your num_ctx of {own:,} is lowered, as it does not fit on the GPU with this plan.")
     notes.append(context_note("num_ctx", plan.running_batch, tokens, shared=False))
     layers = 0 if plan.on_cpu else plan.gpu_layers
     server = {
         "OLLAMA_NUM_PARALLEL": plan.running_batch if plan.running_batch > 1 else None,
         "OLLAMA_KV_CACHE_TYPE": plan.kv_dtype and KV_DTYPES[plan.kv_dtype],
+        "OLLAMA_LLM_LIBRARY": "vulkan" if plan.compute_backend is ComputeBackend.VULKAN else None,
         "OLLAMA_SCHED_SPREAD": 1 if plan.layer_split > 1 else None,
     }
     variables = " ".join(f"{key}={value}" for key, value in server.items() if value)
@@ -128,13 +159,12 @@ def _write(plan: EnginePlan) -> Written:
         f"PARAMETER num_ctx {tokens}",
         f"PARAMETER num_gpu {_ALL_LAYERS if layers is None else layers}",
     ]
-    if plan.draft_length and plan.method is Method.DFLASH:
-        notes.append("DFlash needs Ollama 0.32.8 or later.")
     content = "".join(f"{line}\n" for line in lines if line)
     command = f"ollama create {shlex.quote(name)} -f {_FILE}\nollama run {shlex.quote(name)}"
-    return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes)
+    minor, patch = _first_release(plan.method, separate_head=plan.separate_head)
+    version = f"0.{minor}.{patch} and later" if plan.draft_length and patch else None
+    return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes, version)
 
 
-ENGINE = app_engine(
-    "Ollama", "0.30 and later", App((Method.MTP, Method.DFLASH), _lacks), _write, _as_run, gates=False
-)
+_APP = App((Method.MTP, Method.DFLASH), _lacks, _usual_context)
+ENGINE = app_engine("Ollama", "0.30 and later", _APP, _write, _as_run, gates=False)

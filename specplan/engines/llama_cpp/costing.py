@@ -88,8 +88,7 @@ def _kernel_costs(costs: Costs, backend: ComputeBackend, build: Build) -> Kernel
 
 
 def _backend(scenario: Scenario, profile: Profile) -> ComputeBackend:
-    usual = usual_backend(profile)
-    timed = next((curve.backend for curve in profile.pass_curves or () if curve.backend), None)
+    usual, timed = usual_backend(profile), profile.timed_backend
     possible = {usual, ComputeBackend.CPU}
     if profile.kind == "gpu" and profile.architecture != APPLE:
         vendors = ComputeBackend.SYCL if profile.is_arc else ComputeBackend.ROCM
@@ -150,7 +149,7 @@ def _note_costs(
     if backend is ComputeBackend.METAL and spec.scenario.engine_version is None:
         notes.assume(
             "metal-build",
-            "The build is taken to be current. Before llama.cpp v0.7.0, as in Ollama 0.33, drafts cost far "
+            "The build is taken to be current. Before llama.cpp v0.7.0, drafts cost far "
             "more on a Mac and may lose: give --engine-version.",
         )
     if layout.uses_host:

@@ -120,7 +120,7 @@ def _version(plan: EnginePlan) -> str | None:
         return None
     if plan.variant in _VARIANTS:
         return "v0.5.0 and later"
-    return f"build {first_build(plan.method, own_file=plan.separate_head)} and later"
+    return f"build {first_build(plan.method, separate_head=plan.separate_head)} and later"
 
 
 def context_of(plan: EnginePlan, slots: int) -> tuple[int, bool]:

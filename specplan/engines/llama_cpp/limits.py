@@ -33,15 +33,17 @@ _FIRST_BUILDS = {Method.MTP: 9549, Method.EAGLE3: 9606, Method.DFLASH: 9831, Met
 """For a drafter in a file of its own, from release notes. DSpark came on the day before its build here."""
 
 
-def first_build(method: Method, *, own_file: bool) -> int:
-    return _FIRST_BUILDS.get(method, OLDEST_BUILD) if own_file or method is not Method.MTP else OLDEST_BUILD
+def first_build(method: Method, *, separate_head: bool) -> int:
+    return (
+        _FIRST_BUILDS.get(method, OLDEST_BUILD) if separate_head or method is not Method.MTP else OLDEST_BUILD
+    )
 
 
 def _obstacles(spec: ServerSpec, _placement: Placement) -> Iterator[str]:
     drafter, build = spec.drafter, build_number(spec.scenario.engine_version)
     if drafter is None or build is None:
         return
-    first = first_build(drafter.method, own_file=not (drafter.bundled or drafter.hypothetical))
+    first = first_build(drafter.method, separate_head=drafter.is_separate_head)
     if first > max(build, OLDEST_BUILD):
         yield (
             f"llama.cpp's build {build} cannot load this {drafter.method} drafter. "

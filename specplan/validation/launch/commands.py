@@ -11,7 +11,7 @@ from specplan.core.files import at_home
 from specplan.core.names import EngineName
 from specplan.core.secrets import shell_text
 from specplan.engines.deployments.arguments import given_flags
-from specplan.engines.export import app_refusal, export, write_settings
+from specplan.engines.export import export, write_settings
 from specplan.engines.flags import Command
 from specplan.engines.launcher import Launcher
 from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile, Written
@@ -84,7 +84,7 @@ class Commands:
         plan = self._plan(ranges)
         if plan is None:
             return None
-        if (app := self.setup.engine) and app is not self.engine and not app_refusal(app, plan):
+        if (app := self.setup.engine) and app is not self.engine and not plan.app_lack:
             return export(app, plan)
         command = self._without_repeats(write_settings(self.engine, plan))
         text = str(replace(command, program=self._program(command)))
