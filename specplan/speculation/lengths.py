@@ -16,6 +16,8 @@ from specplan.speculation.uneven import mix, replays
 
 _LONGEST_CHAIN = 64
 _DEEPEST_TREE = 16
+_LONGEST_OFFLOADED = 16
+"""A pass of 32 tokens copies the host's weights to the GPU. That may be cheaper, but no run has timed it."""
 _NEARLY_ALL_TOKENS = 0.999
 
 
@@ -34,13 +36,9 @@ def longest_useful(server: Server, acceptance: Expectation | None) -> int:
     placement = server.placement
     if server.p_min:
         return LONGEST_GATED
-    if (
-        acceptance is None
-        or server.tree_tokens
-        or server.kernel_edge
-        or placement.offload
-        or placement.correction
-    ):
+    if placement.layout.uses_host:
+        return _LONGEST_OFFLOADED
+    if acceptance is None or server.tree_tokens or server.kernel_edge or placement.correction:
         return _LONGEST_CHAIN
     tokens = acceptance.curve.accept_lengths(_LONGEST_CHAIN)
     return max(int((tokens >= _NEARLY_ALL_TOKENS * tokens[-1]).argmax()), 1)

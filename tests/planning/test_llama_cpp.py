@@ -69,6 +69,14 @@ def test_a_command_is_only_for_the_builds_that_load_its_drafter(model, method, f
         assert f"Upgrade to build {first}" in " ".join(older.warnings)
 
 
+@pytest.mark.parametrize("method", ["mtp", "draft-model"])
+def test_no_chosen_length_rests_on_copying_the_hosts_weights(method):
+    given = {"gpu": "5080", "gpu_layers": 40, "method": method}
+    assert 0 < plan(HYBRID, **given).draft_length <= 8
+    wide = plan(HYBRID, **given, draft_length=31, alpha=0.8)
+    assert wide.chosen.verify_s > wide.baseline_step_s
+
+
 def test_a_matrix_costs_a_worked_sum_on_each_side_of_the_limit():
     costs = KernelCosts(
         bandwidth_share=0.5, cache_bandwidth_share=1, launch_cycles=1700, mat_vec_macs=50, k_quant_cost=2,

@@ -120,7 +120,7 @@ def _offload(spec: ServerSpec, costs: Costs) -> Offload:
     profile, (threads, batch_threads) = spec.profile, _threads(spec.scenario)
     hosts = tuple(map(host, dict.fromkeys((threads, batch_threads))))
     pcie_bytes_per_s = link(profile.model_copy(update={"nvlink_bytes_per_s": None}), 2)[1]
-    over_link = costs.host_bytes_per_s / pcie_bytes_per_s
+    over_link = np.maximum(costs.host_bytes_per_s / pcie_bytes_per_s, 1)
     return Offload(hosts, over_link, profile.architecture == APPLE, costs.handover_s)
 
 

@@ -22,7 +22,7 @@ class Offload:
     hosts: tuple[Device, ...]
     """The CPU for a pass of one token and, if its threads differ, for wider ones."""
     host_over_link: float
-    """The host's reached bandwidth over that of the link to the GPU."""
+    """The host's reached bandwidth over that of a copy to the GPU, which is no faster than the host reads."""
     only_prompts_move: bool
     """On a Mac nothing crosses a link, and neither side of the switch was timed: no draft may rely on it."""
     handover_s: float
