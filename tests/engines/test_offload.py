@@ -1,4 +1,4 @@
-"""Layers on the host, against sums worked by hand."""
+"""Layers on the host, against worked sums."""
 
 import pytest
 
@@ -6,6 +6,7 @@ import specplan
 from specplan.core.settings import Scenario
 from specplan.cost.forward import forward
 from specplan.cost.passes import Part, PassSize
+from specplan.engines.llama_cpp.fitted import COSTS
 from specplan.setup.resolve import resolve
 
 # Llama-3.1-8B's matrices in one layer, and the bytes of a weight in Q8_0.
@@ -23,11 +24,11 @@ def linear_s(settings, tokens):
     return float(forward(setup.server.placement, setup.target, PassSize(1, tokens, 0, 1)).part_s(Part.LINEAR))
 
 
-def test_from_32_tokens_the_hosts_weights_cross_the_link(llama):
-    card = llama | {"gpu": "4090"}
-    link_bytes_per_s = resolve(Scenario(**card)).profile.pcie_bytes_per_s.value
+@pytest.mark.parametrize(("gpu", "bytes_per_s"), [("p40", 16e9), ("5090", COSTS.host_bytes_per_s)])
+def test_from_32_tokens_the_hosts_weights_cross_at_the_slower_of_link_and_host(llama, gpu, bytes_per_s):
+    card = llama | {"gpu": gpu}
     crossing_s = linear_s(card | {"gpu_layers": 25}, 64) - linear_s(card, 64)
-    assert crossing_s == pytest.approx(8 * LAYER_BYTES / link_bytes_per_s, rel=0.01)
+    assert crossing_s == pytest.approx(8 * LAYER_BYTES / bytes_per_s, rel=0.01)
 
 
 def test_no_draft_relies_on_that_copy_on_a_mac(llama):
