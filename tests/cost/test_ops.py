@@ -1,4 +1,4 @@
-"""The op formulas, against sums worked by hand and against what physics allows."""
+"""The op formulas, against worked sums and against what physics allows."""
 
 import math
 from pathlib import Path

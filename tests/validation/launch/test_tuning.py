@@ -1,4 +1,4 @@
-"""The choice of lengths, on speedups worked out by hand."""
+"""The choice of lengths, on given speedups."""
 
 import numpy as np
 import pytest

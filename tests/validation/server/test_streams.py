@@ -1,4 +1,4 @@
-"""From events to times, counts and differences, on streams written out by hand."""
+"""From events to times, counts and differences, on small written-out streams."""
 
 import pytest
 
