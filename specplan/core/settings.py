@@ -82,6 +82,10 @@ def _with_thousands_separator(word: str) -> str | None:
     return None
 
 
+ALL_LAYERS = 999
+"""More than any model has."""
+
+
 def _count(value: Any) -> Any:
     """Whole numbers as people type them: 32k, 1M, "4096.0", 1e3."""
     if isinstance(value, bool):
@@ -91,6 +95,10 @@ def _count(value: Any) -> Any:
         if match:
             return float(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]
     return value
+
+
+def _layers(value: Any) -> Any:
+    return ALL_LAYERS if value in ("all", "-1", -1) else value
 
 
 def _text(value: Any) -> Any:
@@ -302,7 +310,7 @@ class Scenario(Settings):
     layer_split: Count = Field(
         1, ge=1, le=MAX_GPUS, description="llama.cpp: cards that each hold some of the layers."
     )
-    gpu_layers: Count | None = Field(
+    gpu_layers: Annotated[Count, BeforeValidator(_layers)] | None = Field(
         None, ge=0, description="llama.cpp's -ngl: layers on the GPU. Default: all of them."
     )
     cpu_moe_layers: Count | None = Field(

@@ -49,6 +49,19 @@ class Layout:
         return matrix.inputs, matrix.outputs
 
 
+def cpu_layers_at(model: Architecture, gpu_layers: int) -> int:
+    """llama.cpp's -ngl counts back from the output head, through the MTP layers and then the model's own."""
+    layers = len(model.layers)
+    return min(max(layers + model.mtp_layers + 1 - gpu_layers, 0), layers) if gpu_layers else layers + 1
+
+
+def gpu_layers_of(model: Architecture, layout: Layout) -> int | None:
+    """The -ngl that gives this layout. None for all."""
+    if layout.cpu_layers > len(model.layers):
+        return 0
+    return len(model.layers) + model.mtp_layers + 1 - layout.cpu_layers if layout.cpu_layers else None
+
+
 def divides(model: Architecture, tp: int) -> bool:
     """Whether engines can spread every attention layer's heads over `tp` GPUs."""
     return all(

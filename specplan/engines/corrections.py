@@ -10,7 +10,7 @@ from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
 from specplan.cost.correction import UNCORRECTED
 from specplan.cost.device import Device
-from specplan.cost.layout import Layout
+from specplan.cost.layout import Layout, cpu_layers_at
 from specplan.cost.memory import layer_bytes, vocabulary_bytes
 from specplan.cost.pass_curve import fit_correction
 from specplan.cost.placement import Placement
@@ -191,7 +191,10 @@ def _note_differences(
     cache = parse_dtype(curve.kv_dtype or "")
     if cache and bytes_per_value(cache) != bytes_per_value(placement.kv_dtype):
         timed.append(f"a cache of {curve.kv_dtype} (--kv-dtype)")
-    if curve.gpu_layers is not None and max(layers + 1 - curve.gpu_layers, 0) != placement.layout.cpu_layers:
+    if (
+        curve.gpu_layers is not None
+        and cpu_layers_at(target, curve.gpu_layers) != placement.layout.cpu_layers
+    ):
         timed.append(f"-ngl {curve.gpu_layers} (--gpu-layers)")
     if (
         curve.cpu_moe_layers is not None

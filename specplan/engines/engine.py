@@ -145,6 +145,8 @@ class App(NamedTuple):
     """For a server and its requests at once: what else it has no setting for."""
     usual_context: Callable[[ServerSpec], int | None] = lambda _: None
     """What it gives a request of a model that sets no context."""
+    build: Callable[[str | None], str | None] = lambda version: version
+    """The llama.cpp inside the release that an `engine_version` names."""
 
     def first_lack(self, spec: ServerSpec, requests: int) -> str | None:
         """With one, llama.cpp's own server runs the plan."""

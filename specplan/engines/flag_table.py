@@ -12,8 +12,6 @@ from specplan.core.methods import Method
 from specplan.engines.flags import Command, Flags
 from specplan.engines.plan import EnginePlan
 
-ALL_LAYERS = 999
-
 
 def count(text: str) -> int:
     """vLLM's way: 32k is 32,000 and 32K is 32,768."""

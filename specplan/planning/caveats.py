@@ -38,7 +38,7 @@ def note_plan(setup: Setup, length: int, notes: Notes) -> None:
     _note_graphs(setup, length, notes)
     _note_cliffs(setup, length, notes)
     _note_lookup(setup, notes)
-    if lack := app_lack(setup, length, setup.batch):
+    if lack := app_lack(setup, setup.batch):
         title = get_engine(setup.engine).title
         notes.warn("app-lacks", f"{title} cannot be set up for {lack}, so this plan is for llama-server.")
     _note_hits(setup, notes)

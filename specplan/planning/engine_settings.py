@@ -12,6 +12,7 @@ import numpy as np
 from specplan.core.dtypes import UNQUANTIZED, Dtype
 from specplan.core.errors import SpecplanError
 from specplan.core.inline_config import InlineConfig
+from specplan.cost.layout import gpu_layers_of
 from specplan.engines.backends import backend_for
 from specplan.engines.export import export, write_settings
 from specplan.engines.plan import TARGET_PLACEHOLDER, DraftRange, EnginePlan, EngineSettings
@@ -115,7 +116,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         installed=_as_gguf(setup.target),
         installed_drafter=_as_gguf(draft),
         app_context=_app_context(setup),
-        app_lack=app_lack(setup, depth, min(ranges[-1].max_batch, requests)),
+        app_lack=app_lack(setup, min(ranges[-1].max_batch, requests)),
         layers=len(setup.target.layers),
         method=drafter.method,
         variant=draft.drafter.variant if draft and draft.drafter else None,
@@ -132,9 +133,7 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
         attention_dp=placement.layout.attention_dp,
         disaggregated=placement.layout.disaggregated,
         layer_split=placement.layout.layer_split,
-        gpu_layers=len(server.target.layers) + 1 - placement.layout.cpu_layers
-        if placement.layout.cpu_layers
-        else None,
+        gpu_layers=gpu_layers_of(server.target, placement.layout),
         cpu_moe_layers=placement.layout.cpu_moe_layers,
         projector=_projector(setup),
         threads=scenario.threads,
@@ -180,9 +179,9 @@ def engine_plan(setup: Setup, ranges: Sequence[DraftRange], *, is_schedule: bool
     )
 
 
-def app_lack(setup: Setup, depth: int, requests: int) -> str | None:
+def app_lack(setup: Setup, requests: int) -> str | None:
     app = get_engine(setup.engine).app
-    return app and app.first_lack(setup.spec if depth else setup.without_drafter().spec, requests)
+    return app and app.first_lack(setup.spec, requests)
 
 
 def _app_context(setup: Setup) -> int | None:

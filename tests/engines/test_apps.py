@@ -9,10 +9,12 @@ import pytest
 
 import specplan
 from specplan import SpecplanError
+from specplan.engines.plan import DraftRange
 from specplan.models import installed
 from specplan.models.catalogue.names import identify
 from specplan.models.reader import read_model
 from specplan.validation.launch.conditions import conditions
+from specplan.validation.launch.plan import plan_launches
 from specplan.validation.settings import ValidationSettings
 
 gguf = pytest.importorskip("gguf")
@@ -247,6 +249,9 @@ def test_an_older_ollama_has_an_older_llama_cpp_inside(home):
 
     assert speedup("ollama", None) == speedup("ollama", "0.33.1") < speedup("ollama", "latest")
     assert speedup("ollama", "0.32.14") == speedup("llama.cpp", "b10353") < speedup("ollama", "0.40.1")
+    assert speedup("ollama", "b9300") == speedup("llama.cpp", "b9300") < speedup("ollama", "1.0.0")
+    with pytest.raises(SpecplanError, match="no release of Ollama"):
+        speedup("ollama", "banana")
     with pytest.raises(SpecplanError, match=r"came in 0\.30"):
         speedup("ollama", "0.24.0")
 
@@ -287,7 +292,7 @@ def test_ollamas_own_context_stays_as_far_as_it_fits(pull, home, own, is_kept):
     again = specplan.recommend(model="long:8b", gpu="4090", method="mtp", context=tokens - 256)
     assert again.memory.fits
     assert "to spare" not in " ".join(again.warnings)
-    assert ("is lowered" not in " ".join(plan.engine_settings.notes)) is is_kept
+    assert ("is lowered" not in plan.engine_settings.text) is is_kept
 
 
 @pytest.mark.parametrize(("gpu", "backend"), [("7900 XTX", "rocm"), ("RX 6700 XT", "vulkan")])
@@ -335,7 +340,15 @@ def test_ollama_keeps_the_context_that_it_gives_such_a_card(pull, home, gpu, tok
 
 
 @pytest.mark.parametrize("gpu", ["7900 XTX", "m4-pro", "3060"])
-@pytest.mark.parametrize("more", [{"draft": "small:1b"}, {"method": "mtp", "threads": 4}])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"draft": "small:1b"},
+        {"draft": "small:1b", "alpha": 0.01},
+        {"draft": "small:1b", "engine_version": "b9300"},
+        {"method": "mtp", "batch_threads": 4},
+    ],
+)
 def test_a_plan_for_llama_server_is_that_engines_own(pull, home, gpu, more):
     pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1))
     pull("small:1b", model=write_gguf(home / "s.gguf", sizes=(4, 1024, 8, 2048, 128_256)))
@@ -343,6 +356,40 @@ def test_a_plan_for_llama_server_is_that_engines_own(pull, home, gpu, more):
         specplan.recommend(model="tuned:8b", gpu=gpu, engine=one, **more) for one in (None, "llama.cpp")
     )
     assert (ours.speedup, ours.p_min, words(ours)) == (same.speedup, same.p_min, words(same))
+    assert "Ollama cannot" in " ".join(ours.warnings)
+
+
+def test_ollama_is_given_its_threads(pull, home):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1))
+    plan = specplan.recommend(model="tuned:8b", gpu="3060", method="mtp", gpu_layers=30, threads=6)
+    assert plan.engine_settings.text.endswith("PARAMETER num_gpu 30\nPARAMETER num_thread 6")
+
+
+def test_a_schedule_keeps_ollamas_context_too(pull, home):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1, context_length=2**17))
+    text = specplan.schedule(model="tuned:8b", gpu="4090", method="mtp", max_batch=2).engine_settings.text
+    assert "num_ctx 32768\n" in text
+
+
+@pytest.mark.parametrize(
+    ("gpu", "release", "timed", "program"),
+    [
+        ("m4-pro", None, "b11500", "llama-server"),
+        ("m4-pro", None, "unknown", "llama-server"),
+        ("m4-pro", None, "b10400", "ollama"),
+        ("m4-pro", "0.40.0", "b11500", "ollama"),
+        ("4090", None, "b11500", "ollama"),
+    ],
+)
+def test_a_tuned_length_goes_to_ollama_only_if_its_kernels_are_alike(
+    pull, home, gpu, release, timed, program
+):
+    pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1))
+    settings = ValidationSettings(
+        launch=True, model="tuned:8b", method="mtp", gpu=gpu, engine_version=release
+    )
+    pasted = plan_launches(settings).commands.to_paste([DraftRange(1, 1, 3)], timed)
+    assert pasted.command.split()[0] == program
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,19 @@ def test_from_32_tokens_the_hosts_weights_cross_at_the_slower_of_link_and_host(l
     assert crossing_s == pytest.approx(8 * LAYER_BYTES / bytes_per_s, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("mtp_layers", "given", "on_host", "written"),
+    [(0, 33, 0, "all"), (1, 33, 1, "33"), (1, 34, 0, "all"), (1, 1, 32, "2"), (1, 0, 33, "0")]
+    + [(1, every, 0, "all") for every in ("all", "-1", -1)],
+)
+def test_an_mtp_layer_counts_towards_ngl(llama, config, mtp_layers, given, on_host, written):
+    """llama.cpp's first layer on the GPU is the file's blocks + 1 − ngl."""
+    model = config(num_nextn_predict_layers=mtp_layers)
+    settings = llama | {"model": model, "gpu": "4090", "gpu_layers": given, "method": "ngram"}
+    assert resolve(Scenario(**settings)).layout.cpu_layers == on_host
+    assert f"-ngl {written} " in specplan.recommend(**settings).engine_settings.command
+
+
 def test_no_draft_relies_on_that_copy_on_a_mac(llama):
     mac = llama | {"gpu": "m4-max", "gpu_layers": 20}
     assert linear_s(mac, 32) > linear_s(mac, 31)

@@ -77,6 +77,13 @@ def test_no_chosen_length_rests_on_copying_the_hosts_weights(method):
     assert wide.chosen.verify_s > wide.baseline_step_s
 
 
+@pytest.mark.parametrize("batch", [2, 4, 8])
+def test_the_drafts_of_several_requests_do_not_add_up_to_that_copy(batch):
+    given = {"gpu": "5080", "gpu_layers": 36, "method": "mtp", "batch": batch, "alpha": 0.8}
+    below, at = (plan(HYBRID, **given, draft_length=32 // batch - less) for less in (2, 1))
+    assert at.chosen.verify_s > below.chosen.verify_s
+
+
 def test_a_matrix_costs_a_worked_sum_on_each_side_of_the_limit():
     costs = KernelCosts(
         bandwidth_share=0.5, cache_bandwidth_share=1, launch_cycles=1700, mat_vec_macs=50, k_quant_cost=2,

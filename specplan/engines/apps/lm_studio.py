@@ -59,6 +59,7 @@ def _write(plan: EnginePlan) -> Written:
         "flash attention on",
         plan.kv_dtype and f"the K and V cache types to {KV_DTYPES[plan.kv_dtype]}",
         plan.cpu_moe_layers and f"the experts of {plan.cpu_moe_layers} layers on the CPU",
+        plan.threads and f"{plan.threads} CPU threads",
     ]
     notes.append(f"In the model's load settings, set {', and '.join(one for one in by_hand if one)}.")
     return Written(Command(["lms", "load"], flags, [key]), quoted(speculation), notes=notes)

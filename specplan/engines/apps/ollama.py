@@ -13,11 +13,12 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario
+from specplan.core.settings import ALL_LAYERS
 from specplan.cost.budget import GIB
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App
 from specplan.engines.llama_cpp.export import context_note, context_of, is_file, is_hub_gguf, mtp_notes
+from specplan.engines.llama_cpp.kernels import build_number
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.memory import reported_bytes
 from specplan.engines.plan import (
@@ -29,11 +30,11 @@ from specplan.engines.plan import (
     Written,
 )
 from specplan.engines.spec import ServerSpec
+from specplan.engines.versions import is_current
 from specplan.hardware.profile import APPLE
 from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
-_ALL_LAYERS = 999
 _BUILDS = {30: "b9452", 31: "b9840", 32: "b10353", 33: "b10488"}
 """The build of llama.cpp in each release 0.N. Any later one is taken to have a current build."""
 _FIRST_RELEASE, _NEWEST_RELEASE = min(_BUILDS), max(_BUILDS)
@@ -45,17 +46,30 @@ _ONE_AT_A_TIME = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh
 """The families for which it ignores OLLAMA_NUM_PARALLEL."""
 
 
-def _release(scenario: Scenario) -> tuple[int, ...] | None:
-    """None for one that is later than any that we know."""
-    if scenario.engine_version is None:
+def _release(version: str | None) -> tuple[int, ...] | None:
+    """The numbers after "0.". None for a later release, and for a build of llama.cpp."""
+    if version is None:
         return (_NEWEST_RELEASE,)
-    numbers = re.search(r"(?<![\d.])0\.(\d+)(?:\.(\d+))?", scenario.engine_version)
-    if numbers and int(numbers[1]) < _FIRST_RELEASE:
+    if is_current(version) or build_number(version):
+        return None
+    numbers = re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?:\.(\d{1,3}))?", version)
+    if numbers is None:
         raise SpecplanError(
-            f"Ollama {scenario.engine_version} cannot speculate with a GGUF file: that came in 0.30.0. "
+            f"engine_version {version!r} names no release of Ollama. Give what `ollama --version` prints, "
+            "or leave it out."
+        )
+    major, *rest = (int(number) for number in numbers.groups() if number)
+    if (major, rest[0]) < (0, _FIRST_RELEASE):
+        raise SpecplanError(
+            f"Ollama {version} cannot speculate with a GGUF file: that came in 0.30.0. "
             "Upgrade it, or use --engine llama.cpp."
         )
-    return numbers and tuple(int(number) for number in numbers.groups() if number)
+    return None if major else tuple(rest)
+
+
+def _build(version: str | None) -> str | None:
+    release = _release(version)
+    return _BUILDS.get(release[0]) if release else version if build_number(version) else None
 
 
 def _first_release(method: Method, *, separate_head: bool) -> tuple[int, int]:
@@ -63,7 +77,7 @@ def _first_release(method: Method, *, separate_head: bool) -> tuple[int, int]:
 
 
 def _lacks(spec: ServerSpec, requests: int) -> Iterator[str]:
-    scenario, drafter, release = spec.scenario, spec.drafter, _release(spec.scenario)
+    scenario, drafter, release = spec.scenario, spec.drafter, _release(spec.scenario.engine_version)
     yield from common_lacks(spec)
     if drafter and spec.draft and spec.draft.drafter and spec.draft.drafter.variant:
         yield f"a {spec.draft.drafter.variant} drafter"
@@ -92,7 +106,7 @@ def _usual_context(spec: ServerSpec) -> int:
 
 def _as_run(spec: ServerSpec, notes: Notes) -> dict[str, Any]:
     """It prefers ROCm to Vulkan on the Radeons that ROCm supports."""
-    scenario, release = spec.scenario, _release(spec.scenario)
+    scenario = spec.scenario
     if scenario.engine_version is None and spec.profile.architecture == APPLE:
         notes.assume(
             "metal-build",
@@ -101,7 +115,7 @@ def _as_run(spec: ServerSpec, notes: Notes) -> dict[str, Any]:
         )
     has_rocm = (spec.profile.architecture or "").startswith(_ROCM_TARGETS)
     backend = scenario.backend or spec.profile.timed_backend or (ComputeBackend.ROCM if has_rocm else None)
-    return {"backend": backend, "engine_version": release and _BUILDS.get(release[0])}
+    return {"backend": backend}
 
 
 def _source(plan: EnginePlan, notes: list[str]) -> tuple[str, str]:
@@ -138,9 +152,8 @@ def _write(plan: EnginePlan) -> Written:
     (source, name), drafter = _source(plan, notes), _drafter(plan, notes)
     tokens, shared = context_of(plan, plan.running_batch)
     tokens = tokens // plan.running_batch if shared else tokens
-    tokens = max(tokens, (plan.own_cache_tokens or 0) // plan.running_batch)
-    if tokens < (own := plan.app_context or 0):
-        notes.append(f"Your num_ctx of {own:,} is lowered, as it does not fit on the GPU with this plan.")
+    own = plan.app_context or 0
+    tokens = max(tokens, min(own, (plan.own_cache_tokens or 0) // plan.running_batch))
     notes.append(context_note("num_ctx", plan.running_batch, tokens, shared=False))
     layers = 0 if plan.on_cpu else plan.gpu_layers
     server = {
@@ -156,8 +169,10 @@ def _write(plan: EnginePlan) -> Written:
         f"FROM {source}",
         drafter and f"DRAFT {drafter}",
         f"PARAMETER draft_num_predict {plan.draft_length}",
+        tokens < own and f"# The context is lowered from {own:,}, which does not fit with this plan",
         f"PARAMETER num_ctx {tokens}",
-        f"PARAMETER num_gpu {_ALL_LAYERS if layers is None else layers}",
+        f"PARAMETER num_gpu {ALL_LAYERS if layers is None else layers}",
+        plan.threads and f"PARAMETER num_thread {plan.threads}",
     ]
     content = "".join(f"{line}\n" for line in lines if line)
     command = f"ollama create {shlex.quote(name)} -f {_FILE}\nollama run {shlex.quote(name)}"
@@ -166,5 +181,5 @@ def _write(plan: EnginePlan) -> Written:
     return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes, version)
 
 
-_APP = App((Method.MTP, Method.DFLASH), _lacks, _usual_context)
+_APP = App((Method.MTP, Method.DFLASH), _lacks, _usual_context, _build)
 ENGINE = app_engine("Ollama", "0.30 and later", _APP, _write, _as_run, gates=False)

@@ -4,7 +4,7 @@ from specplan.core.dtypes import Dtype
 from specplan.core.gguf_types import GgufType
 from specplan.core.methods import Method
 from specplan.core.settings import Scenario
-from specplan.cost.layout import Layout
+from specplan.cost.layout import Layout, gpu_layers_of
 from specplan.engines.flags import Command, Flags, above
 from specplan.engines.llama_cpp.limits import KV_DTYPES
 from specplan.engines.spec import Remedy, ServerSpec
@@ -41,7 +41,11 @@ def remedies(spec: ServerSpec, layout: Layout) -> list[Remedy]:
             range(layers + 1 if target.main_experts else 0),
             "--cpu-moe-layers {} (--n-cpu-moe), which is slower",
         ),
-        Remedy("gpu_layers", range(layers, 0, -1), "--gpu-layers {} (-ngl), which is much slower"),
+        Remedy(
+            "gpu_layers",
+            range(layers + target.mtp_layers, 0, -1),
+            "--gpu-layers {} (-ngl), which is much slower",
+        ),
         Remedy("layer_split", cards, "--layer-split {0}, on {0} such cards"),
     ]
 
@@ -62,9 +66,7 @@ def bench_command(scenario: Scenario, server: Server, batch: int, context: int) 
         "-fa": 1,
         "-ctk": quantised,
         "-ctv": quantised,
-        "-ngl": len(server.target.layers) + 1 - placement.layout.cpu_layers
-        if placement.layout.cpu_layers
-        else None,
+        "-ngl": gpu_layers_of(server.target, placement.layout),
         "-ncmoe": above(placement.layout.cpu_moe_layers, 0),
         "-sm": "tensor" if placement.layout.tp > 1 else None,
         "-t": (scenario.batch_threads or scenario.threads) if placement.layout.uses_host else None,

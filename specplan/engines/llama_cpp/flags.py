@@ -6,6 +6,7 @@ import re
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend
+from specplan.core.settings import ALL_LAYERS
 from specplan.engines import flag_table as table
 from specplan.engines.flag_table import Flag, FlagTable, Role, Values, count, limit, switch
 from specplan.engines.flags import Flags
@@ -53,7 +54,7 @@ def _gate(text: str) -> float:
 
 
 def _layers(text: str) -> int | None:
-    return None if text in ("all", "auto", "-1") or count(text) >= table.ALL_LAYERS else count(text)
+    return None if text in ("all", "auto", "-1") or count(text) >= ALL_LAYERS else count(text)
 
 
 def _cards(text: str) -> int:
@@ -112,9 +113,7 @@ def _tagged(repository: str) -> str:
 
 def _interpret_layout(values: Values) -> None:
     if values.get("cpu_experts") or re.fullmatch(_ALL_EXPERTS, values.get("tensors", "")):
-        values.derive(
-            "cpu_moe_layers", table.ALL_LAYERS, "cpu_experts" if values.get("cpu_experts") else "tensors"
-        )
+        values.derive("cpu_moe_layers", ALL_LAYERS, "cpu_experts" if values.get("cpu_experts") else "tensors")
         values.pop("tensors", None)
     if values.get("devices") == "none":
         values.derive("gpu_layers", 0, "devices")

@@ -4,7 +4,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.names import ComputeBackend
 from specplan.core.notes import Notes
 from specplan.core.settings import Scenario
-from specplan.cost.layout import Layout, divides
+from specplan.cost.layout import Layout, cpu_layers_at, divides
 from specplan.engines.spec import ServerSpec
 from specplan.hardware.profile import APPLE, Profile
 from specplan.models.architecture import Architecture
@@ -56,8 +56,7 @@ def _check(given: Layout, scenario: Scenario, target: Architecture, profile: Pro
 
 
 def _cpu_layers(scenario: Scenario, target: Architecture, profile: Profile) -> int:
-    """-ngl N puts the output head and the last N − 1 layers on the GPU."""
     gpu_layers = 0 if scenario.backend is ComputeBackend.CPU else scenario.gpu_layers
     if profile.kind == "cpu" or gpu_layers is None:
         return 0
-    return max(len(target.layers) + 1 - gpu_layers, 0)
+    return cpu_layers_at(target, gpu_layers)

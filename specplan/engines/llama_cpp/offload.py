@@ -40,14 +40,21 @@ class Offload:
             shares = dict.fromkeys(Part, on_cpu / layers)
             shares[Part.EXPERTS] = (sum(moe_layers[:on_cpu]) + experts_only) / max(sum(moe_layers), 1)
             shares[Part.HEAD] = float(placement.layout.cpu_layers > layers)
-            rows = load.prompt_tokens if self.only_prompts_move and not load.reads_prompts else load.rows
             for part, wide in on_host[-1].items():
                 pairs = zip(on_host[0][part], wide, strict=True)
                 host = OpTime(*(np.where(np.greater(load.rows, 1), two, one) for one, two in pairs))
-                parts[part] = self._mixed(parts[part], host, shares[part], rows)
+                parts[part] = self._mixed(parts[part], host, shares[part], self._sure_rows(load))
 
         handovers = placement.layout.layer_split - 1 + (on_cpu > 0)
         return _with_waiting(PassTime(parts), handovers * self.handover_s + experts_only * _EXPERT_TRIP_S)
+
+    def _sure_rows(self, load: PassSize) -> Numbers:
+        """Several short drafts are not summed: as requests come and go, their pass falls back to the CPU."""
+        if load.reads_prompts:
+            return load.rows
+        if self.only_prompts_move:
+            return load.prompt_tokens
+        return np.maximum(load.batch, load.tokens) + load.prompt_tokens
 
     def _mixed(self, gpu: OpTime, host: OpTime, share: float, rows: Numbers) -> OpTime:
         copied_s = gpu.total_s + host.memory_s * self.host_over_link

@@ -10,13 +10,14 @@ from pathlib import Path
 from specplan.core.files import at_home
 from specplan.core.names import EngineName
 from specplan.core.secrets import shell_text
+from specplan.engines.apps.app import drafts_like
 from specplan.engines.deployments.arguments import given_flags
 from specplan.engines.export import export, write_settings
 from specplan.engines.flags import Command
 from specplan.engines.launcher import Launcher
 from specplan.engines.plan import DraftRange, EnginePlan, EngineSettings, SettingsFile, Written
 from specplan.engines.table import get_engine
-from specplan.planning.engine_settings import engine_plan
+from specplan.planning.engine_settings import app_lack, engine_plan
 from specplan.setup.setup import DraftingSetup
 from specplan.speculation.lengths import drafts, verified_tokens
 from specplan.validation.settings import ValidationSettings
@@ -84,7 +85,8 @@ class Commands:
         plan = self._plan(ranges)
         if plan is None:
             return None
-        if (app := self.setup.engine) and app is not self.engine and not plan.app_lack:
+        app = self.setup.engine
+        if app and app is not self.engine and not (plan.app_lack or self.is_unlike_app(version)):
             return export(app, plan)
         command = self._without_repeats(write_settings(self.engine, plan))
         text = str(replace(command, program=self._program(command)))
@@ -96,6 +98,13 @@ class Commands:
         title = f"{get_engine(self.engine).title} {version or 'as launched'}"
         return settings.model_copy(
             update={"version": title, "command": text, "notes": [*settings.notes, *notes]}
+        )
+
+    def is_unlike_app(self, version: str | None) -> bool:
+        """Whether the plan is for a desktop app, of which a server of this `version` says little."""
+        app = get_engine(self.setup.engine).app
+        return bool(
+            app and not (app_lack(self.setup, self.setup.batch) or drafts_like(app, self.setup.spec, version))
         )
 
     def forced_accept_length(self, length: int) -> float:

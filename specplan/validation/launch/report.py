@@ -104,6 +104,14 @@ def _tuned(
         )
     drift = max(analysis.drift(batch) for batch in curves)
     _note_drift(drift, analysis.drift_is_measured, notes)
+    version = entries[0].launch.engine_version
+    if is_unlike := plan.commands.is_unlike_app(version):
+        notes.warn(
+            "unlike-app",
+            "On a Mac, drafts cost very differently in this llama-server and in the build that "
+            f"{get_engine(setup.engine).title} is taken to have (--engine-version). So the length is for "
+            "llama-server, and no fit is saved: for one, give --engine llama.cpp.",
+        )
     last = max(_FEWEST_ESTIMATES, *(run.draft_length + 2 for run in analysis.runs))
     return {
         "best_draft_length": next(iter(best.values())),
@@ -111,7 +119,7 @@ def _tuned(
             Speedup(batch=batch, draft_length=length, speedup=measured[batch][length])
             for batch, length in best.items()
         ],
-        "engine_settings": plan.commands.to_paste(ranges, entries[0].launch.engine_version),
+        "engine_settings": plan.commands.to_paste(ranges, version),
         "estimates": [
             Speedup(batch=batch, draft_length=length, speedup=curve.measured.get(length, speedup))
             for batch, curve in curves.items()
@@ -120,7 +128,7 @@ def _tuned(
         ],
         "drift": drift,
         "acceptance": acceptance,
-        **_save_fit(plan, analysis.fitted_profile, acceptance, notes),
+        **({} if is_unlike else _save_fit(plan, analysis.fitted_profile, acceptance, notes)),
     }
 
 
