@@ -6,6 +6,7 @@ Each backend's own values start from a shared one, and move from it only as far 
 """
 
 import subprocess
+import sys
 from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -270,7 +271,7 @@ def main() -> None:
     runs, path = Runs.read(data_folder()), ROOT / "specplan/engines/llama_cpp/fitted.py"
     costs = fit(runs)[0]
     path.write_text(_source(costs), encoding="utf-8")
-    subprocess.run(["ruff", "format", "--quiet", path], check=True)
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", path], check=True)
     print(path.read_text(encoding="utf-8"), f"For speculation/gate.py: {costs.gate}")
 
 

@@ -367,7 +367,7 @@ def test_ollama_is_given_its_threads(pull, home):
 
 def test_a_schedule_keeps_ollamas_context_too(pull, home):
     pull("tuned:8b", model=write_gguf(home / "m.gguf", nextn_predict_layers=1, context_length=2**17))
-    text = specplan.schedule(model="tuned:8b", gpu="4090", method="mtp", max_batch=2).engine_settings.text
+    text = specplan.schedule(model="tuned:8b", gpu="4090", method="mtp").engine_settings.text
     assert "num_ctx 32768\n" in text
 
 

@@ -14,7 +14,7 @@ _kernels = partial(
     fine_scale_cost=1.38,
     popular_share=0.482,
     unfused_launches=0.587,
-    sorting_launches=9.74,
+    sorting_launches=9.73,
     idle_outputs=47.4,
     vector_attention_macs=9.43,
     small_op_share=0.234,
@@ -29,7 +29,7 @@ COSTS = Costs(
             mat_vec_macs=51.5,
             k_quant_cost=1.3,
             tile_weights=6.73,
-            tile_share=0.739,
+            tile_share=0.738,
         ),
         ComputeBackend.ROCM: _kernels(
             bandwidth_share=0.873,
