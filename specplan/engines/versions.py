@@ -12,6 +12,12 @@ def since(release: tuple[int, ...] | None, first: tuple[int, int]) -> bool:
     return release is None or release >= first
 
 
+def release_in(version: str) -> tuple[int, ...] | None:
+    """The two or three numbers of a release such as v0.7.0, wherever it stands in the text."""
+    numbers = re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?!\d)(?:\.(\d{1,3}))?", version)
+    return numbers and tuple(int(number) for number in numbers.groups() if number)
+
+
 def is_current(version: str) -> bool:
     return version.strip().lower() in ("latest", "master", "main", "nightly")
 

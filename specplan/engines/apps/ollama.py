@@ -30,13 +30,18 @@ from specplan.engines.plan import (
     Written,
 )
 from specplan.engines.spec import ServerSpec
-from specplan.engines.versions import is_current
+from specplan.engines.versions import is_current, release_in
 from specplan.hardware.profile import APPLE
 from specplan.models.architecture import generation_of
 
 _FILE = "specplan.Modelfile"
-_BUILDS = {30: "b9452", 31: "b9840", 32: "b10353", 33: "b10488"}
-"""The build of llama.cpp in each release 0.N. Any later one is taken to have a current build."""
+_BUILDS: dict[tuple[int, ...], str] = {
+    (0, 30): "b9452",
+    (0, 31): "b9840",
+    (0, 32): "b10353",
+    (0, 33): "b10488",
+}
+"""The build of llama.cpp in each release. Any later one is taken to have a current build."""
 _FIRST_RELEASE, _NEWEST_RELEASE = min(_BUILDS), max(_BUILDS)
 _CONTEXTS = ((47, 262_144), (23, 32_768), (0, 4096))
 """Its default context, from so many GiB on all cards together."""
@@ -47,33 +52,36 @@ _ONE_AT_A_TIME = ("mllama", "qwen3vl", "qwen35", "qwen3next", "lfm2", "nemotronh
 
 
 def _release(version: str | None) -> tuple[int, ...] | None:
-    """The numbers after "0.". None for a later release, and for a build of llama.cpp."""
+    """None for the latest, and where a build of llama.cpp is given in its place."""
     if version is None:
-        return (_NEWEST_RELEASE,)
+        return _NEWEST_RELEASE
     if is_current(version) or build_number(version):
         return None
-    numbers = re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?:\.(\d{1,3}))?", version)
-    if numbers is None:
+    release = release_in(version)
+    if release is None:
         raise SpecplanError(
             f"engine_version {version!r} names no release of Ollama. Give what `ollama --version` prints, "
             "or leave it out."
         )
-    major, *rest = (int(number) for number in numbers.groups() if number)
-    if (major, rest[0]) < (0, _FIRST_RELEASE):
+    if release < _FIRST_RELEASE:
         raise SpecplanError(
             f"Ollama {version} cannot speculate with a GGUF file: that came in 0.30.0. "
             "Upgrade it, or use --engine llama.cpp."
         )
-    return None if major else tuple(rest)
+    return release
 
 
 def _build(version: str | None) -> str | None:
     release = _release(version)
-    return _BUILDS.get(release[0]) if release else version if build_number(version) else None
+    return _BUILDS.get(release[:2]) if release else version if build_number(version) else None
 
 
-def _first_release(method: Method, *, separate_head: bool) -> tuple[int, int]:
-    return (32, 8) if method is Method.DFLASH else (30, 10) if separate_head else (_FIRST_RELEASE, 0)
+def _first_release(method: Method, *, separate_head: bool) -> tuple[int, ...]:
+    return (0, 32, 8) if method is Method.DFLASH else (0, 30, 10) if separate_head else _FIRST_RELEASE
+
+
+def _named(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 def _lacks(spec: ServerSpec, requests: int) -> Iterator[str]:
@@ -84,7 +92,7 @@ def _lacks(spec: ServerSpec, requests: int) -> Iterator[str]:
     if drafter and release:
         first = _first_release(drafter.method, separate_head=drafter.is_separate_head)
         if release < first[: len(release)]:
-            yield f"this drafter before 0.{first[0]}.{first[1]}"
+            yield f"this drafter before {_named(first)}"
     if scenario.cpu_moe_layers:
         yield "experts on the CPU"
     if scenario.kv_dtype and KV_DTYPES.get(scenario.kv_dtype, "f16") not in _CACHE_TYPES:
@@ -110,8 +118,8 @@ def _as_run(spec: ServerSpec, notes: Notes) -> dict[str, Any]:
     if scenario.engine_version is None and spec.profile.architecture == APPLE:
         notes.assume(
             "metal-build",
-            f"Ollama is taken to be 0.{_NEWEST_RELEASE}, the newest that was checked. One that has llama.cpp "
-            "v0.7.0 drafts far more cheaply on a Mac: give yours as --engine-version.",
+            f"Ollama is taken to be {_named(_NEWEST_RELEASE)}, the newest that was checked. One that has "
+            "llama.cpp v0.7.0 drafts far more cheaply on a Mac: give yours as --engine-version.",
         )
     has_rocm = (spec.profile.architecture or "").startswith(_ROCM_TARGETS)
     backend = scenario.backend or spec.profile.timed_backend or (ComputeBackend.ROCM if has_rocm else None)
@@ -176,8 +184,8 @@ def _write(plan: EnginePlan) -> Written:
     ]
     content = "".join(f"{line}\n" for line in lines if line)
     command = f"ollama create {shlex.quote(name)} -f {_FILE}\nollama run {shlex.quote(name)}"
-    minor, patch = _first_release(plan.method, separate_head=plan.separate_head)
-    version = f"0.{minor}.{patch} and later" if plan.draft_length and patch else None
+    first = _first_release(plan.method, separate_head=plan.separate_head)
+    version = f"{_named(first)} and later" if plan.draft_length and first > _FIRST_RELEASE else None
     return Written(command, content.strip(), SettingsFile(name=_FILE, content=content), notes, version)
 
 

@@ -10,7 +10,7 @@ from enum import IntEnum
 from math import inf
 
 from specplan.core.names import ComputeBackend
-from specplan.engines.versions import is_current, require_checkout
+from specplan.engines.versions import is_current, release_in, require_checkout
 from specplan.hardware.profile import APPLE, Profile
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -48,9 +48,8 @@ def build_of(version: str | None) -> Build:
         if number < 9000:
             return Build.BEFORE_9000
         return Build.EARLY if number <= _NEWEST_OLD_BUILD else Build.V0_7
-    if release := re.search(r"(?<![\d.])(\d{1,3})\.(\d{1,3})(?!\d)", version):
-        numbers = int(release[1]), int(release[2])
-        return Build.V0_7 if numbers >= (0, 7) else Build.V0_5 if numbers >= (0, 5) else Build.EARLY
+    if release := release_in(version):
+        return Build.V0_7 if release >= (0, 7) else Build.V0_5 if release >= (0, 5) else Build.EARLY
     require_checkout(version, "what `llama-server --version` prints, a build such as b9430, or v0.7.0")
     return Build.EARLY
 

@@ -40,10 +40,11 @@ class Offload:
             shares = dict.fromkeys(Part, on_cpu / layers)
             shares[Part.EXPERTS] = (sum(moe_layers[:on_cpu]) + experts_only) / max(sum(moe_layers), 1)
             shares[Part.HEAD] = float(placement.layout.cpu_layers > layers)
+            rows = self._sure_rows(load)
             for part, wide in on_host[-1].items():
                 pairs = zip(on_host[0][part], wide, strict=True)
                 host = OpTime(*(np.where(np.greater(load.rows, 1), two, one) for one, two in pairs))
-                parts[part] = self._mixed(parts[part], host, shares[part], self._sure_rows(load))
+                parts[part] = self._mixed(parts[part], host, shares[part], rows)
 
         handovers = placement.layout.layer_split - 1 + (on_cpu > 0)
         return _with_waiting(PassTime(parts), handovers * self.handover_s + experts_only * _EXPERT_TRIP_S)
