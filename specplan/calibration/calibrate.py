@@ -17,7 +17,7 @@ from specplan.calibration.timings.table import Table
 from specplan.core.errors import SpecplanError
 from specplan.core.files import as_path, read_text
 from specplan.core.names import Origin
-from specplan.core.settings import as_list
+from specplan.core.setting_types import as_list
 from specplan.hardware.catalogue import shipped_name
 from specplan.hardware.profile import Profile
 

@@ -18,7 +18,7 @@ from specplan.core.files import as_path, at_home, keep_inputs, write_text
 from specplan.core.names import Workload
 from specplan.core.notes import Note, Notes
 from specplan.core.progress import listener
-from specplan.core.settings import as_list
+from specplan.core.setting_types import as_list
 from specplan.setup.input_files import input_files
 
 _REGRESSION = "max_regression_percent"

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
 
-from specplan.core.settings import ARRIVAL_KEYS, MAX_BATCH, Count, Location, Scenario, Settings, Share
+from specplan.core.setting_types import Count, Location, Share
+from specplan.core.settings import ARRIVAL_KEYS, MAX_BATCH, Scenario, Settings
 from specplan.designs.buildable import GEMM_TILE
 
 

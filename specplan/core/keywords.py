@@ -9,7 +9,8 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NewType, TypeVar, Union, get_args, get_origin
 
-from specplan.core.settings import Location, Settings
+from specplan.core.setting_types import Location
+from specplan.core.settings import Settings
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

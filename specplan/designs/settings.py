@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from specplan.core.settings import Count, Location, Scenario, Share, as_list, one_of
+from specplan.core.setting_types import Count, Location, Share, as_list, one_of
+from specplan.core.settings import Scenario
 from specplan.models.keys import MEANINGS
 
 LISTED = ("gpu", "batch", "context")

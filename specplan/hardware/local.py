@@ -7,7 +7,7 @@ from typing import cast
 
 from specplan.core.errors import SpecplanError
 from specplan.core.files import data_folder
-from specplan.core.settings import InlineProfile
+from specplan.core.setting_types import InlineProfile
 from specplan.hardware.catalogue import find_datasheet, load_profile, match_nvml_name
 from specplan.hardware.measurements import NvmlGpu
 from specplan.hardware.nvml import first_visible_gpu

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from specplan.core.names import ComputeBackend, Origin
 from specplan.core.records import Record, Result, without_nulls
 from specplan.core.rows import Row
-from specplan.core.settings import DtypeSetting
+from specplan.core.setting_types import DtypeSetting
 from specplan.hardware.engine_fit import EngineFit
 from specplan.hardware.kernel_fit import KernelFit
 from specplan.hardware.measurements import Measurements

@@ -18,7 +18,8 @@ from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
-from specplan.core.settings import InlineProfile, Scenario, Share, as_list
+from specplan.core.setting_types import InlineProfile, Share, as_list
+from specplan.core.settings import Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.plan import EngineSettings
 from specplan.planning import caveats, explain

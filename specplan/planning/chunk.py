@@ -11,17 +11,15 @@ from specplan.core.names import EngineName
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
 from specplan.core.rows import Row
-from specplan.core.settings import (
-    MAX_TOKENS,
+from specplan.core.setting_types import (
     Count,
     DtypeSetting,
     GpuLocation,
     ModelLocation,
-    Scenario,
-    Settings,
     WeightTypeSetting,
     one_of,
 )
+from specplan.core.settings import MAX_TOKENS, Scenario, Settings
 from specplan.cost.device import Array
 from specplan.cost.forward import forward
 from specplan.cost.passes import PassSize

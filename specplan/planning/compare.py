@@ -18,7 +18,8 @@ from specplan.core.names import EngineName
 from specplan.core.notes import Notes, Severity
 from specplan.core.records import Record, Result
 from specplan.core.rows import Row
-from specplan.core.settings import Count, Scenario, as_list
+from specplan.core.setting_types import Count, as_list
+from specplan.core.settings import Scenario
 from specplan.engines.default import choose_engine
 from specplan.engines.limits import has_method
 from specplan.engines.plan import EngineSettings

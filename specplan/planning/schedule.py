@@ -12,7 +12,8 @@ from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
 from specplan.core.records import Record, Result
-from specplan.core.settings import ARRIVAL_KEYS, Count, Scenario
+from specplan.core.setting_types import Count
+from specplan.core.settings import ARRIVAL_KEYS, Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.plan import DraftRange, EngineSettings
 from specplan.engines.table import get_engine

@@ -19,7 +19,8 @@ from specplan.core.dtypes import parse_weight_type
 from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario, as_list
+from specplan.core.setting_types import as_list
+from specplan.core.settings import Scenario
 from specplan.engines.deployments.sources import read_sources
 from specplan.models.reader import read_model, read_target
 from specplan.models.sources import hub_gguf, hub_reference

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from specplan.core.settings import as_list
+from specplan.core.setting_types import as_list
 from specplan.models.sources import CONFIG_FILES
 
 SCENARIO_FILE_KEYS = ("model", "draft", "gpu", "acceptance_from", "traffic")

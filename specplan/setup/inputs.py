@@ -7,7 +7,8 @@ from specplan.core.acceptance import MeasuredAcceptance
 from specplan.core.methods import Method
 from specplan.core.names import Workload
 from specplan.core.notes import Notes
-from specplan.core.settings import Scenario, as_list
+from specplan.core.setting_types import as_list
+from specplan.core.settings import Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.table import get_engine
 from specplan.hardware.catalogue import shipped_name

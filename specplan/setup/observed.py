@@ -13,7 +13,8 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.notes import Note, Notes, Severity
-from specplan.core.settings import ReadLocation, Scenario, as_list
+from specplan.core.setting_types import ReadLocation, as_list
+from specplan.core.settings import Scenario
 from specplan.core.traffic import Traffic
 from specplan.engines.deployments.doing import as_reading
 from specplan.engines.readers.served import held_context, served_traffic

@@ -10,20 +10,16 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import EngineName
 from specplan.core.secrets import remember_secrets
-from specplan.core.settings import (
-    MAX_BATCH,
-    MAX_DRAFT_LENGTH,
-    MAX_TOKENS,
+from specplan.core.setting_types import (
     Count,
     Location,
     ModelLocation,
-    Scenario,
-    Settings,
     Share,
     WeightTypeSetting,
     as_list,
     one_of,
 )
+from specplan.core.settings import MAX_BATCH, MAX_DRAFT_LENGTH, MAX_TOKENS, Scenario, Settings
 
 _SPLIT = BeforeValidator(lambda value: as_list(value, split=True))
 Batches = Annotated[list[Annotated[Count, Field(ge=1, le=MAX_BATCH)]], _SPLIT]

@@ -9,7 +9,8 @@ from specplan.core.errors import SpecplanError, require_extra
 from specplan.core.files import at_home, check_writable, keep_inputs, read_mapping
 from specplan.core.records import without_nulls
 from specplan.core.secrets import remember_secrets
-from specplan.core.settings import ACCEPTANCE_KEYS, as_list
+from specplan.core.setting_types import as_list
+from specplan.core.settings import ACCEPTANCE_KEYS
 from specplan.engines.readers.sources import as_stored
 from specplan.planning.recommendation import Recommendation
 from specplan.setup.input_files import input_files

@@ -4,7 +4,8 @@ import pytest
 
 from specplan.core.dtypes import Dtype, parse_dtype
 from specplan.core.errors import SpecplanError
-from specplan.core.settings import Scenario, as_list
+from specplan.core.setting_types import as_list
+from specplan.core.settings import Scenario
 
 
 @pytest.mark.parametrize(

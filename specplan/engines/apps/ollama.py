@@ -13,7 +13,7 @@ from specplan.core.errors import SpecplanError
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend, EngineName
 from specplan.core.notes import Notes
-from specplan.core.settings import ALL_LAYERS
+from specplan.core.setting_types import ALL_LAYERS
 from specplan.cost.budget import GIB
 from specplan.engines.apps.app import app_engine, common_lacks
 from specplan.engines.engine import App

@@ -6,7 +6,7 @@ import re
 from specplan.core.dtypes import Dtype
 from specplan.core.methods import Method
 from specplan.core.names import ComputeBackend
-from specplan.core.settings import ALL_LAYERS
+from specplan.core.setting_types import ALL_LAYERS
 from specplan.engines import flag_table as table
 from specplan.engines.flag_table import Flag, FlagTable, Role, Values, count, limit, switch
 from specplan.engines.flags import Flags
